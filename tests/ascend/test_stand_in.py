@@ -1,0 +1,123 @@
+"""torch_npu's own fused ops over the stand-in for CANN: right results, and refusals where the vendor documents them.
+
+Each test runs this file again on two ranks, through tests/ascend/python, so it needs no torch_npu itself.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+RANKS = 2
+A2, A3, A5 = "Ascend910B3", "Ascend910_9391", "Ascend950PR_9599"
+
+
+@pytest.mark.parametrize("soc", [A2, A3, A5])
+def test_fused_ops(soc, tmp_path):
+    command = [Path(__file__).with_name("python"), __file__, tmp_path / "store"]
+    environment = {**os.environ, "STAND_IN_SOC": soc, "STAND_IN_TIMEOUT": "30"}
+    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
+    try:
+        assert [rank.wait(timeout=300) for rank in ranks] == [0] * RANKS
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def comm_name(group):
+    return group._get_backend(torch.device("npu")).get_hccl_comm_name(dist.get_rank())
+
+
+def whole_numbers(*shape):
+    """Small enough that every sum in these tests is exact in fp16. Each rank draws the same."""
+    return torch.randint(-2, 3, shape).half()
+
+
+def operands(rows=4, k=256):
+    return whole_numbers(rows, k).npu(), whole_numbers(k, 24).npu()
+
+
+def reduce_scatter(x, w, group=None, **options):
+    return torch.ops.npu.npu_mm_reduce_scatter_base(x, w, group or comm_name(dist.group.WORLD), RANKS, **options)
+
+
+def all_gather(x, w, **options):
+    return torch.ops.npu.npu_all_gather_base_mm(x, w, comm_name(dist.group.WORLD), RANKS, **options)[0]
+
+
+def all_reduce(x, w, **options):
+    return torch.ops.npu.npu_mm_all_reduce_base(x, w, comm_name(dist.group.WORLD), **options)
+
+
+def check_results(soc, rank):
+    from cann import take_calls
+
+    xs, weights, bias = whole_numbers(RANKS, 4, 256), whole_numbers(RANKS, 24, 256), whole_numbers(24)
+    x, w = xs[rank].npu(), weights[rank].npu().t()
+    total = (xs @ weights.mT).sum(0)
+    for mode in ["ai_cpu", "ccu" if soc == A5 else "aiv"]:
+        take_calls()
+        assert torch.equal(reduce_scatter(x, w, comm_mode=mode).cpu(), total.chunk(RANKS)[rank])
+        assert torch.equal(all_gather(x, w, comm_mode=mode).cpu(), xs.flatten(0, 1) @ weights[rank].t())
+        calls = [call for call in take_calls() if "w_data" in call]
+        version = "" if mode == "ai_cpu" and (soc != A5 or torch.__version__ < "2.13") else "V2"
+        entries = [f"aclnnMatmulReduceScatter{version}", f"aclnnAllGatherMatmul{version}"]
+        assert [call["entry"] for call in calls] == entries
+        for call in calls:
+            assert call["group"] == comm_name(dist.group.WORLD)
+            assert (call["w_data"], call["w_strides"]) == (w.data_ptr(), [1, 256])
+    if soc != A3:
+        assert torch.equal(all_reduce(x, w, bias=bias.npu()).cpu(), total + RANKS * bias)
+
+
+def check_refusals(soc):
+    def refused(rule, op, *args, **options):
+        with pytest.raises(RuntimeError, match=rule):
+            op(*args, **options)
+
+    x, w = operands()
+    refused("K is 255", reduce_scatter, *operands(k=255))
+    refused("fp16 or bf16", all_gather, x.float(), w.float())
+    refused("not transposed", reduce_scatter, x.t().contiguous().t(), w)
+    refused("w must be contiguous", reduce_scatter, x, w[:, :8])
+    refused("no communicator is named", reduce_scatter, x, w, group="0")
+    refused("comm_mode must be", reduce_scatter, x, w, comm_mode="aiv" if soc == A5 else "ccu")
+    if soc != A5:
+        refused("must not be empty", reduce_scatter, *operands(rows=0), comm_mode="aiv")
+        refused("gather_output", all_gather, x, w, comm_mode="aiv", gather_output=False)
+    if soc == A2:
+        refused("one communicator", reduce_scatter, x, w, group=comm_name(dist.new_group(range(RANKS))))
+    if soc == A3:
+        refused("no fused all-reduce", all_reduce, x, w)
+
+
+def check_graph_capture():
+    x, w = operands()
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = reduce_scatter(x, w)
+        dist.all_reduce(y)
+        with pytest.raises(RuntimeError, match="during graph capture"):
+            y.cpu()
+    x.copy_(whole_numbers(*x.shape))
+    graph.replay()
+    assert torch.equal(y.cpu(), sum((RANKS * x.cpu() @ w.cpu()).chunk(RANKS)))
+
+
+def run_rank(store, rank):
+    soc = os.environ["STAND_IN_SOC"]
+    torch.manual_seed(0)
+    torch.npu.set_device(rank)
+    dist.init_process_group("hccl", init_method=f"file://{store}", rank=rank, world_size=RANKS)
+    check_results(soc, rank)
+    check_refusals(soc)
+    check_graph_capture()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[1], int(sys.argv[2]))
