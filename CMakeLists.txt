@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.25...4.1)
+project(flashcomm LANGUAGES CXX)
+
+option(FLASHCOMM_TESTS "Build the gtest suite" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+add_compile_options(-Wall -Wextra)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+include(cmake/Torch.cmake)
+include(cmake/Kernels.cmake)
+
+# Everything that needs no torch: it compiles in seconds, and gtest covers it directly.
+add_library(flashcomm_core STATIC
+  csrc/backends/shm/channel.cpp
+  csrc/backends/shm/collectives.cpp
+  csrc/backends/shm/segment.cpp
+  csrc/common/call.cpp
+  csrc/common/host.cpp
+  csrc/group/thread_lanes.cpp
+  csrc/kernels/kernels.cpp)
+target_include_directories(flashcomm_core PUBLIC csrc)
+target_link_libraries(flashcomm_core PUBLIC Threads::Threads)
+flashcomm_add_kernels(flashcomm_core)
+
+# An OBJECT library, because a STATIC one would drop the op registrations.
+add_library(flashcomm_ops OBJECT
+  csrc/backends/backend.cpp
+  csrc/backends/c10d/c10d_backend.cpp
+  csrc/backends/c10d/transport.cpp
+  csrc/backends/cpu.cpp
+  csrc/backends/local_mm.cpp
+  csrc/backends/shm/shm_backend.cpp
+  csrc/group/group.cpp
+  csrc/group/registry.cpp
+  csrc/group/setup.cpp
+  csrc/ops/checks.cpp
+  csrc/ops/library.cpp
+  csrc/ops/ops.cpp)
+target_link_libraries(flashcomm_ops PUBLIC flashcomm_core flashcomm_torch)
+
+pybind11_add_module(_C MODULE NO_EXTRAS csrc/module.cpp)
+target_link_libraries(_C PRIVATE flashcomm_ops)
+# torch bundles a pybind11 with other internals than PyPI's; exceptions pass between us, so its headers must win.
+target_include_directories(_C SYSTEM BEFORE PRIVATE "${torch_include}")
+
+# Python compares this with the running torch before it loads _C.
+file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${TORCH_RELEASE}\"\n")
+install(TARGETS _C DESTINATION flashcomm)
+install(FILES "${CMAKE_BINARY_DIR}/_build.py" DESTINATION flashcomm)
+
+if(FLASHCOMM_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

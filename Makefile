@@ -1,0 +1,58 @@
+# Every target does its own set-up, in .venv and build/, and none needs root.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+
+.PHONY: install demo test test-cpp test-python test-package lint format clean
+
+install: build/installed
+
+demo: install
+	flashcomm generate HuggingFaceTB/SmolLM2-135M-Instruct --tp 2 --prompt "Why is the sky blue?" --max-new-tokens 96
+
+test: test-cpp test-python
+
+test-cpp: build/cpp/build.ninja
+	cmake --build build/cpp --target flashcomm_tests
+	ctest --test-dir build/cpp --output-on-failure
+
+test-python: install $(VENV)/.dev
+	pytest
+
+# Builds a wheel from an sdist and installs it outside the checkout, so it takes as long as a first build.
+test-package: install $(VENV)/.dev
+	pytest tests/package
+
+lint: install $(VENV)/.dev build/cpp/build.ninja
+	.ci/lint
+
+format: $(VENV)/.dev
+	ruff format
+	git ls-files --cached --others --exclude-standard '*.cpp' '*.h' | xargs clang-format -i
+
+clean:
+	rm -rf build dist
+
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install torch==2.13.0 'scikit-build-core>=1.2' pybind11 cmake ninja
+	touch $@
+
+EDITABLE := $(PIP) install --no-build-isolation --config-settings=build-dir=build/wheel --editable
+
+build/installed: $(VENV)/.tools $(NATIVE_SOURCES)
+	@echo "Building flashcomm; the first time takes a few minutes." >&2
+	$(EDITABLE) '.[models]'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | build/installed
+	$(EDITABLE) '.[dev]'
+	touch $@
+
+build/cpp/build.ninja: $(VENV)/.tools
+	cmake -S . -B build/cpp -G Ninja -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_TESTS=ON \
+		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "backends/backend.h"
+#include "backends/c10d/pipeline.h"
+#include "backends/c10d/transport.h"
+
+namespace flashcomm {
+
+// Any device and any group, over the group's own collectives. It fuses by cutting the matmul into chunks, each of
+// which travels while the next is computed.
+class C10dBackend : public Backend {
+ public:
+  explicit C10dBackend(Transport transport) : Backend(transport.rank(), transport.size()), transport_(transport) {}
+
+  const char* name() const override { return "c10d"; }
+  void begin(const Signature& signature) override;
+  void abort(const std::string& /*cause*/) override { transport_.hang_up(); }
+
+ protected:
+  at::Tensor reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) override;
+  at::Tensor gather(const Call& call, const at::Tensor& x) override;
+  Route choose_route(const Call& call, const Operands& operands) const override;
+  at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
+  at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
+  at::Tensor unfused_reduce(const Call& call, const Operands& operands) override;
+
+  // Adds `bias`, if defined, to the real rows of this rank's result.
+  void add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const;
+
+  const Transport& transport() const { return transport_; }
+
+ private:
+  // Gives columns `col` to `col + cols` of this rank's partial results, padded with zero rows to `rows`.
+  using Produce = std::function<at::Tensor(int64_t rows, int64_t col, int64_t cols)>;
+
+  at::Tensor reduce_matmul(const Call& call, const Operands& operands, int64_t chunks);
+  at::Tensor reduce_on_cpu(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
+  at::Tensor reduce_on_device(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
+
+  Transport transport_;
+};
+
+}  // namespace flashcomm

@@ -1,0 +1,77 @@
+#include "backends/c10d/transport.h"
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+namespace flashcomm {
+namespace {
+
+Transport::Wait waiter(c10::intrusive_ptr<c10d::Work> work) {
+  return [work = std::move(work)] { work->wait(); };
+}
+
+// gloo, NCCL and HCCL all know int8.
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kChar);
+}
+
+}  // namespace
+
+int Transport::rank() const {
+  return backend_->getRank();
+}
+
+int Transport::size() const {
+  return backend_->getSize();
+}
+
+std::string Transport::name() const {
+  return backend_->getBackendName();
+}
+
+std::chrono::milliseconds Transport::timeout() const {
+  try {
+    return backend_->getBackendOptions()->timeout;
+  } catch (const c10::Error&) {  // MPI, for one, has no options
+    return kBackendDefaultTimeout;
+  }
+}
+
+Transport::Wait Transport::all_reduce(const at::Tensor& in_place) const {
+  std::vector tensors{in_place};
+  return waiter(backend_->allreduce(tensors));
+}
+
+Transport::Wait Transport::reduce_scatter(at::Tensor out, at::Tensor in) const {
+  return waiter(backend_->_reduce_scatter_base(out, in));
+}
+
+Transport::Wait Transport::all_gather(const at::Tensor& out, const at::Tensor& in) const {
+  at::Tensor out_bytes = as_bytes(out), in_bytes = as_bytes(in);
+  return waiter(backend_->_allgather_base(out_bytes, in_bytes));
+}
+
+Transport::Wait Transport::all_to_all(const at::Tensor& out, const at::Tensor& in) const {
+  at::Tensor out_bytes = as_bytes(out), in_bytes = as_bytes(in);
+  std::vector<int64_t> equal_parts;
+  return waiter(backend_->alltoall_base(out_bytes, in_bytes, equal_parts, equal_parts));
+}
+
+void Transport::hang_up() const {
+  if (name() != "gloo" || size() == 1) return;
+  // gloo has no abort, but it closes all its connections when a receive times out.
+  constexpr int kUnusedTag = 0x7f1a5c00;
+  std::vector nothing{at::empty({1}, at::kChar)};
+  try {
+    backend_->recv(nothing, (rank() + 1) % size(), kUnusedTag)->wait(std::chrono::milliseconds(1));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the timeout is the point
+  }
+}
+
+void Transport::share_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const {
+  const at::Tensor in = at::from_blob(const_cast<void*>(mine), {bytes}, at::kChar).to(device, at::kChar, false, true);
+  const at::Tensor out = in.new_empty({size() * bytes});
+  all_gather(out, in)();
+  at::from_blob(all, {size() * bytes}, at::kChar).copy_(out);
+}
+
+}  // namespace flashcomm

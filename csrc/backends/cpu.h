@@ -1,0 +1,29 @@
+// The bridge from CPU tensors to the kernels. All of it uses as many threads as torch.set_num_threads allows.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "backends/operands.h"
+#include "common/rows.h"
+#include "kernels/kernels.h"
+
+namespace flashcomm::cpu {
+
+Dtype dtype_of(const at::Tensor& tensor);
+
+// at::empty without the trip through the dispatcher.
+at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type);
+
+// `matrix` is 2-D with adjacent columns.
+kernels::Input input_of(const at::Tensor& matrix);
+kernels::Output output_of(const at::Tensor& matrix);
+// The address of element `index`, or null for an undefined vector.
+const void* element_of(const at::Tensor& vector, int64_t index = 0);
+
+void sum(const kernels::Sum& args);
+void copy(void* to, const void* from, int64_t bytes);
+
+// Writes one tile of x @ w + bias to `out`, which is fp32 or of x's type.
+void matmul(const Operands& operands, const Tile& tile, kernels::Output out);
+
+}  // namespace flashcomm::cpu

@@ -1,0 +1,25 @@
+// The matmul of one rank, on any device.
+#pragma once
+
+#include "backends/operands.h"
+#include "common/rows.h"
+
+namespace flashcomm {
+
+at::Tensor new_tensor(at::IntArrayRef sizes, const at::TensorOptions& options);
+
+// Writes one tile of x @ w + bias to `out`, a contiguous matrix of the tile's shape.
+void local_mm(const Operands& operands, const Tile& tile, at::Tensor out);
+
+// Columns `col` to `col + cols` of x @ w + bias, followed by zero rows up to `padded_rows`.
+at::Tensor padded_mm(const Operands& operands, int64_t padded_rows, int64_t col, int64_t cols);
+
+// x @ w + bias.
+inline at::Tensor local_mm(const Operands& operands) {
+  return padded_mm(operands, operands.x.size(0), 0, operands.w.size(1));
+}
+
+// `x` followed by zero rows up to `rows`, contiguous, in one copy at most.
+at::Tensor pad_rows(const at::Tensor& x, int64_t rows);
+
+}  // namespace flashcomm

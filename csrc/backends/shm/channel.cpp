@@ -1,0 +1,193 @@
+#include "backends/shm/channel.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+#include <random>
+#include <stdexcept>
+
+#include "common/host.h"
+#include "common/rows.h"
+
+namespace flashcomm::shm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+// A wait spins, then yields (which is what helps when ranks outnumber cores), then sleeps in naps between checks.
+constexpr auto kSpinTime = 2us;
+constexpr auto kYieldTime = 2ms;
+constexpr timespec kNap = {.tv_sec = 0, .tv_nsec = 20'000'000};
+
+constexpr int64_t kPage = 4096;
+
+enum : uint32_t { kWorking, kBreaking, kBroken };
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void futex(std::atomic<uint32_t>& word, int operation, uint32_t value, const timespec* timeout = nullptr) {
+  syscall(SYS_futex, &word, operation, value, timeout, nullptr, 0);
+}
+
+// Differs between processes, forked ones and those of other PID namespaces included.
+uint64_t process_id() {
+  static const uint64_t salt = std::random_device()();
+  return salt << 32 | static_cast<uint32_t>(getpid());
+}
+
+}  // namespace
+
+struct alignas(128) Channel::Shared {
+  std::atomic<uint32_t> state;
+  char cause[508];
+};
+
+struct alignas(128) Channel::Mailbox {
+  // One cache line a round, so that a peer learns of the round and of the call in one miss.
+  struct alignas(128) Round {
+    std::atomic<uint32_t> number;
+    Signature call;
+  };
+  Round rounds[2];
+  alignas(128) std::atomic<uint32_t> sleepers;
+  std::atomic<uint64_t> skipped_call;
+  std::atomic<bool> left;
+  uint64_t process;
+};
+
+size_t Channel::segment_bytes(int size, int64_t capacity) {
+  const auto header = static_cast<int64_t>(sizeof(Shared) + size * sizeof(Mailbox));
+  return ceil_div(header, kPage) * kPage + 2 * capacity * size;
+}
+
+Channel::Channel(std::shared_ptr<const Segment> segment, int rank, int size, Timeout timeout)
+    : segment_(std::move(segment)),
+      rank_(rank),
+      size_(size),
+      capacity_(static_cast<int64_t>(segment_->size() - segment_bytes(size, 0)) / 2 / size),
+      shared_(reinterpret_cast<Shared*>(segment_->data())),
+      mailboxes_(reinterpret_cast<Mailbox*>(shared_ + 1)),
+      areas_(segment_->data() + segment_bytes(size, 0)),
+      timeout_(std::move(timeout)) {
+  mailboxes_[rank_].process = process_id();
+  segment_->take_seat(rank_);
+}
+
+Channel::~Channel() {
+  // A forked child that exits does not speak for its parent.
+  if (mailboxes_[rank_].process == process_id()) mailboxes_[rank_].left.store(true, std::memory_order_release);
+}
+
+void Channel::begin_call(const Signature& signature) {
+  check_not_broken();
+  signature_ = signature;
+}
+
+std::byte* Channel::area() const {
+  return areas_ + (round_ + 1) % 2 * capacity_ * size_;
+}
+
+void Channel::exchange() {
+  Mailbox& mine = mailboxes_[rank_];
+  Mailbox::Round& round = mine.rounds[++round_ % 2];
+  round.call = signature_;
+  // Sequentially consistent, as in wait_for: either the sleeper sees this round or this rank sees the sleeper.
+  round.number.store(round_);
+  if (mine.sleepers.load() != 0) futex(round.number, FUTEX_WAKE, INT_MAX);
+
+  for (int peer = 0; peer < size_; ++peer) {
+    if (!has_published(peer)) wait_for(peer);
+  }
+  compare_calls();
+  check_not_broken();
+}
+
+bool Channel::has_published(int peer) const {
+  return mailboxes_[peer].rounds[round_ % 2].number.load(std::memory_order_acquire) == round_;
+}
+
+void Channel::wait_for(int peer) {
+  const auto start = Clock::now();
+  Mailbox& theirs = mailboxes_[peer];
+  while (!has_published(peer)) {
+    const auto waited = Clock::now() - start;
+    if (waited < kSpinTime) {
+      relax();
+    } else if (waited < kYieldTime) {
+      sched_yield();
+    } else {
+      std::atomic<uint32_t>& number = theirs.rounds[round_ % 2].number;
+      theirs.sleepers.fetch_add(1);
+      if (const uint32_t seen = number.load(); seen != round_) futex(number, FUTEX_WAIT, seen, &kNap);
+      theirs.sleepers.fetch_sub(1);
+      if (!has_published(peer)) check_peer(peer, waited);
+    }
+  }
+}
+
+// Throws if `peer`, or any other rank that the round still needs, will never publish it.
+void Channel::check_peer(int peer, Clock::duration waited) {
+  check_not_broken();
+  for (int other = 0; other < size_; ++other) {
+    const Mailbox& theirs = mailboxes_[other];
+    const char* fate = nullptr;
+    if (theirs.left.load(std::memory_order_acquire)) {
+      fate = " left the group before ";
+    } else if (theirs.process != process_id() && !segment_->seat_is_taken(other)) {
+      fate = " died or exited before ";
+    } else if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number) {
+      fate = " raised an error instead of joining ";
+    }
+    // A rank may publish its last round and then go.
+    if (fate != nullptr && !has_published(other)) fail("rank " + std::to_string(other) + fate + describe(signature_));
+  }
+  if (const auto timeout = timeout_(); std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
+    fail("timed out after " + std::to_string(timeout.count()) + " ms waiting for rank " + std::to_string(peer) +
+         " to join " + describe(signature_));
+  }
+  host().check_interrupt();
+}
+
+void Channel::compare_calls() {
+  const Signature& first = mailboxes_[0].rounds[round_ % 2].call;
+  for (int peer = 1; peer < size_; ++peer) {
+    const Signature& other = mailboxes_[peer].rounds[round_ % 2].call;
+    if (other != first) fail(describe_mismatch(first, peer, other));
+  }
+}
+
+void Channel::skip_call(uint64_t number) {
+  mailboxes_[rank_].skipped_call.store(number, std::memory_order_release);
+}
+
+void Channel::break_with(const std::string& cause) {
+  uint32_t expected = kWorking;
+  if (!shared_->state.compare_exchange_strong(expected, kBreaking)) return;
+  cause.copy(shared_->cause, sizeof shared_->cause - 1);
+  shared_->state.store(kBroken, std::memory_order_release);
+}
+
+void Channel::check_not_broken() const {
+  if (shared_->state.load(std::memory_order_acquire) != kBroken) return;
+  throw std::runtime_error(std::string("flashcomm: this group is broken, so create a new one: ") + shared_->cause);
+}
+
+void Channel::fail(const std::string& cause) {
+  // A peer that left after an error is a consequence; report the cause.
+  check_not_broken();
+  break_with(cause);
+  throw std::runtime_error("flashcomm: " + cause);
+}
+
+}  // namespace flashcomm::shm

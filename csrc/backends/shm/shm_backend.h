@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/backend.h"
+#include "backends/shm/collectives.h"
+
+namespace flashcomm {
+
+// CPU tensors, among ranks that share memory.
+class ShmBackend final : public Backend {
+ public:
+  // Without a channel the back end can only tell routes.
+  ShmBackend(int rank, int size, std::unique_ptr<shm::Channel> channel)
+      : Backend(rank, size), channel_(std::move(channel)) {}
+
+  const char* name() const override { return "shm"; }
+  void begin(const Signature& signature) override { channel_->begin_call(signature); }
+  void skip(uint64_t number) override { channel_->skip_call(number); }
+  void abort(const std::string& cause) override { channel_->break_with(cause); }
+
+ private:
+  at::Tensor reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) override;
+  at::Tensor gather(const Call& call, const at::Tensor& x) override;
+  Route choose_route(const Call& call, const Operands& operands) const override;
+  at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
+  at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
+
+  at::Tensor run_reduction(const Call& call, shm::Reduction job, at::ScalarType out_type, const at::Tensor& bias);
+
+  std::unique_ptr<shm::Channel> channel_;
+};
+
+}  // namespace flashcomm

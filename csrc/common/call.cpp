@@ -1,0 +1,54 @@
+#include "common/call.h"
+
+#include <array>
+#include <sstream>
+
+#include "common/words.h"
+
+namespace flashcomm {
+namespace {
+
+// In the order of their enums.
+constexpr std::array kOps = {"all_reduce",    "reduce_scatter",    "all_gather",
+                             "mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"};
+constexpr std::array kFusions = {"auto", "on", "off"};
+constexpr std::array kCommModes = {"auto", "aiv", "ai_cpu", "ccu", "none"};
+
+}  // namespace
+
+Op parse_op(std::string_view text) {
+  return static_cast<Op>(parse_word("op", text, kOps));
+}
+
+Fusion parse_fusion(std::string_view text) {
+  return static_cast<Fusion>(parse_word("fusion", text, kFusions));
+}
+
+CommMode parse_comm_mode(std::string_view text) {
+  return static_cast<CommMode>(parse_word("comm_mode", text, kCommModes));
+}
+
+const char* name_of(Op op) {
+  return kOps.at(static_cast<size_t>(op));
+}
+
+const char* name_of(CommMode mode) {
+  return kCommModes.at(static_cast<size_t>(mode));
+}
+
+std::string describe(const Signature& call) {
+  std::ostringstream out;
+  out << name_of(call.op) << "(" << call.tokens << " rows, " << call.cols << " columns, " << call.dtype;
+  if (call.local_rows != call.tokens) out << ", " << call.local_rows << " rows a rank";
+  if (has_matmul(call.op) && call.fused == 0) out << ", unfused";
+  out << ") as call " << call.number;
+  if (call.lane != 0) out << " from worker thread " << call.lane + 1;
+  return out.str();
+}
+
+std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer) {
+  return "ranks disagree: rank 0 called " + describe(of_rank_0) + ", but rank " + std::to_string(peer) + " called " +
+         describe(of_peer);
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,69 @@
+// The plain-data description of a call, and of the route that serves it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace flashcomm {
+
+enum class Op : int32_t { kAllReduce, kReduceScatter, kAllGather, kMmAllReduce, kMmReduceScatter, kAllGatherMm };
+enum class Fusion { kAuto, kOn, kOff };
+enum class CommMode { kAuto, kAiv, kAiCpu, kCcu, kNone };
+
+// The parsers ignore letter case and surrounding spaces, and throw std::invalid_argument for unknown text.
+Op parse_op(std::string_view text);
+Fusion parse_fusion(std::string_view text);
+CommMode parse_comm_mode(std::string_view text);
+
+const char* name_of(Op op);
+const char* name_of(CommMode mode);
+
+constexpr bool has_matmul(Op op) {
+  return op >= Op::kMmAllReduce;
+}
+
+constexpr bool gathers(Op op) {
+  return op == Op::kAllGather || op == Op::kAllGatherMm;
+}
+
+constexpr bool scatters(Op op) {
+  return op == Op::kReduceScatter || op == Op::kMmReduceScatter;
+}
+
+// A call to any of the six ops. All ranks must choose one route, so a route may depend on any of this but `shard`.
+struct Call {
+  Op op = Op::kAllReduce;
+  int64_t tokens = 0;          // T
+  int64_t local_rows = 0;      // R; T in the all-reduces
+  int64_t cols = 0;            // the length of the rows that travel: N in the reducing ops, K in all_gather_mm
+  int64_t shard = 0;           // the dimension that is this rank's own: K in the reducing ops, N in all_gather_mm
+  bool uneven_shards = false;  // shard_sizes was given, and its entries differ
+  Fusion fusion = Fusion::kAuto;
+  CommMode comm_mode = CommMode::kAuto;
+};
+
+struct Route {
+  bool fused = false;
+  const char* reason = "";
+  CommMode comm_mode = CommMode::kNone;  // what a fused Ascend op is launched with
+};
+
+// What all ranks of a call must agree on, in a form that can be sent to them.
+struct Signature {
+  Op op = Op::kAllReduce;
+  int16_t fused = 0;
+  int16_t lane = 0;  // see ThreadLanes
+  int64_t tokens = 0;
+  int64_t local_rows = 0;
+  int64_t cols = 0;
+  char dtype[16] = {};
+  uint64_t number = 0;  // counts the group's calls, failed ones too
+
+  bool operator==(const Signature&) const = default;
+};
+
+std::string describe(const Signature& call);
+std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer);
+
+}  // namespace flashcomm

@@ -1,0 +1,23 @@
+#include "common/host.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <iostream>
+
+namespace flashcomm {
+
+Host& host() {
+  static Host instance{
+      .warn = [](const std::string& message) { std::cerr << "flashcomm: " + message + "\n"; },
+      .check_interrupt = [] {},
+  };
+  return instance;
+}
+
+bool on_main_thread() {
+  thread_local const bool is_main = syscall(SYS_gettid) == getpid();
+  return is_main;
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,98 @@
+#include "group/group.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include "common/scalar_names.h"
+
+namespace flashcomm {
+namespace {
+
+std::string message_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+}  // namespace
+
+// A thread's exclusive use of the group. Waiting for one's turn would let ranks take their threads in different orders.
+class Group::Turn {
+ public:
+  explicit Turn(Group& group) : group_(group) {
+    if (group_.busy_.exchange(true, std::memory_order_acquire)) {
+      const std::string cause = "two threads of rank " + std::to_string(group_.rank()) +
+                                " used the group at once; give each thread a group of its own";
+      group_.break_with(cause);
+      TORCH_CHECK(false, "flashcomm: ", cause);
+    }
+  }
+  Turn(const Turn&) = delete;
+  Turn& operator=(const Turn&) = delete;
+  ~Turn() { group_.busy_.store(false, std::memory_order_release); }
+
+ private:
+  Group& group_;
+};
+
+Backend& Group::backend() {
+  if (!choice_.backend && !broken_) {
+    Choice choice = set_up_backend(transport_, device_);
+    const std::scoped_lock lock(mutex_);
+    choice_ = std::move(choice);
+    if (broken_) choice_.backend->abort(cause_);
+  }
+  TORCH_CHECK(!broken_, "flashcomm: this group is broken, so create a new one: ", cause_);
+  return *choice_.backend;
+}
+
+void Group::break_with(const std::string& cause) {
+  const std::scoped_lock lock(mutex_);
+  if (broken_) return;
+  cause_ = cause;
+  broken_ = true;
+  if (choice_.backend) choice_.backend->abort(cause);
+}
+
+at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands) {
+  const Turn turn(*this);
+  const c10::DeviceGuard on_device(operands.x.device());
+  Backend& backend = this->backend();
+  Signature signature{.lane = static_cast<int16_t>(lanes_.lane()), .number = ++calls_};
+  Call call;
+  Route route;
+  try {
+    call = check();
+    route = backend.route(call, operands);
+  } catch (...) {
+    backend.skip(signature.number);
+    throw;
+  }
+
+  signature.op = call.op;
+  signature.fused = static_cast<int16_t>(route.fused);
+  signature.tokens = call.tokens;
+  signature.local_rows = call.local_rows;
+  signature.cols = call.cols;
+  name_of(operands.x.scalar_type()).copy(signature.dtype, sizeof signature.dtype - 1);
+  backend.begin(signature);
+  try {
+    return backend.run(call, route, operands);
+  } catch (const std::exception& error) {
+    break_with("rank " + std::to_string(rank()) + " failed in " + describe(signature) + ": " + message_of(error));
+    throw;
+  }
+}
+
+void Group::warm_up() {
+  const Turn turn(*this);
+  const c10::DeviceGuard on_device(device_);
+  backend().warm_up();
+}
+
+Explanation Group::explain(const Call& call, const Operands& operands) const {
+  const std::scoped_lock lock(mutex_);
+  const Choice preview = choice_.backend ? Choice{} : preview_backend(transport_, device_);
+  const Choice& choice = choice_.backend ? choice_ : preview;
+  return {choice.backend->name(), choice.reason, choice.backend->route(call, operands)};
+}
+
+}  // namespace flashcomm

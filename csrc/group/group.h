@@ -1,0 +1,56 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "group/setup.h"
+#include "group/thread_lanes.h"
+
+namespace flashcomm {
+
+struct Explanation {
+  std::string backend;
+  std::string backend_reason;
+  Route route;
+};
+
+// Our state for one c10d back end: sets it up at first use, numbers its calls, and lets one in at a time.
+class Group {
+ public:
+  Group(Transport transport, at::Device device) : transport_(transport), device_(device) {}
+
+  int rank() const { return transport_.rank(); }
+  int size() const { return transport_.size(); }
+
+  // `check` checks the arguments and describes the call. It runs in here so that peers learn of its errors.
+  at::Tensor run(c10::function_ref<Call()> check, const Operands& operands);
+  void warm_up();
+  // Not collective.
+  Explanation explain(const Call& call, const Operands& operands) const;
+
+ private:
+  class Turn;
+
+  Backend& backend();
+  void break_with(const std::string& cause);
+
+  const Transport transport_;
+  const at::Device device_;
+  std::atomic<bool> busy_ = false;
+  std::atomic<bool> broken_ = false;
+
+  // These belong to the thread whose turn it is.
+  ThreadLanes lanes_;
+  uint64_t calls_ = 0;
+
+  // Each is written once, under the mutex.
+  mutable std::mutex mutex_;
+  Choice choice_;
+  std::string cause_;
+};
+
+}  // namespace flashcomm

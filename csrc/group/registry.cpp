@@ -1,0 +1,54 @@
+#include "group/registry.h"
+
+#include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
+
+#include <list>
+
+namespace flashcomm {
+namespace {
+
+using Owner = c10::intrusive_ptr<c10d::ProcessGroup>;
+
+// c10d reuses names after a destroy, so state is keyed by the group object, and weakly, so that a destroy frees it.
+struct Entry {
+  Entry(const Owner& owner, c10d::Backend& backend, at::Device device)
+      : owner(owner), device_type(device.type()), group(Transport(backend), device) {}
+
+  c10::weak_intrusive_ptr<c10d::ProcessGroup> owner;
+  at::DeviceType device_type;
+  Group group;
+};
+
+Owner find_owner(std::string_view name) {
+  try {
+    return c10d::resolve_process_group(std::string(name));
+  } catch (const c10::Error&) {
+    TORCH_CHECK_VALUE(false, "flashcomm: no process group is named '", name,
+                      "'; pass group.group_name of a group that has not been destroyed");
+  }
+}
+
+Group& group_of(const Owner& owner, at::Device device) {
+  static std::mutex mutex;
+  // Never destroyed: at exit, c10d's own state may already be gone.
+  static auto& entries = *new std::list<Entry>();
+
+  const std::scoped_lock lock(mutex);
+  for (Entry& entry : entries) {
+    if (entry.owner._unsafe_get_target() == owner.get() && entry.device_type == device.type()) return entry.group;
+  }
+  entries.remove_if([](const Entry& entry) { return entry.owner.expired(); });
+  const auto devices = owner->getDeviceTypes();
+  TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
+                    device, ", which this ", owner->getBackendName(), " group does not serve");
+  return entries.emplace_back(owner, *owner->getBackend(device.type()), device).group;
+}
+
+}  // namespace
+
+std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device) {
+  const auto owner = std::make_shared<Owner>(find_owner(name));
+  return {owner, &group_of(*owner, device)};
+}
+
+}  // namespace flashcomm

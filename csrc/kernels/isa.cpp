@@ -1,0 +1,144 @@
+// The kernels, compiled once per instruction set with FLASHCOMM_ISA as the build's name.
+// Call no inline function of another header from here: the linker might keep this build's copy for every caller.
+#include "kernels/kernels.h"
+#include "kernels/vec.h"
+
+namespace flashcomm::kernels {
+namespace {
+
+constexpr int64_t smaller(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+
+// Calls `body` with a value of the element type that `dtype` names.
+template <typename Body>
+void with_type(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kBFloat16:
+      return body(BFloat16{});
+    case Dtype::kFloat16:
+      return body(Float16{});
+  }
+}
+
+// `kParts` is the number of parts where that is worth a build of its own, and otherwise 0.
+template <typename In, typename Out, int kParts>
+void sum_rows(const Sum& args) {
+  const int64_t parts = kParts != 0 ? kParts : args.parts, part_stride = args.part_stride, cols = args.cols;
+  const auto* bias = static_cast<const Out*>(args.bias);
+  for (int64_t row = 0; row < args.rows; ++row) {
+    const In* in = static_cast<const In*>(args.first_part.data) + row * args.first_part.stride;
+    Out* out = static_cast<Out*>(args.out.data) + row * args.out.stride;
+    const auto step = [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+      Vec total = load(in + col, count);
+      for (int64_t part = 1; part < parts; ++part) total += load(in + part * part_stride + col, count);
+      if (bias != nullptr) total += load(bias + col, count);
+      store(out + col, total, count);
+    };
+    int64_t col = 0;
+    for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
+    if (col < cols) step(col, cols - col);
+  }
+}
+
+void sum(const Sum& args) {
+  with_type(args.first_part.dtype, [&]<typename In>(In) {
+    with_type(args.out.dtype,
+              [&]<typename Out>(Out) { args.parts == 2 ? sum_rows<In, Out, 2>(args) : sum_rows<In, Out, 0>(args); });
+  });
+}
+
+// The matmul takes dot products of rows of x with rows of the weight as it lies in an nn.Linear, a register tile at a
+// time. A block of results is gathered in fp32, and `sum` adds its bias and rounds it.
+constexpr int64_t kTileRows = 4;
+constexpr int64_t kTileCols = kRegisters == 32 ? 6 : 3;
+constexpr int64_t kBlockRows = 32;
+constexpr int64_t kBlockCols = 48;
+
+template <int kRows, int kCols, typename W>
+void dot_tile(const float* x, int64_t x_stride, const W* w, int64_t w_stride, int64_t depth, float* block) {
+  Vec totals[kRows][kCols] = {};
+  const auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    Vec weights[kCols];
+#pragma GCC unroll 8
+    for (int col = 0; col < kCols; ++col) weights[col] = load(w + col * w_stride + k, count);
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      const Vec values = load(x + row * x_stride + k, count);
+#pragma GCC unroll 8
+      for (int col = 0; col < kCols; ++col) totals[row][col] += values * weights[col];
+    }
+  };
+
+  // Few-row matmuls are bound by reading the weight, so each tile fetches the next one's rows.
+  constexpr int64_t kLine = 64 / sizeof(W);
+  int64_t k = 0;
+  for (; k + kLine <= depth; k += kLine) {
+#pragma GCC unroll 8
+    for (int col = 0; col < kCols; ++col) __builtin_prefetch(w + (kCols + col) * w_stride + k, 0, 2);
+#pragma GCC unroll 1
+    for (int64_t lane = 0; lane < kLine; lane += kLanes) step(k + lane, kLanes);
+  }
+  for (; k < depth; k += kLanes) step(k, smaller(kLanes, depth - k));
+
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+    for (int col = 0; col < kCols; ++col) block[row * kBlockCols + col] = add_lanes(totals[row][col]);
+  }
+}
+
+// `rows` rows of x against kCols rows of the weight.
+template <int kCols, typename W, int kRows = kTileRows>
+void dot_strip(const float* x, int64_t x_stride, int64_t rows, const W* w, int64_t w_stride, int64_t depth,
+               float* block) {
+  for (; rows >= kRows; rows -= kRows, x += kRows * x_stride, block += kRows * kBlockCols) {
+    dot_tile<kRows, kCols>(x, x_stride, w, w_stride, depth, block);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) dot_strip<kCols, W, kRows - 1>(x, x_stride, rows, w, w_stride, depth, block);
+  }
+}
+
+template <typename W>
+void matmul_blocks(const Matmul& args) {
+  const int64_t out_size = args.out.dtype == Dtype::kFloat32 ? 4 : 2;
+  const int64_t x_stride = args.x.stride, w_stride = args.weight.stride;
+  float block[kBlockRows * kBlockCols];
+  for (int64_t n = 0; n < args.n; n += kBlockCols) {
+    for (int64_t m = 0; m < args.m; m += kBlockRows) {
+      const int64_t rows = smaller(kBlockRows, args.m - m), cols = smaller(kBlockCols, args.n - n);
+      const float* x = static_cast<const float*>(args.x.data) + m * x_stride;
+      const W* w = static_cast<const W*>(args.weight.data) + n * w_stride;
+      int64_t col = 0;
+      for (; col + kTileCols <= cols; col += kTileCols) {
+        dot_strip<kTileCols>(x, x_stride, rows, w + col * w_stride, w_stride, args.k, block + col);
+      }
+      for (; col < cols; ++col) dot_strip<1>(x, x_stride, rows, w + col * w_stride, w_stride, args.k, block + col);
+
+      char* out = static_cast<char*>(args.out.data) + (m * args.out.stride + n) * out_size;
+      sum({.first_part = {block, kBlockCols, Dtype::kFloat32},
+           .bias = args.bias != nullptr ? static_cast<const char*>(args.bias) + n * out_size : nullptr,
+           .out = {out, args.out.stride, args.out.dtype},
+           .rows = rows,
+           .cols = cols});
+    }
+  }
+}
+
+void matmul(const Matmul& args) {
+  with_type(args.weight.dtype, [&]<typename W>(W) { matmul_blocks<W>(args); });
+}
+
+}  // namespace
+
+#define FLASHCOMM_QUOTE(name) #name
+#define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
+
+Kernels FLASHCOMM_ISA() {
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, matmul};
+}
+
+}  // namespace flashcomm::kernels

@@ -1,0 +1,53 @@
+#include "kernels/kernels.h"
+
+#include <vector>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
+namespace flashcomm::kernels {
+
+// Defined by the builds of isa.cpp.
+Kernels baseline();
+Kernels avx2();
+Kernels avx512();
+
+std::span<const Kernels> available() {
+  static const std::vector<Kernels> builds = [] {
+    std::vector<Kernels> found;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512dq")) {
+      found.push_back(avx512());
+    }
+    // Every CPU with these two has F16C as well.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2());
+#endif
+    found.push_back(baseline());
+    return found;
+  }();
+  return builds;
+}
+
+bool has_native_matmul(Dtype dtype) {
+#if defined(__x86_64__)
+  static const bool bf16 = __builtin_cpu_supports("avx512bf16");
+  static const bool fp16 = [] {
+    constexpr unsigned kAmxFp16 = 1U << 21;  // CPUID leaf 7, sub-leaf 1, EAX
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & kAmxFp16) != 0;
+  }();
+#elif defined(__aarch64__)
+  constexpr unsigned long kHwcap2Bf16 = 1UL << 14;
+  static const bool bf16 = (getauxval(AT_HWCAP2) & kHwcap2Bf16) != 0;
+  constexpr bool fp16 = false;
+#else
+  constexpr bool bf16 = false, fp16 = false;
+#endif
+  return dtype == Dtype::kBFloat16 ? bf16 : dtype == Dtype::kFloat16 && fp16;
+}
+
+}  // namespace flashcomm::kernels

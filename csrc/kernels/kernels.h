@@ -1,0 +1,67 @@
+// Single-threaded CPU kernels on raw memory. One source, isa.cpp, is compiled per instruction set.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "common/dtype.h"
+
+namespace flashcomm::kernels {
+
+// A row-major matrix whose rows are `stride` elements apart. No alignment is required beyond the element's own.
+template <typename Void>
+struct Strided {
+  Void* data = nullptr;
+  int64_t stride = 0;
+  Dtype dtype = Dtype::kFloat32;
+
+  // The part that starts at this row and column.
+  Strided from(int64_t row, int64_t col) const {
+    auto* bytes = const_cast<char*>(static_cast<const char*>(data));
+    return {bytes + (row * stride + col) * size_of(dtype), stride, dtype};
+  }
+};
+using Input = Strided<const void>;
+using Output = Strided<void>;
+
+// out = parts[0] + parts[1] + ... + bias, added in fp32 in that order and rounded once.
+// Each part is `part_stride` elements after the one before. With one part and no bias, this converts.
+struct Sum {
+  Input first_part;
+  int64_t parts = 1;
+  int64_t part_stride = 0;
+  const void* bias = nullptr;  // [cols] of out's type, or null
+  Output out;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+// out[m, n] = x[m, k] * weight[n, k]^T + bias, accumulated in fp32 and rounded once.
+// An element's bits do not depend on m or n.
+struct Matmul {
+  Input x;  // fp32
+  Input weight;
+  const void* bias = nullptr;  // [n] of out's type, or null
+  Output out;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+};
+
+struct Kernels {
+  const char* name;
+  void (*sum)(const Sum&);
+  void (*matmul)(const Matmul&);
+};
+
+// The builds that this CPU can run, fastest first.
+std::span<const Kernels> available();
+
+inline const Kernels& best() {
+  return available().front();
+}
+
+// Whether the CPU has matmul instructions for a 16-bit type, which ATen uses and these kernels do not.
+bool has_native_matmul(Dtype dtype);
+
+}  // namespace flashcomm::kernels

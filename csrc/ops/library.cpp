@@ -1,0 +1,161 @@
+// torch.ops.flashcomm: the schemas, and their real and meta kernels. Names with an underscore are private.
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "backends/local_mm.h"
+#include "group/registry.h"
+#include "ops/ops.h"
+
+namespace flashcomm {
+namespace {
+
+using at::Tensor;
+using c10::SymInt;
+using std::string_view;
+
+// The keyword arguments of the three matmul ops: in a schema, as parameters, and gathered up.
+#define MM_SCHEMA                                                                               \
+  "Tensor? bias=None, Tensor? x_scale=None, Tensor? w_scale=None, ScalarType? out_dtype=None, " \
+  "int[]? shard_sizes=None, str fusion=\"auto\", str comm_mode=\"auto\""
+#define MM_PARAMETERS                                                                                         \
+  const std::optional<Tensor>&bias, const std::optional<Tensor>&x_scale, const std::optional<Tensor>&w_scale, \
+      std::optional<at::ScalarType> out_dtype, at::OptionalIntArrayRef shard_sizes, string_view fusion,       \
+      string_view comm_mode
+#define MM_ARGUMENTS                                                        \
+  MmArguments {                                                             \
+    x, w, bias, x_scale, w_scale, out_dtype, shard_sizes, fusion, comm_mode \
+  }
+
+// A call with concrete tensors.
+struct Real {
+  static ops::Rows concrete(int64_t group_size, int64_t align, const SymInt& num_tokens) {
+    return {group_size, align, num_tokens.expect_int()};
+  }
+
+  static Tensor collective(Op op, const Tensor& x, string_view group, int64_t size, int64_t align,
+                           const SymInt& tokens) {
+    return ops::run_collective(*resolve_group(group, x.device()), op, x, concrete(size, align, tokens));
+  }
+
+  static Tensor mm(Op op, const MmArguments& args, string_view group, int64_t size, int64_t align,
+                   const SymInt& tokens) {
+    return ops::run_mm(*resolve_group(group, args.x.device()), op, args, concrete(size, align, tokens));
+  }
+
+  static Tensor local(const MmArguments& args) {
+    check_mm("linear", args);
+    const c10::DeviceGuard on_device(args.x.device());
+    return local_mm(ops::operands_of(args));
+  }
+};
+
+// The same call traced: the checks and the shape of the result, with no group.
+struct Meta {
+  static SymInt result_rows(Op op, const Tensor& x, int64_t size, int64_t align, const SymInt& tokens) {
+    if (gathers(op)) {
+      check_gather(name_of(op), x, tokens);
+      return tokens;
+    }
+    if (!scatters(op)) return x.sym_size(0);
+    check_scatter(name_of(op), size, align);
+    return rows_per_rank(x.sym_size(0), size, align);
+  }
+
+  static Tensor collective(Op op, const Tensor& x, string_view, int64_t size, int64_t align, const SymInt& tokens) {
+    if (!gathers(op)) check_summand(name_of(op), x);
+    const SymInt rows = result_rows(op, x, size, align, tokens);
+    std::vector<SymInt> sizes = x.sym_sizes().vec();
+    sizes[0] = rows;
+    return at::empty_symint(sizes, x.options());
+  }
+
+  static Tensor mm(Op op, const MmArguments& args, string_view, int64_t size, int64_t align, const SymInt& tokens) {
+    const at::ScalarType type = check_mm(name_of(op), args);
+    return at::empty_symint({result_rows(op, args.x, size, align, tokens), args.w.sym_size(1)},
+                            args.x.options().dtype(type));
+  }
+
+  static Tensor local(const MmArguments& args) {
+    const at::ScalarType type = check_mm("linear", args);
+    return at::empty_symint({args.x.sym_size(0), args.w.sym_size(1)}, args.x.options().dtype(type));
+  }
+};
+
+template <typename Kernel>
+void implement(torch::Library& library) {
+  library.impl("mm_reduce_scatter",
+               [](const Tensor& x, const Tensor& w, string_view group, int64_t size, MM_PARAMETERS, int64_t align) {
+                 return Kernel::mm(Op::kMmReduceScatter, MM_ARGUMENTS, group, size, align, 0);
+               });
+  library.impl("mm_all_reduce", [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS) {
+    return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, group, 0, 1, 0);
+  });
+  // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
+  library.impl("all_gather_mm", [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS) {
+    return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, group, 0, 1, tokens);
+  });
+  library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens) {
+    return Kernel::collective(Op::kAllGather, x, group, 0, 1, tokens);
+  });
+  // NOLINTEND(performance-unnecessary-value-param)
+  library.impl("reduce_scatter", [](const Tensor& x, string_view group, int64_t size, int64_t align) {
+    return Kernel::collective(Op::kReduceScatter, x, group, size, align, 0);
+  });
+  library.impl("all_reduce", [](const Tensor& x, string_view group) {
+    return Kernel::collective(Op::kAllReduce, x, group, 0, 1, 0);
+  });
+  library.impl("_local_mm", [](const Tensor& x, const Tensor& w, const std::optional<Tensor>& bias) {
+    return Kernel::local({x, w, bias, {}, {}, {}, {}, "auto", "auto"});
+  });
+}
+
+// Returns the back end, why it was chosen, "fused" or "unfused", the comm mode, and why that route.
+std::vector<std::string> explain(string_view op_name, const Tensor& x, const std::optional<Tensor>& maybe_w,
+                                 string_view group_name, int64_t num_tokens, MM_PARAMETERS, int64_t align) {
+  const Op op = parse_op(op_name);
+  TORCH_CHECK_VALUE(has_matmul(op) == maybe_w.has_value(), name_of(op), has_matmul(op) ? " needs" : " takes no", " w");
+  const auto group = resolve_group(group_name, x.device());
+  const ops::Rows rows{group->size(), align, num_tokens};
+  const Tensor w = maybe_w.value_or(Tensor());
+  const auto [backend, why, route] =
+      has_matmul(op) ? ops::explain_mm(*group, op, MM_ARGUMENTS, rows) : ops::explain_collective(*group, op, x, rows);
+  return {backend, why, route.fused ? "fused" : "unfused", name_of(route.comm_mode), route.reason};
+}
+
+}  // namespace
+
+TORCH_LIBRARY(flashcomm, library) {
+  library.def("mm_reduce_scatter(Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA
+              ", int align=1) -> Tensor");
+  library.def("mm_all_reduce(Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ") -> Tensor");
+  library.def("all_gather_mm(Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ") -> Tensor");
+  library.def("reduce_scatter(Tensor x, str group_name, int group_size, *, int align=1) -> Tensor");
+  library.def("all_gather(Tensor x, str group_name, *, SymInt num_tokens) -> Tensor");
+  library.def("all_reduce(Tensor x, str group_name) -> Tensor");
+
+  library.def("_local_mm(Tensor x, Tensor w, Tensor? bias) -> Tensor");
+  library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
+              ", int align=1) -> str[]",
+              &explain);
+  library.def("_warmup(str group_name, Device device) -> ()",
+              [](string_view group, at::Device device) { resolve_group(group, device)->warm_up(); });
+}
+
+TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
+  implement<Real>(library);
+}
+
+TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
+  implement<Meta>(library);
+}
+
+// These ops are for inference: a backward pass through one is an error, never a silent zero.
+TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
+  for (const char* name : {"mm_reduce_scatter", "mm_all_reduce", "all_gather_mm", "reduce_scatter", "all_gather",
+                           "all_reduce", "_local_mm"}) {
+    library.impl(name, torch::autograd::autogradNotImplementedFallback());
+  }
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,25 @@
+// The six ops on a resolved group: each checks its arguments, describes the call, and hands it to the group.
+#pragma once
+
+#include "group/group.h"
+#include "ops/checks.h"
+
+namespace flashcomm::ops {
+
+// The row arguments of a call; each op reads only those that its schema has.
+struct Rows {
+  int64_t group_size = 0;
+  int64_t align = 1;
+  int64_t num_tokens = 0;
+};
+
+at::Tensor run_collective(Group& group, Op op, const at::Tensor& x, const Rows& rows);
+at::Tensor run_mm(Group& group, Op op, const MmArguments& args, const Rows& rows);
+
+// Which route the same arguments would take. Only x's shape and type are read.
+Explanation explain_collective(const Group& group, Op op, const at::Tensor& x, const Rows& rows);
+Explanation explain_mm(const Group& group, Op op, const MmArguments& args, const Rows& rows);
+
+Operands operands_of(const MmArguments& args);
+
+}  // namespace flashcomm::ops

@@ -1,0 +1,140 @@
+// Every build of the kernels that this CPU can run, against double precision.
+#include "kernels/kernels.h"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+#include <vector>
+
+namespace flashcomm::kernels {
+namespace {
+
+constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16};
+
+// The value of a 16-bit pattern, by the definition of its format.
+double decode(Dtype dtype, uint16_t bits) {
+  if (dtype == Dtype::kBFloat16) return std::bit_cast<float>(uint32_t{bits} << 16);
+  const int exponent = (bits >> 10) & 31, fraction = bits & 1023;
+  const double special = fraction == 0 ? INFINITY : NAN;
+  const double finite = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
+  return (bits >> 15 != 0 ? -1 : 1) * (exponent == 31 ? special : finite);
+}
+
+double half_ulp(Dtype dtype) {
+  return dtype == Dtype::kFloat32 ? 0x1p-24 : dtype == Dtype::kBFloat16 ? 0x1p-8 : 0x1p-11;
+}
+
+// Random values of magnitude 0.5 to 2, in an allocation that ends with the last of them.
+class Matrix {
+ public:
+  Matrix(Dtype dtype, int64_t rows, int64_t cols) : dtype_(dtype), stride_(cols + 3) {
+    static std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+    const int64_t count = (rows - 1) * stride_ + cols;
+    bytes_.resize(std::max<int64_t>(count * size_of(dtype), 1));
+    for (int64_t i = 0; i < count; ++i) {
+      const uint32_t wide = 0x3f000000 | (random() & 0x80ffffff);
+      const uint16_t narrow = dtype == Dtype::kBFloat16 ? wide >> 16 : 0x3800 | (random() & 0x87ff);
+      std::memcpy(&bytes_[i * size_of(dtype)], dtype == Dtype::kFloat32 ? static_cast<const void*>(&wide) : &narrow,
+                  size_of(dtype));
+    }
+  }
+
+  Input input() const { return {bytes_.data(), stride_, dtype_}; }
+  Output output() { return {bytes_.data(), stride_, dtype_}; }
+  double at(int64_t row, int64_t col) const {
+    const void* element = input().from(row, col).data;
+    if (dtype_ == Dtype::kFloat32) return *static_cast<const float*>(element);
+    return decode(dtype_, *static_cast<const uint16_t*>(element));
+  }
+
+ private:
+  Dtype dtype_;
+  int64_t stride_;
+  std::vector<char> bytes_;
+};
+
+class EachBuild : public testing::TestWithParam<Kernels> {};
+INSTANTIATE_TEST_SUITE_P(Kernels, EachBuild, testing::ValuesIn(available().begin(), available().end()),
+                         [](const auto& build) { return build.param.name; });
+
+TEST_P(EachBuild, WidensEverySixteenBitPattern) {
+  std::vector<uint16_t> patterns(1 << 16);
+  std::iota(patterns.begin(), patterns.end(), 0);
+  std::vector<float> wide(patterns.size());
+  for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat16}) {
+    GetParam().sum({.first_part = {patterns.data(), 0, dtype}, .out = {wide.data()}, .rows = 1, .cols = 1 << 16});
+    for (const uint16_t bits : patterns) {
+      const double value = decode(dtype, bits);
+      ASSERT_TRUE(std::isnan(value) ? std::isnan(wide[bits]) : wide[bits] == value) << bits;
+    }
+  }
+}
+
+TEST_P(EachBuild, RoundsToNearestEven) {
+  for (const Dtype dtype : {Dtype::kBFloat16, Dtype::kFloat16}) {
+    const auto narrow = [&](float value) {
+      uint16_t bits = 0;
+      GetParam().sum({.first_part = {&value}, .out = {&bits, 0, dtype}, .rows = 1, .cols = 1});
+      return bits;
+    };
+    const int infinity = dtype == Dtype::kBFloat16 ? 0x7f80 : 0x7c00;
+    for (int bits = 0; bits < infinity; ++bits) {
+      const double low = decode(dtype, bits);
+      const double gap = bits + 1 < infinity ? decode(dtype, bits + 1) - low : low - decode(dtype, bits - 1);
+      const auto tie = static_cast<float>(low + gap / 2);
+      ASSERT_EQ(narrow(std::nextafter(tie, 0.0F)), bits);
+      ASSERT_EQ(narrow(-tie), 0x8000 | (bits + bits % 2));
+      ASSERT_EQ(narrow(std::nextafter(tie, INFINITY)), bits + 1);
+    }
+    EXPECT_EQ(narrow(INFINITY), infinity);
+    EXPECT_TRUE(std::isnan(decode(dtype, narrow(std::bit_cast<float>(0x7fffffff)))));
+    EXPECT_TRUE(std::isnan(decode(dtype, narrow(std::bit_cast<float>(0x7f800001)))));
+  }
+}
+
+TEST_P(EachBuild, SumsInOrder) {
+  constexpr int64_t kRows = 3;
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t parts : {1, 2, 5}) {
+      for (const int64_t cols : {1, 15, 16, 83}) {
+        const Matrix in(dtype, parts * kRows, cols), bias(Dtype::kFloat32, 1, cols);
+        Matrix out(Dtype::kFloat32, kRows, cols);
+        const double beside = out.at(0, cols);
+        GetParam().sum({in.input(), parts, kRows * in.input().stride, bias.input().data, out.output(), kRows, cols});
+        EXPECT_EQ(out.at(0, cols), beside);
+        for (int64_t i = 0; i < kRows * cols; ++i) {
+          float total = 0;
+          for (int64_t part = 0; part < parts; ++part)
+            total += static_cast<float>(in.at(part * kRows + i / cols, i % cols));
+          ASSERT_EQ(out.at(i / cols, i % cols), total + static_cast<float>(bias.at(0, i % cols)));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t m : {1, 2, 3, 4, 7, 37}) {
+      for (const auto& [n, k] : {std::pair{1, 0}, {5, 1}, {6, 32}, {53, 115}, {100, 64}}) {
+        const Matrix x(Dtype::kFloat32, m, k), weight(dtype, n, k), bias(dtype, 1, n);
+        Matrix out(dtype, m, n), last_row(dtype, 1, n);
+        GetParam().matmul({x.input(), weight.input(), bias.input().data, out.output(), m, n, k});
+        GetParam().matmul({x.input().from(m - 1, 0), weight.input(), bias.input().data, last_row.output(), 1, n, k});
+        for (int64_t i = 0; i < m * n; ++i) {
+          double exact = bias.at(0, i % n);
+          for (int64_t j = 0; j < k; ++j) exact += x.at(i / n, j) * weight.at(i % n, j);
+          ASSERT_NEAR(out.at(i / n, i % n), exact, std::abs(exact) * half_ulp(dtype) + 1e-6 * k);
+          ASSERT_EQ(last_row.at(0, i % n), out.at(m - 1, i % n));
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace flashcomm::kernels

@@ -1,0 +1,123 @@
+// The shm protocol, with threads for ranks. They share one mapping, so that ThreadSanitizer sees every access.
+#include <gtest/gtest.h>
+
+#include <cstring>
+#include <deque>
+#include <thread>
+#include <vector>
+
+#include "backends/shm/collectives.h"
+
+namespace flashcomm::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Runs `body` on every rank, over a segment so small that most calls take many rounds. Returns each rank's error.
+std::vector<std::string> on_ranks(int size, const std::function<void(Channel&)>& body,
+                                  std::chrono::milliseconds timeout = 60s, int64_t capacity = 4096) {
+  const std::string name = Segment::unique_name();
+  const auto segment = std::make_shared<Segment>(Segment::create(name, Channel::segment_bytes(size, capacity)));
+  Segment::unlink(name);
+  std::deque<Channel> channels;
+  for (int rank = 0; rank < size; ++rank) channels.emplace_back(segment, rank, size, [=] { return timeout; });
+
+  std::vector<std::string> errors(size);
+  std::vector<std::thread> threads;
+  threads.reserve(size);
+  for (Channel& channel : channels) {
+    threads.emplace_back([&] {
+      try {
+        body(channel);
+      } catch (const std::runtime_error& error) {
+        errors[channel.rank()] = error.what();
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  return errors;
+}
+
+float partial_of(int rank, int64_t row, int64_t col) {
+  return static_cast<float>((row * 31 + col * 7) % 1000 * (rank + 1));
+}
+
+void check_sum(Channel& channel, int64_t tokens, int64_t cols, bool scatter, bool compute_bound) {
+  const int64_t rows = scatter ? rows_per_rank(tokens, channel.size(), 2) : tokens;
+  std::vector<float> out(rows * cols, -1), bias(cols, 0.5F);
+  const auto produce = [&](const Tile& tile, kernels::Output to) {
+    for (int64_t i = 0; i < tile.rows * tile.cols; ++i) {
+      const int64_t row = i / tile.cols, col = i % tile.cols;
+      *static_cast<float*>(to.from(row, col).data) = partial_of(channel.rank(), tile.row + row, tile.col + col);
+    }
+  };
+  const Reduction job{
+      tokens, cols, Dtype::kFloat32, produce, compute_bound, kernels::best().sum, bias.data(), {out.data(), cols}};
+  channel.begin_call({.tokens = tokens, .cols = cols, .number = 1});
+  scatter ? reduce_scatter(channel, job, rows) : all_reduce(channel, job);
+
+  for (int64_t i = 0; i < rows * cols; ++i) {
+    const int64_t row = i / cols + (scatter ? channel.rank() * rows : 0);
+    float total = 0.5F;
+    for (int rank = 0; rank < channel.size(); ++rank) total += partial_of(rank, row, i % cols);
+    ASSERT_EQ(out[i], row < tokens ? total : 0) << tokens << " x " << cols << " at " << i;
+  }
+}
+
+void check_gather(Channel& channel, int64_t total) {
+  const int64_t share = rows_per_rank(total, channel.size(), 8);
+  std::vector<std::byte> whole(share * channel.size()), out(total);
+  for (size_t i = 0; i < whole.size(); ++i) whole[i] = static_cast<std::byte>(i % 251);
+  channel.begin_call({.op = Op::kAllGather, .tokens = total, .number = 1});
+  all_gather(channel,
+             {whole.data() + channel.rank() * share, share, total, copy_step(channel),
+              [&](int64_t offset, const std::byte* data, int64_t bytes) { std::memcpy(&out[offset], data, bytes); }});
+  whole.resize(total);
+  EXPECT_EQ(out, whole);
+}
+
+class GroupOf : public testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Shm, GroupOf, testing::Values(1, 2, 3, 4, 8));
+
+TEST_P(GroupOf, MixedCallsOfAnySize) {
+  const auto calls = [](Channel& channel) {
+    for (const auto& [tokens, cols] : {std::pair{0, 5}, {5, 0}, {1, 1}, {3, 2500}, {101, 257}, {700, 3}}) {
+      for (int variant = 0; variant < 4; ++variant) check_sum(channel, tokens, cols, variant % 2 == 0, variant < 2);
+      check_gather(channel, int64_t{tokens} * cols);
+    }
+  };
+  for (const int64_t capacity : {4096, 1 << 17}) {
+    EXPECT_EQ(on_ranks(GetParam(), calls, 60s, capacity), std::vector<std::string>(GetParam()));
+  }
+}
+
+TEST_P(GroupOf, RanksThatStallAreWaitedFor) {
+  const auto calls = [](Channel& channel) {
+    for (int call = 0; call < 300; ++call) {
+      if ((call * 7 + channel.rank()) % 97 == 0)
+        std::this_thread::sleep_for(4ms);  // long enough to send peers to sleep
+      check_sum(channel, 1 + call % 5, 16, call % 2 == 0, false);
+    }
+  };
+  EXPECT_EQ(on_ranks(GetParam(), calls), std::vector<std::string>(GetParam()));
+}
+
+TEST(Shm, EveryRankSeesADisagreement) {
+  const auto call = [](Channel& channel) { check_sum(channel, channel.rank() == 2 ? 9 : 8, 4, false, false); };
+  for (const std::string& error : on_ranks(3, call)) {
+    EXPECT_NE(error.find("rank 0 called all_reduce(8 rows"), std::string::npos) << error;
+    EXPECT_NE(error.find("rank 2 called all_reduce(9 rows"), std::string::npos) << error;
+  }
+}
+
+TEST(Shm, ARankThatNeverCallsTimesOut) {
+  const auto call = [](Channel& channel) {
+    if (channel.rank() == 1) return;
+    channel.begin_call({.number = 1});
+    channel.exchange();
+  };
+  EXPECT_NE(on_ranks(2, call, 50ms)[0].find("timed out after 50 ms waiting for rank 1"), std::string::npos);
+}
+
+}  // namespace
+}  // namespace flashcomm::shm
