@@ -1,0 +1,47 @@
+"""The native ops as the layers call them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.nn.functional import pad
+
+import flashcomm._native  # noqa: F401  (registers the ops)
+from flashcomm._group import GroupLike, Member, current_device, member_of
+
+mm_reduce_scatter = torch.ops.flashcomm.mm_reduce_scatter.default
+mm_all_reduce = torch.ops.flashcomm.mm_all_reduce.default
+all_gather_mm = torch.ops.flashcomm.all_gather_mm.default
+reduce_scatter = torch.ops.flashcomm.reduce_scatter.default
+all_gather = torch.ops.flashcomm.all_gather.default
+all_reduce = torch.ops.flashcomm.all_reduce.default
+local_mm = torch.ops.flashcomm._local_mm.default
+
+# Without an effect, the compiler takes a collective for a pure function, which it may drop or merge on one rank alone.
+for _collective in (mm_reduce_scatter, mm_all_reduce, all_gather_mm, reduce_scatter, all_gather, all_reduce):
+    _register_effectful_op(_collective, _EffectType.ORDERED)
+
+
+def stack_ranks(x: Tensor, group: Member) -> Tensor:
+    """Every rank's `x`, along a new first dimension."""
+    return all_gather(x.unsqueeze(0), group.name, num_tokens=group.size)
+
+
+def join_shards(x: Tensor, dim: int, sizes: Sequence[int], group: Member) -> Tensor:
+    """Every rank's `x`, joined along `dim`, where rank r's has `sizes[r]` entries."""
+    dim %= x.dim()
+    if missing := max(sizes) - sizes[group.rank]:
+        x = pad(x, [0, 0] * (x.dim() - 1 - dim) + [0, missing])
+    shards = stack_ranks(x, group)
+    return torch.cat([shards[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)], dim)
+
+
+def warmup(group: GroupLike = None, *, device: torch.device | str | None = None) -> None:
+    """Does the set-up that a group's first op would otherwise do. All ranks of the group must call it.
+
+    Call it before capturing a device graph or timing anything. `device` is where the tensors will be; the default is
+    the current device of an HCCL or NCCL group, and otherwise the CPU.
+    """
+    member = member_of(group)
+    torch.ops.flashcomm._warmup(member.name, current_device(device or member.device_type))

@@ -1,0 +1,87 @@
+"""Report versions, CPU features and usable back ends."""
+
+import argparse
+import os
+import platform
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import flashcomm
+from flashcomm._native import _C, TORCH_VERSION
+
+_FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "asimddp", "bf16")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(args: argparse.Namespace) -> int:
+    for name, value in report().items():
+        print(f"{name:<18}{value}")
+    return 0
+
+
+def report() -> dict[str, str]:
+    model, features = cpu_info()
+    fastest, *others = _C.cpu_kernels()
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FLASHCOMM_")]
+    return {
+        "flashcomm": f"{flashcomm.__version__}, built against torch {TORCH_VERSION}",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "transformers": _version_of("transformers"),
+        "cpu": f"{model}, {len(os.sched_getaffinity(0))} usable",
+        "cpu features": " ".join(features) or "none that flashcomm uses",
+        "cpu kernels": fastest + (f" (also {', '.join(others)})" if others else ""),
+        "back end shm": _shm_state(),
+        "back end c10d": _c10d_state(),
+        "settings": " ".join(settings) or "defaults",
+        "config": _config_state(),
+    }
+
+
+def cpu_info() -> tuple[str, list[str]]:
+    """The CPU's name, and those of its features that matter here."""
+    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    fields = {key.strip(): value.strip() for key, _, value in lines}
+    flags = (fields.get("flags") or fields.get("Features", "")).split()
+    return f"{fields.get('model name', 'unnamed')} ({platform.machine()})", [f for f in _FEATURES if f in flags]
+
+
+def _version_of(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _shm_state() -> str:
+    """Sets up a group of one, as a real run would."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    try:
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        flashcomm.warmup()
+        route = flashcomm.explain("all_reduce", torch.empty(1, 1)).routes["all_reduce"]
+        dist.destroy_process_group()
+    except (RuntimeError, ValueError) as error:
+        return f"not usable: {error}"
+    if route.backend != "shm":
+        return f"not used: {route.backend_reason}"
+    return f"usable, {shutil.disk_usage('/dev/shm').free >> 20} MiB free in /dev/shm"
+
+
+def _c10d_state() -> str:
+    usable = {"gloo": dist.is_gloo_available(), "nccl": dist.is_nccl_available() and torch.cuda.is_available()}
+    return "usable over " + ", ".join(name for name, found in usable.items() if found)
+
+
+def _config_state() -> str:
+    try:
+        return str(flashcomm.Config.from_env())
+    except ValueError as error:
+        return f"invalid: {error}"

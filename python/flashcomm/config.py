@@ -1,0 +1,87 @@
+"""Settings, and their environment variables."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+_SWITCH = ("auto", "on", "off")
+_COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
+_SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
+_LARGEST_ALIGN = 1 << 20
+
+
+@dataclass(frozen=True)
+class Config:
+    """What layers and models may do. All ranks of a group must use equal configs.
+
+    Text is read as people type it: letter case and spaces are ignored, and `True`, `"1"` and `"yes"` mean `"on"`.
+
+    Attributes:
+        fc1: `"on"` shards activations by token whatever their count, `"off"` never, `"auto"` where it should pay.
+        fc1_min_tokens: Under `"auto"`, use FC1 for every prefill of this many tokens or more, and for no other.
+        fusion: `"on"` fuses matmul and collective wherever the back end can, `"off"` never, `"auto"` where faster.
+        comm_mode: For Ascend's fused ops: `"auto"`, `"aiv"`, `"ai_cpu"`, `"ccu"`, or `"none"` for torch_npu's default.
+        align: Under FC1, each rank's rows are padded to a multiple of this. By default 16, or 1 on the CPU.
+        quantization: `None`, for weights as they are.
+    """
+
+    fc1: str = "auto"
+    fc1_min_tokens: int | None = None
+    fusion: str = "auto"
+    comm_mode: str = "auto"
+    align: int | None = None
+    quantization: str | None = None
+
+    def __post_init__(self) -> None:
+        for field in _FIELDS:
+            object.__setattr__(self, field, _parse(field, getattr(self, field), field))
+
+    @classmethod
+    def from_env(cls) -> "Config":
+        """The defaults, overridden by `FLASHCOMM_FC1`, `FLASHCOMM_FUSION` and so on: one variable for each field."""
+        values = {}
+        for field in _FIELDS:
+            variable = "FLASHCOMM_" + field.upper()
+            text = os.environ.get(variable, "")
+            if _clean(text):
+                values[field] = _parse(field, text, variable)
+        return cls(**values)
+
+
+_FIELDS = tuple(Config.__annotations__)
+
+
+def config_or_default(config: Config | None) -> Config:
+    if config is None:
+        return Config.from_env()
+    if not isinstance(config, Config):
+        raise TypeError(f"config must be a flashcomm.Config or None, not {type(config).__name__}")
+    return config
+
+
+def _clean(value: object) -> str:
+    return str(value).strip(" \t\r\n\ufeff\u00a0\"'").lower()
+
+
+def _parse(field: str, value: object, name: str) -> Any:
+    """The clean form of a field's value. Errors call it `name`."""
+    text = _clean(value)
+    if field in ("fc1", "fusion"):
+        return _choice(name, value, _SYNONYMS.get(text, text), _SWITCH)
+    if field == "comm_mode":
+        return _choice(name, value, text, _COMM_MODES)
+    if text == "none":
+        return None
+    if field == "quantization":
+        return _choice(name, value, text, ("none",))
+    lowest, highest = (1, _LARGEST_ALIGN) if field == "align" else (0, 1 << 62)
+    if not text.isdecimal() or not lowest <= int(text) <= highest:
+        bounds = f"from 1 to {highest}" if field == "align" else "of 0 or more"
+        raise ValueError(f"{name} is {value!r}, but must be a whole number {bounds}")
+    return int(text)
+
+
+def _choice(name: str, value: object, text: str, choices: tuple[str, ...]) -> str:
+    if text not in choices:
+        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
+    return text

@@ -1,0 +1,149 @@
+"""FlashComm1: whether one forward pass shards its activations by token, and the helpers that do so."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from flashcomm import _ops
+from flashcomm._group import GroupLike, Member, member_of
+from flashcomm.config import Config, config_or_default
+
+_CPU_MIN_TOKENS = 256
+# The gate that xLLM measured on Ascend. No other accelerator has been measured, so they get it too.
+_DEVICE_MIN_TOKENS = 8192
+_DEVICE_MIN_RANKS = 8
+_DEVICE_ALIGN = 16
+
+
+class FC1Context(NamedTuple):
+    """How one forward pass lays out its tokens. Make it with `build_context`, and read it by field name.
+
+    When it is not enabled nothing is padded or sharded, and the three counts are equal.
+    """
+
+    enabled: bool
+    reason: str  # why it is, or is not, enabled
+    group_name: str
+    rank: int
+    size: int
+    align: int
+    shape: tuple[int, ...]  # the leading shape of a whole activation, such as (batch, length)
+    num_tokens: int
+    padded_tokens: int
+    local_tokens: int  # the rows of a sharded activation, pad rows included
+    pad_size: int
+
+
+def build_context(
+    tokens: int | Sequence[int],
+    group: GroupLike | Member = None,
+    *,
+    is_prefill: bool = True,
+    dp_size: int = 1,
+    cp_size: int = 1,
+    config: Config | None = None,
+    device: torch.device | str | None = None,
+) -> FC1Context:
+    """Decides whether a forward pass uses FC1. It talks to no other rank, so all must pass the same values.
+
+    Args:
+        tokens: A token count, or a leading shape such as `(batch, length)`.
+        group: A process group or 1-D device mesh; the default is the world.
+        is_prefill: False for a decode step.
+        dp_size: The engine's data-parallel size.
+        cp_size: The engine's context-parallel size.
+        config: The default is `Config.from_env()`.
+        device: Where the activations are, if that is not the device of the group's back end.
+    """
+    member, config = member_of(group), config_or_default(config)
+    shape: tuple[Any, ...] = tuple(tokens) if isinstance(tokens, (tuple, list, torch.Size)) else (tokens,)
+    if not shape or not all(isinstance(n, (int, torch.SymInt)) and not isinstance(n, bool) for n in shape):
+        raise TypeError(f"tokens must be a count or a leading shape such as (batch, length), not {tokens!r}")
+    if any(n < 0 for n in shape):
+        raise ValueError(f"tokens is {tokens}, but a count cannot be negative")
+    if dp_size < 1 or cp_size < 1:
+        raise ValueError(f"dp_size is {dp_size} and cp_size is {cp_size}, but both must be 1 or more")
+
+    count = math.prod(shape)
+    on_cpu = (member.device_type if device is None else torch.device(device).type) == "cpu"
+    enabled, reason = _decide(count, member.size, is_prefill, dp_size * cp_size > 1, on_cpu, config)
+    align = config.align or (1 if on_cpu else _DEVICE_ALIGN)
+    local = padded = count
+    if enabled:
+        unit = member.size * align
+        local = (count + unit - 1) // unit * align
+        padded = local * member.size
+    return FC1Context(
+        enabled, reason, member.name, member.rank, member.size, align, shape, count, padded, local, padded - count
+    )
+
+
+def _decide(tokens: int, size: int, is_prefill: bool, dp_or_cp: bool, on_cpu: bool, config: Config) -> tuple[bool, str]:
+    if config.fc1 != "auto":
+        return config.fc1 == "on", f"fc1 is {config.fc1}"
+    if not is_prefill:
+        return False, "auto never shards a decode step"
+    if size == 1:
+        return False, "one rank has nothing to shard"
+    threshold = config.fc1_min_tokens
+    if threshold is None:
+        if dp_or_cp:
+            return False, "auto leaves FC1 off under data or context parallelism"
+        if not on_cpu and size < _DEVICE_MIN_RANKS:
+            return False, f"auto wants {_DEVICE_MIN_RANKS} ranks or more on an accelerator"
+        threshold = _CPU_MIN_TOKENS if on_cpu else _DEVICE_MIN_TOKENS
+    if tokens < threshold:
+        return False, f"the prefill has fewer than {threshold} tokens"
+    return True, f"the prefill has {threshold} tokens or more"
+
+
+def pad_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
+    """A whole activation as `[padded_tokens, ...]`, with zero pad rows. If `ctx` is not enabled, `x` itself."""
+    return _pad_rows(token_rows(x, ctx), ctx.pad_size) if ctx.enabled else x
+
+
+def shard_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
+    """This rank's `[local_tokens, ...]` of a whole activation, with zero pad rows: a view, if it needs none.
+
+    No data travels. If `ctx` is not enabled, `x` itself.
+    """
+    if not ctx.enabled:
+        return x
+    start = ctx.rank * ctx.local_tokens
+    mine = token_rows(x, ctx)[start : start + ctx.local_tokens]
+    return _pad_rows(mine, ctx.local_tokens - mine.shape[0])
+
+
+def gather_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
+    """The whole activation, `[*ctx.shape, ...]`, from every rank's shard. If `ctx` is not enabled, `x` itself."""
+    if not ctx.enabled:
+        return x
+    check_sharded(x, ctx)
+    return _ops.all_gather(x, ctx.group_name, num_tokens=ctx.num_tokens).view(*ctx.shape, *x.shape[1:])
+
+
+def token_rows(x: Tensor, ctx: FC1Context) -> Tensor:
+    """A whole activation with one row for each token."""
+    if x.shape[: len(ctx.shape)] == ctx.shape:
+        return x.flatten(0, len(ctx.shape) - 1)
+    if x.dim() > 0 and x.shape[0] == ctx.num_tokens:
+        return x
+    if x.dim() > 2 and math.prod(x.shape[:-1]) == ctx.num_tokens:
+        return x.flatten(0, -2)
+    raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
+
+
+def check_sharded(x: Tensor, ctx: FC1Context) -> None:
+    if x.dim() == 0 or x.shape[0] != ctx.local_tokens:
+        raise ValueError(
+            f"x is {list(x.shape)}, but under this FC1 context each rank holds {ctx.local_tokens} rows; "
+            "pass what shard_sequence or a row-parallel layer returned"
+        )
+
+
+def _pad_rows(x: Tensor, count: int) -> Tensor:
+    return pad(x, [0, 0] * (x.dim() - 1) + [0, count]) if count else x

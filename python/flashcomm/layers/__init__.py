@@ -1,0 +1,3 @@
+from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
+
+__all__ = ["ColumnParallelLinear", "RowParallelLinear"]

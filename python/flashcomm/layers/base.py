@@ -1,0 +1,78 @@
+"""What the parallel layers have in common."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+from torch import Tensor, nn
+
+from flashcomm._group import GroupLike, Member, member_of
+from flashcomm.config import Config, config_or_default
+from flashcomm.context import FC1Context
+
+
+def split_evenly(total: int, parts: int) -> list[int]:
+    """`parts` sizes that add up to `total` and differ by one at most."""
+    return [(part + 1) * total // parts - part * total // parts for part in range(parts)]
+
+
+def span_of(sizes: Sequence[int], rank: int) -> range:
+    """The indices that `rank` holds, when the ranks hold `sizes` in order."""
+    start = sum(sizes[:rank])
+    return range(start, start + sizes[rank])
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None:
+    """Refuses a module whose weights do not tell all that it computes, since only the weights are sharded."""
+    if type(module) is not expected:
+        kind = f"{type(module).__module__}.{type(module).__qualname__}"
+        raise ValueError(
+            f"{name} is a {kind}, not a plain {expected.__name__}, and flashcomm would skip what it adds; "
+            "merge adapters into the weights first"
+        )
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        raise ValueError(f"{name} has a forward hook or a patched forward, which flashcomm would skip; remove it first")
+
+
+class PlannedCall(NamedTuple):
+    """The op that a layer would call, for `explain`."""
+
+    op: str
+    x: Tensor
+    w: Tensor | None
+    keywords: dict[str, Any]
+
+
+def blank(like: Tensor, rows: int, cols: int) -> Tensor:
+    """A stand-in for an activation that takes no memory."""
+    return like.new_empty(1, 1).expand(rows, cols)
+
+
+def planned_sum(like: Tensor, cols: int, ctx: FC1Context) -> PlannedCall:
+    """The plain collective that sums partial results of `cols` columns."""
+    op = "reduce_scatter" if ctx.enabled else "all_reduce"
+    return PlannedCall(op, blank(like, ctx.num_tokens, cols), None, {"align": ctx.align})
+
+
+class ParallelLayer(nn.Module):
+    """A layer that holds one rank's share of its weights."""
+
+    def __init__(self, group: GroupLike | Member, config: Config | None) -> None:
+        super().__init__()
+        self._member = member_of(group)
+        self._config = config_or_default(config)
+
+    def _shards_tokens(self, ctx: FC1Context | None) -> TypeGuard[FC1Context]:
+        if ctx is None or not ctx.enabled:
+            return False
+        if ctx.group_name != self._member.name:
+            raise ValueError(
+                f"the FC1 context is for group '{ctx.group_name}', but this layer for group '{self._member.name}'"
+            )
+        return True
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
+        raise NotImplementedError

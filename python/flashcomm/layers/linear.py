@@ -1,0 +1,196 @@
+"""Linear layers split by output (column-parallel) or by input (row-parallel)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from flashcomm import _ops
+from flashcomm._group import GroupLike, Member, member_of
+from flashcomm.config import Config
+from flashcomm.context import FC1Context, check_sharded
+from flashcomm.layers.base import ParallelLayer, PlannedCall, blank, check_plain, frozen, span_of, split_evenly
+
+_Layer = TypeVar("_Layer", bound="ParallelLinear")
+
+
+class ParallelLinear(ParallelLayer):
+    _split_dim: ClassVar[int]  # of the [out, in] weight
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        group: GroupLike | Member,
+        shard_sizes: Sequence[int] | None,
+        config: Config | None,
+    ) -> None:
+        super().__init__(group, config)
+        name = type(self).__name__
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"{name} takes this rank's weight; to shard an nn.Linear, use {name}.from_linear")
+        if weight.dim() != 2:
+            raise ValueError(f"{name}: weight is {list(weight.shape)}, but must be [out_features, in_features]")
+        if bias is not None and (not isinstance(bias, Tensor) or bias.shape != weight.shape[:1]):
+            given = list(bias.shape) if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
+            raise ValueError(f"{name}: weight is {list(weight.shape)}, so bias must be [{len(weight)}], not {given}")
+        own = weight.shape[self._split_dim]
+        if shard_sizes is not None and (len(shard_sizes) != self._member.size or shard_sizes[self._member.rank] != own):
+            raise ValueError(
+                f"{name}: shard_sizes is {list(shard_sizes)}, but must have {self._member.size} entries, "
+                f"with {own} for rank {self._member.rank}"
+            )
+        self.weight = frozen(weight)
+        self.bias = None if bias is None else frozen(bias)
+        self.shard_sizes = None if shard_sizes is None else list(shard_sizes)
+
+    @classmethod
+    def from_linear(
+        cls: type[_Layer],
+        linear: nn.Linear,
+        group: GroupLike = None,
+        *,
+        shard_sizes: Sequence[int] | None = None,
+        **options: Any,
+    ) -> _Layer:
+        """Copies this rank's share of `linear`, which is left as it is.
+
+        The split is as even as can be, unless `shard_sizes` gives every rank's size. `options` go to the constructor.
+        """
+        check_plain(linear, nn.Linear, "linear")
+        member = member_of(group)
+        total = linear.weight.shape[cls._split_dim]
+        sizes = split_evenly(total, member.size) if shard_sizes is None else list(shard_sizes)
+        if len(sizes) != member.size or sum(sizes) != total or min(sizes) < 0:
+            raise ValueError(f"shard_sizes is {sizes}, but must be {member.size} sizes that add up to {total}")
+        span = span_of(sizes, member.rank)
+        weight = linear.weight.narrow(cls._split_dim, span.start, len(span))
+        bias: Tensor | None = linear.bias
+        if bias is not None:
+            bias = (bias[span.start : span.stop] if cls._split_dim == 0 else bias).clone()
+        return cls(weight.clone(memory_format=torch.contiguous_format), bias, member, shard_sizes=sizes, **options)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        """`x` as a matrix that the weight can multiply."""
+        weight = self.weight
+        if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+            raise ValueError(
+                f"{type(self).__name__}: x is {list(x.shape)}, but on rank {self._member.rank} "
+                f"its last dimension must be {weight.shape[1]}"
+            )
+        if x.dtype != weight.dtype and torch.is_autocast_enabled(x.device.type):
+            x = x.to(weight.dtype)
+        return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+    def _op_options(self) -> dict[str, Any]:
+        return {
+            "bias": self.bias,
+            "shard_sizes": self.shard_sizes,
+            "fusion": self._config.fusion,
+            "comm_mode": self._config.comm_mode,
+        }
+
+    def extra_repr(self) -> str:
+        shape, member = list(self.weight.shape), self._member
+        return f"weight={shape}, bias={self.bias is not None}, rank {member.rank} of {member.size}"
+
+
+class ColumnParallelLinear(ParallelLinear):
+    """A linear layer of which each rank computes some output features.
+
+    Args:
+        weight: This rank's rows of the `[out_features, in_features]` weight. It is not copied.
+        bias: This rank's part of the bias.
+        group: A process group or 1-D device mesh; the default is the world.
+        shard_sizes: Every rank's number of output features. Give it when they differ.
+        gather_output: Return all output features, not only this rank's.
+        config: The default is `Config.from_env()`.
+    """
+
+    _split_dim = 0
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        group: GroupLike | Member = None,
+        *,
+        shard_sizes: Sequence[int] | None = None,
+        gather_output: bool = False,
+        config: Config | None = None,
+    ) -> None:
+        super().__init__(weight, bias, group, shard_sizes, config)
+        self.gather_output = gather_output
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
+        """`x` is whole, or this rank's `[local_tokens, in_features]` if `ctx` is enabled. The result has all tokens."""
+        member = self._member
+        if self._shards_tokens(ctx):
+            rows, shape = self._rows(x), ctx.shape
+            check_sharded(rows, ctx)
+            y = _ops.all_gather_mm(rows, self.weight.t(), member.name, num_tokens=ctx.num_tokens, **self._op_options())
+        else:
+            y, shape = _ops.local_mm(self._rows(x), self.weight.t(), self.bias), x.shape[:-1]
+        if self.gather_output:
+            y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * member.size, member)
+        return y.view(*shape, y.shape[1])
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
+        if self.gather_output:
+            return PlannedCall("all_gather", blank(self.weight, 1, 1), None, {"num_tokens": self._member.size})
+        if not ctx.enabled:
+            return None
+        x = blank(self.weight, ctx.local_tokens, self.weight.shape[1])
+        return PlannedCall("all_gather_mm", x, self.weight.t(), {"num_tokens": ctx.num_tokens, **self._op_options()})
+
+
+class RowParallelLinear(ParallelLinear):
+    """A linear layer of which each rank multiplies some input features; the ranks' results are summed.
+
+    Args:
+        weight: This rank's columns of the `[out_features, in_features]` weight. It is not copied.
+        bias: The whole bias, on every rank.
+        group: A process group or 1-D device mesh; the default is the world.
+        shard_sizes: Every rank's number of input features. Give it when they differ.
+        reduce: If false, return this rank's partial result, for the caller to sum. Rank 0's includes the bias.
+        config: The default is `Config.from_env()`. Its `fusion` says whether the matmul and the sum are one op.
+    """
+
+    _split_dim = 1
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        group: GroupLike | Member = None,
+        *,
+        shard_sizes: Sequence[int] | None = None,
+        reduce: bool = True,
+        config: Config | None = None,
+    ) -> None:
+        super().__init__(weight, bias, group, shard_sizes, config)
+        if not isinstance(reduce, bool):
+            raise TypeError(f"reduce is {reduce!r}, but must be True or False; the FC1 context picks the collective")
+        self.reduce = reduce
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
+        """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
+        member, rows, w = self._member, self._rows(x), self.weight.t()
+        if not self.reduce:
+            y = _ops.local_mm(rows, w, self.bias if member.rank == 0 else None)
+        elif self._shards_tokens(ctx):
+            if rows.shape[0] != ctx.num_tokens:
+                raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
+            return _ops.mm_reduce_scatter(rows, w, member.name, member.size, align=ctx.align, **self._op_options())
+        else:
+            y = _ops.mm_all_reduce(rows, w, member.name, **self._op_options())
+        return y.view(*x.shape[:-1], y.shape[1])
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
+        if not self.reduce:
+            return None
+        op = "mm_reduce_scatter" if ctx.enabled else "mm_all_reduce"
+        x = blank(self.weight, ctx.num_tokens, self.weight.shape[1])
+        return PlannedCall(op, x, self.weight.t(), {"align": ctx.align, **self._op_options()})

@@ -1,0 +1,62 @@
+"""Attention, split by head."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from flashcomm import _ops
+from flashcomm.context import FC1Context
+from flashcomm.models.heads import deal_heads, features
+from flashcomm.models.rewire import Columns, Output, Rewired
+from flashcomm.models.sharder import Sharder
+
+
+class Attention:
+    """`q_proj`, `k_proj` and `v_proj` become one `qkv_proj`; what lies between it and `o_proj` stays transformers'."""
+
+    def replaced(self, block: Any) -> Sequence[str]:
+        return "q_proj", "k_proj", "v_proj", "o_proj"
+
+    def split(self, block: Any, sharder: Sharder) -> nn.Module:
+        width = block.head_dim
+        heads, kv_heads = block.o_proj.in_features // width, block.k_proj.out_features // width
+        q_width = block.q_proj.out_features // heads
+        shares = deal_heads(heads, kv_heads, sharder.member.size)
+        mine = shares[sharder.member.rank]
+
+        rows = [
+            {
+                "q_proj": [features(share.heads, q_width)],
+                "k_proj": [features(share.kv_heads, width)],
+                "v_proj": [features(share.kv_heads, width)],
+            }
+            for share in shares
+        ]
+        block.qkv_proj = sharder.merge_columns(block, rows)
+        block.o_proj = sharder.split_rows(block.o_proj, [len(share.heads) * width for share in shares])
+        block.num_key_value_groups = mine.group_size
+
+        q, kv = len(mine.heads) * q_width, len(mine.kv_heads) * width
+        block._columns = {
+            "q_proj": Columns(0, q, mine.blanks_before * q_width, mine.blanks_after * q_width),
+            "k_proj": Columns(q, q + kv),
+            "v_proj": Columns(q + kv, q + 2 * kv),
+        }
+        real = features(range(len(mine.heads)), width, mine.blanks_before * width)
+        block._real_columns = Columns(real.start, real.stop) if mine.blanks_before or mine.blanks_after else None
+        block._first_head, block._head_counts = mine.blanks_before, [len(share.heads) for share in shares]
+        block.forward = partial(_forward, block)
+        return block
+
+
+def _forward(block: Any, hidden_states: Tensor, *args: Any, ctx: FC1Context | None = None, **kwargs: Any) -> Any:
+    rewired = Rewired(block, {**block._columns, "o_proj": Output(block.o_proj, block._real_columns, ctx)})
+    return type(block).forward(rewired, block.qkv_proj(hidden_states, ctx), *args, **kwargs)
+
+
+def whole_attention(block: Any, weights: Tensor) -> Tensor:
+    """The attention weights of all heads, from this rank's `[batch, heads, queries, keys]`."""
+    member, counts = block.o_proj._member, block._head_counts
+    return _ops.join_shards(weights.narrow(1, block._first_head, counts[member.rank]), 1, counts, member)

@@ -1,0 +1,88 @@
+"""Carries the FC1 context through a decoder, and makes what comes out of it whole."""
+
+import inspect
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from flashcomm._group import Member
+from flashcomm.config import Config
+from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
+from flashcomm.models.attention import whole_attention
+
+
+class _Pass(NamedTuple):
+    """One forward pass under FC1. It reaches the layers among the keyword arguments that the decoder hands down."""
+
+    ctx: FC1Context
+    embeds: Tensor  # what the decoder builds masks and positions for, and gives its first layer
+    shard: Tensor  # what that layer works on instead
+
+
+def connect(decoder: Any, member: Member, config: Config) -> None:
+    decoder._flashcomm = member, config, _positional_names(decoder)
+    decoder.forward = partial(_decoder_forward, decoder)
+    for layer in decoder.layers:
+        layer._positional_names = _positional_names(layer)[1:]
+        layer.forward = partial(_layer_forward, layer)
+
+
+def _positional_names(module: Any) -> tuple[str, ...]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+
+
+def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    member, config, names = decoder._flashcomm
+    kwargs = dict(zip(names[: len(args)], args, strict=True), **kwargs)
+    ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+    if (ids is None) == (embeds is None):
+        return type(decoder).forward(decoder, **kwargs)  # which raises its own error
+
+    weight = decoder.embed_tokens.weight
+    shape = embeds.shape[:-1] if ids is None else ids.shape  # type: ignore[union-attr]
+    ctx = build_context(shape, member, is_prefill=shape[-1] > 1, config=config, device=weight.device)
+    if ctx.enabled:
+        if embeds is None:
+            shard = decoder.embed_tokens(ids, ctx)
+            embeds = weight.new_empty(1, 1, 1).expand(*shape, weight.shape[1])  # only its shape and type are read
+        else:
+            shard = shard_sequence(embeds, ctx)
+        kwargs.update(input_ids=None, inputs_embeds=embeds, flashcomm_pass=_Pass(ctx, embeds, shard))
+
+    as_dict = kwargs.pop("return_dict", decoder.config.return_dict)
+    out = type(decoder).forward(decoder, return_dict=True, **kwargs)
+
+    if ctx.enabled:
+        last = out.last_hidden_state
+        out.last_hidden_state = gather_sequence(last, ctx)
+
+        def whole(states: Tensor | None) -> Tensor | None:
+            if states is None or states is last:
+                return None if states is None else out.last_hidden_state
+            return gather_sequence(shard if states is embeds else states, ctx)
+
+        if out.hidden_states is not None:
+            out.hidden_states = tuple(whole(states) for states in out.hidden_states)
+    if out.attentions:
+        blocks = [layer.self_attn for layer in decoder.layers]
+        out.attentions = tuple(whole_attention(b, weights) for b, weights in zip(blocks, out.attentions, strict=False))
+    return out.to_tuple() if as_dict is False else out
+
+
+def _layer_forward(
+    layer: Any, hidden_states: Tensor, *args: Any, flashcomm_pass: _Pass | None = None, **kwargs: Any
+) -> Tensor:
+    """The pre-norm layer that all families share. Under FC1 all of it but the two blocks sees only this rank's rows."""
+    ctx = None
+    if flashcomm_pass is not None:
+        ctx = flashcomm_pass.ctx
+        if hidden_states is flashcomm_pass.embeds:
+            hidden_states = flashcomm_pass.shard
+    if args:
+        kwargs.update(zip(layer._positional_names[: len(args)], args, strict=True))
+    kwargs.setdefault("attention_mask", None)
+    mixed, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), ctx=ctx, **kwargs)
+    hidden_states = hidden_states + mixed
+    return hidden_states + layer.mlp(layer.post_attention_layernorm(hidden_states), ctx)

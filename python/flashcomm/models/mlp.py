@@ -1,0 +1,31 @@
+"""The gated MLP, split by intermediate feature."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from flashcomm.context import FC1Context
+from flashcomm.layers.base import span_of, split_evenly
+from flashcomm.models.sharder import Sharder
+
+
+class GatedMLP:
+    """`gate_proj` and `up_proj` become one `gate_up_proj`."""
+
+    def replaced(self, block: Any) -> Sequence[str]:
+        return "gate_proj", "up_proj", "down_proj"
+
+    def split(self, block: Any, sharder: Sharder) -> nn.Module:
+        sizes = split_evenly(block.down_proj.in_features, sharder.member.size)
+        spans = [span_of(sizes, rank) for rank in range(len(sizes))]
+        block.gate_up_proj = sharder.merge_columns(block, [{"gate_proj": [span], "up_proj": [span]} for span in spans])
+        block.down_proj = sharder.split_rows(block.down_proj, sizes)
+        block.forward = partial(_forward, block)
+        return block
+
+
+def _forward(block: Any, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
+    gate, up = block.gate_up_proj(x, ctx).tensor_split(2, dim=-1)
+    return block.down_proj(block.act_fn(gate) * up, ctx)

@@ -1,0 +1,44 @@
+"""Runs transformers' own forward of a block over merged, sharded projections."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from flashcomm.context import FC1Context
+
+
+class Rewired:
+    """Stands in for a module as `self` in its own forward, with some attributes replaced for this one call."""
+
+    def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
+        self._module = module
+        for name, value in replaced.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class Columns(NamedTuple):
+    """Stands in for an input projection: picks its columns out of the merged projection's result, and pads them."""
+
+    start: int
+    stop: int
+    before: int = 0
+    after: int = 0
+
+    def __call__(self, merged: Tensor) -> Tensor:
+        picked = merged[..., self.start : self.stop]
+        return pad(picked, (self.before, self.after)) if self.before or self.after else picked
+
+
+class Output(NamedTuple):
+    """Stands in for the output projection: drops the columns of blank heads, and passes the context on."""
+
+    layer: nn.Module
+    real: Columns | None
+    ctx: FC1Context | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.layer(x if self.real is None else self.real(x), self.ctx)
