@@ -1,0 +1,50 @@
+import dataclasses
+import inspect
+
+import pytest
+
+from ranks import RankError, World, c10d, run_test, shm, subgroups
+
+_worlds = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="run the contract suite on cpu, cuda (over gloo) or npu tensors")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "on(places): run the test on every rank of each of these places")
+
+
+def contract_places(device):
+    if device == "cpu":
+        return shm(1, 2, 3, 4, 8) + subgroups("shm") + c10d(1, 2, 3, 4, 8) + subgroups("c10d")
+    return [dataclasses.replace(place, device=device) for place in c10d(1, 2, 3, 4) + subgroups("c10d")]
+
+
+def pytest_generate_tests(metafunc):
+    if "place" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("on")
+        places = marker.args[0] if marker else contract_places(metafunc.config.getoption("device"))
+        metafunc.parametrize("place", places, ids=str)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    kwargs = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    if "place" not in kwargs:
+        return None
+    key = kwargs["place"].world_size, "hccl" if kwargs["place"].device == "npu" else "gloo"
+    if key not in _worlds:
+        _worlds[key] = World(*key)
+    try:
+        _worlds[key].run(run_test, pyfuncitem.module.__name__, pyfuncitem.originalname, kwargs)
+    except (RankError, KeyboardInterrupt):
+        _worlds.pop(key).close()  # its ranks may be out of step
+        raise
+    return True
+
+
+def pytest_sessionfinish():
+    for world in _worlds.values():
+        world.close()

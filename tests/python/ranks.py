@@ -1,0 +1,174 @@
+"""Rank processes that are started once and reused, and the groups that tests run on."""
+
+import dataclasses
+import datetime
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["flashcomm", "pytest", "torch._dynamo", "transformers.modeling_utils"])
+
+
+class RankError(AssertionError):
+    pass
+
+
+class World:
+    """`size` processes with a default process group."""
+
+    def __init__(self, size, backend="gloo", timeout=120, before_init=None):
+        self.folder = tempfile.TemporaryDirectory(prefix="flashcomm-test-")
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            args = (theirs, rank, size, backend, f"{self.folder.name}/store", timeout, before_init)
+            self.processes.append(_CONTEXT.Process(target=_serve, args=args, daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+            self.pipes.append(ours)
+
+    def start(self, function, *args, **kwargs):
+        for pipe in self.pipes:
+            pipe.send((function, args, kwargs))
+
+    def results(self, ranks=None, timeout=600):
+        pending = {self.pipes[rank]: rank for rank in (range(len(self.pipes)) if ranks is None else ranks)}
+        results, deadline = {}, time.monotonic() + timeout
+        while pending:
+            ready = wait(list(pending), deadline - time.monotonic())
+            if not ready:
+                raise RankError(f"ranks {list(pending.values())} hang")
+            for pipe in ready:
+                rank = pending.pop(pipe)
+                try:
+                    failure, results[rank] = pipe.recv()
+                except EOFError:
+                    failure = "the process died"
+                if failure:
+                    raise RankError(f"rank {rank}: {failure}")
+        return [results[rank] for rank in sorted(results)]
+
+    def run(self, function, *args, **kwargs):
+        """Calls a module-level function on every rank, and returns the results in rank order."""
+        self.start(function, *args, **kwargs)
+        return self.results()
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.folder.cleanup()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+def _serve(pipe, rank, size, backend, store, timeout, before_init):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if before_init:
+        before_init(rank)
+    if backend == "hccl":
+        torch.npu.set_device(rank)
+    timeout = datetime.timedelta(seconds=timeout)
+    dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
+    while True:
+        try:
+            function, args, kwargs = pipe.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            pipe.send((None, function(*args, **kwargs)))
+        except BaseException:
+            pipe.send((traceback.format_exc(), None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where a test runs. A test that takes an argument named `place` runs on every rank of its group."""
+
+    backend: str  # flashcomm's: shm, c10d or ascend
+    world_size: int
+    members: tuple[int, ...] | None = None  # a subgroup
+    device: str = "cpu"
+
+    def __str__(self):
+        ranks = "ranks" + "".join(map(str, self.members)) + "of" if self.members else ""
+        return f"{self.backend}-{ranks}{self.world_size}"
+
+    @property
+    def group(self):
+        if self not in _groups:
+            members = list(self.members or range(self.world_size))
+            # The world's default group serves the default back end, so that `group=None` is tested too.
+            is_default = self.backend != "c10d" and not self.members
+            _groups[self] = dist.group.WORLD if is_default else dist.new_group(members)
+        return _groups[self]
+
+    @property
+    def name(self):
+        return self.group.group_name
+
+    @property
+    def rank(self):
+        return self.group.rank()
+
+    @property
+    def size(self):
+        return len(self.members) if self.members else self.world_size
+
+    def op(self, name, *tensors, **keywords):
+        """Calls an op with CPU tensors, moved to this place's device with their strides, and returns a CPU tensor."""
+        moved = [self.move(tensor) for tensor in tensors]
+        keywords = {key: self.move(v) if isinstance(v, torch.Tensor) else v for key, v in keywords.items()}
+        return self.call(name, moved, keywords).cpu()
+
+    def call(self, name, tensors, keywords):
+        size = [self.size] if "scatter" in name else []
+        return getattr(torch.ops.flashcomm, name)(*tensors, self.name, *size, **keywords)
+
+    def move(self, tensor):
+        if self.device == "cpu":
+            return tensor
+        storage = tensor.new_empty(0).set_(tensor.untyped_storage()).to(self.device)
+        return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def gather(self, value):
+        """Every rank's value, by a route that is not flashcomm's."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+
+_groups = {}
+
+
+def run_test(module, name, kwargs):
+    place = kwargs["place"]
+    if place.group == dist.GroupMember.NON_GROUP_MEMBER:
+        return
+    os.environ["FLASHCOMM_BACKEND"] = "c10d" if place.backend == "c10d" else "auto"
+    getattr(importlib.import_module(module), name)(**kwargs)
+
+
+def shm(*sizes):
+    return [Place("shm", size) for size in sizes]
+
+
+def c10d(*sizes):
+    return [Place("c10d", size) for size in sizes]
+
+
+def subgroups(backend):
+    return [Place(backend, 4, (1, 3)), Place(backend, 8, (1, 4, 6))]

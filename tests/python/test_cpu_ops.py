@@ -1,0 +1,101 @@
+"""What holds on the CPU back ends beyond the contract: exact sums, any size, and threads."""
+
+import functools
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+
+from ranks import c10d, shm
+from reference import DTYPES, Product, randn, share_of
+from test_contract import check_all_gather_mm, check_reducing_ops, layouts, reducing_operands
+
+ops = torch.ops.flashcomm
+
+
+@pytest.mark.on(shm(2, 3, 8) + c10d(2, 3))
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_sums_are_fp32_in_rank_order_and_rounded_once(place, dtype):
+    parts = [randn(700, 333, seed=rank, dtype=dtype) * 3**rank for rank in range(place.size)]
+    total = functools.reduce(torch.add, [part.float() for part in parts]).to(dtype)
+    for tokens in (1, 5, 700):
+        mine = parts[place.rank][:tokens]
+        assert torch.equal(place.op("all_reduce", mine), total[:tokens])
+        assert torch.equal(place.op("reduce_scatter", mine), share_of(total[:tokens], place.rank, place.size))
+
+
+@pytest.mark.on(shm(2))
+def test_fused_partial_results_are_not_rounded(place):
+    x = torch.full((1, 2), 60000.0 if place.rank == 0 else -59968.0).half()  # each partial overflows float16
+    assert place.op("mm_all_reduce", x, torch.ones(1, 2).half().t()).item() == 64
+
+
+@pytest.mark.on(shm(2, 3) + c10d(3))
+@pytest.mark.parametrize(("tokens", "k", "n"), [(2101, 9, 1531), (3, 5, 1_200_001), (1_200_001, 2, 3)])
+def test_tensors_larger_than_the_segment(place, tokens, k, n):
+    for dtype, fusion in [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "off")]:
+        x, w, bias, expected = reducing_operands(place, tokens, [k] * place.size, n, dtype)
+        check_reducing_ops(place, x, w, expected, align=16 if tokens > 3 else 1, bias=bias, fusion=fusion)
+    whole, w = randn(tokens, n, seed=0).round(), randn(k, n, seed=place.rank).round().t()  # exact in fp32
+    mine = share_of(whole, place.rank, place.size)
+    assert torch.equal(place.op("all_gather", mine, num_tokens=tokens), whole)
+    assert torch.equal(place.op("all_gather_mm", mine, w, num_tokens=tokens), whole @ w)
+
+
+@pytest.mark.on(shm(2, 3, 4) + c10d(3))
+def test_property_any_shape_stride_type_and_alignment(place):
+    # Derandomized, so that all ranks draw the same examples; shrinking would take them out of step.
+    @settings(
+        max_examples=60,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(
+        tokens=st.integers(0, 140),
+        ks=st.lists(st.integers(0, 100), min_size=place.size, max_size=place.size),
+        n=st.integers(0, 130),
+        dtype=st.sampled_from(DTYPES),
+        align=st.sampled_from([1, 2, 3, 16]),
+        strides=st.tuples(st.integers(0, 4), st.integers(0, 4)),
+        fusion=st.sampled_from(["on", "off"]),
+    )
+    def check(tokens, ks, n, dtype, align, strides, fusion):
+        x, w, bias, expected = reducing_operands(place, tokens, ks, n, dtype)
+        x, w = layouts(x)[strides[0]], layouts(w)[strides[1]]
+        check_reducing_ops(place, x, w, expected, align, bias=bias, shard_sizes=ks, fusion=fusion)
+        check_all_gather_mm(place, tokens, n, ks[place.rank], dtype, align, fusion=fusion)
+
+    check()
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("rows", [1, 7, 48, 97, 1100])
+def test_local_matmul_on_each_of_its_paths(rows, dtype):
+    x, w = randn(rows, 131, seed=0, dtype=dtype), randn(601, 131, seed=1, dtype=dtype).t()
+    bias = randn(601, seed=2, dtype=dtype)
+    Product([x], [w], bias).check(ops._local_mm(x, w, bias))
+
+
+def cpu_ticks_by_thread():
+    return {task.name: int((task / "schedstat").read_text().split()[0]) for task in Path("/proc/self/task").iterdir()}
+
+
+@pytest.mark.on(shm(1))
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_set_num_threads_is_honoured(place, threads):
+    x, w = randn(8, 2048, seed=0), randn(4096, 2048, seed=1).t()
+    expected = place.op("mm_all_reduce", x, w)
+    torch.set_num_threads(threads)
+    try:
+        before = cpu_ticks_by_thread()
+        for _ in range(30):
+            assert torch.equal(place.op("mm_all_reduce", x, w), expected)
+        spent = [ticks - before.get(task, 0) for task, ticks in cpu_ticks_by_thread().items()]
+    finally:
+        torch.set_num_threads(1)
+    assert sum(ticks > max(spent) / 5 for ticks in spent) == threads

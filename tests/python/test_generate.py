@@ -1,0 +1,91 @@
+"""`generate` on a parallelized model gives the original's tokens, and all ranks the same."""
+
+import os
+
+import pytest
+import torch
+import transformers
+
+import flashcomm
+from flashcomm import Config
+from ranks import c10d, shm
+from test_models import pair
+from tiny_models import assert_matches, tiny, token_ids
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+OPTIONS = {
+    "greedy": {},
+    "sampling": {"do_sample": True, "top_k": 20, "temperature": 1.5, "num_return_sequences": 2},
+    "beams": {"num_beams": 3},
+    "sampled beams": {"num_beams": 2, "do_sample": True},
+    "penalties": {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 3},
+    "no cache": {"use_cache": False},
+    "static cache, chunked": {"cache_implementation": "static", "prefill_chunk_size": 3},
+}
+
+
+@pytest.mark.on(shm(2, 4) + c10d(3))
+def test_usual_options_with_ranks_seeded_differently(place):
+    whole, model = pair("llama", place)
+    ids, mask = token_ids(2, 7), torch.ones(2, 7, dtype=torch.long)
+    mask[0, :3] = 0
+    for name, options in OPTIONS.items():
+        torch.manual_seed(0)
+        expected = whole.generate(ids, attention_mask=mask, max_new_tokens=6, **options)
+        torch.manual_seed(place.rank)
+        assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=6, **options), expected), name
+
+
+@pytest.mark.on(shm(2))
+def test_assisted_generation_embeddings_and_scores(place):
+    whole, model = pair("qwen3", place)
+    ids, length = token_ids(1, 6).repeat(1, 2), {"max_new_tokens": 6}
+    expected = whole.generate(ids, **length, output_logits=True, return_dict_in_generate=True)
+    got = model.generate(ids, **length, output_logits=True, return_dict_in_generate=True)
+    assert_matches(torch.stack(got.logits), torch.stack(expected.logits))
+    for helper in ({"prompt_lookup_num_tokens": 2}, {"assistant_model": flashcomm.parallelize(tiny("qwen3", seed=1))}):
+        assert torch.equal(model.generate(ids, **length, **helper), expected.sequences)
+    embeds = whole.get_input_embeddings()(ids)
+    assert torch.equal(model.generate(inputs_embeds=embeds, **length), expected.sequences[:, 12:])
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("alike", [True, False])
+def test_sampling_keeps_seeds_alike_or_apart_as_they_were(place, alike):
+    _, model = pair("llama", place)
+    torch.manual_seed(0 if alike else place.rank)
+    first, second = (model.generate(token_ids(1, 3), do_sample=True, max_new_tokens=8) for _ in range(2))
+    assert not torch.equal(first, second)
+    draws = place.gather(torch.rand(()).item())
+    assert (draws[0] == draws[1]) == alike
+
+
+@pytest.mark.on(shm(3))
+def test_one_ranks_clock_or_dice_cannot_split_the_ranks(place):
+    _, model = pair("llama", place, eos_token_id=None)
+    ids = token_ids(1, 3)
+    assert model.generate(ids, max_new_tokens=50, max_time=1e-9 if place.rank == 1 else 1e9).shape == (1, 4)
+
+    def own_dice(input_ids, scores):
+        return scores + torch.tensor(list(os.urandom(scores.shape[1])))
+
+    results = place.gather(model.generate(ids, max_new_tokens=8, logits_processor=[own_dice]).tolist())
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.fixture(scope="module")
+def smollm_answer():
+    chat = [{"role": "user", "content": "Name three rivers, and say where each one is."}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    return ids.tolist(), model.generate(ids, max_new_tokens=24, do_sample=False).tolist()
+
+
+@pytest.mark.on(shm(1, 2, 3))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+def test_smollm2_gives_transformers_greedy_tokens(place, fc1, smollm_answer):
+    prompt, expected = smollm_answer
+    model = flashcomm.from_pretrained(SMOLLM, config=Config(fc1=fc1), dtype=torch.float32)
+    assert model.generate(torch.tensor(prompt), max_new_tokens=24, do_sample=False).tolist() == expected

@@ -1,0 +1,77 @@
+"""Ranks under torchrun that do not share memory, or have little of it. This file is also the program that they run."""
+
+import json
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import flashcomm
+from namespaces import PYTHON, run_isolated
+from ranks import Place
+from test_contract import check_all_gather_mm, check_reducing_ops, reducing_operands
+
+# Two hosts joined by a veth pair, each with its own network and /dev/shm, under one host name.
+TWO_HOSTS = """
+mount -t tmpfs tmpfs /run
+ip link add eth0 type veth peer name eth1
+for host in 0 1; do
+  ip netns add host$host
+  ip link set eth$host netns host$host
+  ip -n host$host address add 10.77.0.$((host + 1))/24 dev eth$host
+  ip -n host$host link set eth$host up
+  ip -n host$host link set lo up
+done
+launch() {
+  GLOO_SOCKET_IFNAME=eth$1 ip netns exec host$1 bash -c 'mount -t tmpfs tmpfs /dev/shm && exec "$@"' - \
+    $2 -m torch.distributed.run --nnodes 2 --node-rank $1 --nproc-per-node $(($1 + 1)) \
+    --master-addr 10.77.0.1 --master-port 29500 "${@:3}"
+}
+launch 1 "$@" & other=$!
+launch 0 "$@"
+wait $other
+"""
+
+ONE_HOST = """
+ip link set lo up
+mount -t tmpfs -o size=$1 tmpfs /dev/shm
+GLOO_SOCKET_IFNAME=lo $2 -m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 "${@:3}"
+test -z "$(ls /dev/shm)"
+"""
+
+
+def test_two_hosts_agree_on_c10d():
+    report = json.loads(run_isolated(["--net"], TWO_HOSTS, PYTHON, __file__, "1"))
+    assert [rank["backend"] for rank in report] == ["c10d"] * 3
+    assert all("rank 1 cannot open the segment" in rank["reason"] for rank in report)
+
+
+@pytest.mark.parametrize(("room", "megabytes", "backend"), [("64m", 256, "shm"), ("1m", 8, "shm"), ("16k", 8, "c10d")])
+def test_a_small_dev_shm(room, megabytes, backend):
+    report = json.loads(run_isolated(["--net"], ONE_HOST, room, PYTHON, __file__, str(megabytes)))
+    assert [rank["backend"] for rank in report] == [backend] * 2
+
+
+def main(megabytes):
+    dist.init_process_group("gloo")
+    place = Place("shm", dist.get_world_size())  # the default group, whichever back end it gets
+    for tokens, fusion in [(5, "off"), (5, "on"), (701, "auto")]:
+        x, w, bias, expected = reducing_operands(place, tokens, [33, 0, 20][: place.size], 515, torch.float32)
+        check_reducing_ops(place, x, w, expected, bias=bias, fusion=fusion)
+        check_all_gather_mm(place, tokens, 515, 21, torch.bfloat16, fusion=fusion)
+    check_all_gather_mm(place, 3, 40_000, 2, torch.float32)  # one row is more than a small segment's tile
+
+    large = (torch.arange(megabytes << 18, dtype=torch.int32) % 9973).float().view(-1, 1024)
+    total = place.op("all_reduce", large * (place.rank + 1))
+    assert torch.equal(total, large * sum(range(place.size + 1)))
+
+    route = flashcomm.explain("all_reduce", large).routes["all_reduce"]
+    report = place.gather({"backend": route.backend, "reason": route.backend_reason})
+    if place.rank == 0:
+        print(json.dumps(report))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,147 @@
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+import flashcomm
+from flashcomm import ColumnParallelLinear, Config, RowParallelLinear, build_context, gather_sequence, shard_sequence
+from ranks import c10d, shm, subgroups
+from reference import poison_allocator, randn, share_of
+
+
+class Block(nn.Module):
+    """A column + row block with a residual, beside the float64 layers that it was cut from."""
+
+    def __init__(self, group, config, width=24, inner=50, dtype=torch.float32, device="cpu"):
+        super().__init__()
+        torch.manual_seed(0)
+        up, down = nn.Linear(width, inner, dtype=dtype), nn.Linear(inner, width, dtype=dtype)
+        self.group, self.config = group, config
+        self.up = ColumnParallelLinear.from_linear(up, group, config=config).to(device)
+        self.down = RowParallelLinear.from_linear(down, group, config=config).to(device)
+        whole = nn.Sequential(up, nn.ReLU(), down).double().requires_grad_(False)
+        self.expected = lambda x: (x.double() + whole(x.double())).to(dtype)
+
+    def forward(self, x):
+        ctx = build_context(x.shape[:-1], self.group, config=self.config)
+        x = shard_sequence(x, ctx)
+        return gather_sequence(x + self.down(self.up(x, ctx).relu(), ctx), ctx)
+
+
+@pytest.mark.on(shm(1, 2, 3, 4) + c10d(3) + subgroups("shm"))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+def test_block_equals_the_unsharded_one(place, fc1):
+    for fusion, align in [("on", 1), ("off", 1), ("auto", 16)]:
+        block = Block(place.group, Config(fc1=fc1, fusion=fusion, align=align))
+        for shape in [(0,), (1,), (2,), (3,), (16,), (2, 3), (3, 0), (3, 43)]:
+            x = randn(*shape, 24, seed=1)
+            poison_allocator(24, 48, 24 * 16)
+            assert_close(block(x), block.expected(x))
+
+
+@pytest.mark.on(shm(3))
+def test_fewer_features_than_ranks(place):
+    for fc1 in ("on", "off"):
+        block, x = Block(None, Config(fc1=fc1), inner=2), randn(2, 3, 24, seed=1)
+        assert_close(block(x), block.expected(x))
+
+
+@pytest.mark.on(shm(2))
+def test_no_context_means_plain_tensor_parallelism(place):
+    block, x = Block(None, Config(fc1="on")), randn(2, 3, 24, seed=1)
+    assert_close(x + block.down(block.up(x).relu()), block.expected(x))
+
+
+@pytest.mark.on(shm(3))
+def test_reduce_modes_of_a_layer_built_from_a_shard(place):
+    weight, bias, x = randn(7, 9, seed=0), randn(7, seed=1), randn(2, 4, 9, seed=2)
+    expected, sizes = x @ weight.t() + bias, [5, 0, 4]
+    my_weight, my_x = weight.split(sizes, 1)[place.rank], x.split(sizes, 2)[place.rank]
+    ctx = build_context((2, 4), config=Config(fc1="on"))
+    for fusion in ("on", "off"):
+        layer = RowParallelLinear(my_weight, bias, shard_sizes=sizes, config=Config(fusion=fusion))
+        assert_close(layer(my_x), expected)
+        assert_close(layer(my_x, ctx), share_of(expected.flatten(0, 1), place.rank, 3))
+        assert flashcomm.explain(layer, ctx).routes[""].fused == (fusion == "on")
+    partial = RowParallelLinear(my_weight, bias, reduce=False)(my_x, ctx)
+    dist.all_reduce(partial)
+    assert_close(partial, expected)
+
+
+@pytest.mark.on(shm(3))
+def test_gather_output(place):
+    torch.manual_seed(0)
+    linear, x = nn.Linear(6, 11), randn(2, 4, 6, seed=0)
+    layer = ColumnParallelLinear.from_linear(linear, gather_output=True)
+    ctx = build_context((2, 4), config=Config(fc1="on"))
+    assert_close(layer(x), linear(x))
+    assert_close(layer(shard_sequence(x, ctx), ctx), linear(x))
+
+
+@pytest.mark.on(shm(2))
+def test_weights_are_a_real_share_and_never_go_stale(place):
+    layer = RowParallelLinear.from_linear(nn.Linear(8, 3, bias=False))
+    assert layer.weight.untyped_storage().nbytes() == 3 * 4 * 4
+    layer(torch.ones(1, 4))
+    layer.load_state_dict({"weight": torch.ones(3, 4)})
+    assert (copy.deepcopy(layer).bfloat16()(torch.ones(1, 4).bfloat16()) == 8).all()
+
+
+@pytest.mark.on(shm(2))
+def test_mistakes_are_named(place):
+    class Adapted(nn.Linear):
+        pass
+
+    row, column = RowParallelLinear(torch.ones(3, 4)), ColumnParallelLinear(torch.ones(3, 4))
+    on = Config(fc1="on")
+    mistakes = {
+        "from_linear": lambda: RowParallelLinear(nn.Linear(2, 2)),
+        "Adapted, not a plain Linear": lambda: RowParallelLinear.from_linear(Adapted(2, 2)),
+        "add up to 4": lambda: RowParallelLinear.from_linear(nn.Linear(4, 2), shard_sizes=[1, 1]),
+        r"bias must be \[3\]": lambda: RowParallelLinear(torch.ones(3, 4), torch.ones(4)),
+        "last dimension must be 4": lambda: row(torch.ones(2, 8)),
+        r"tokens of shape \[6\]": lambda: row(torch.ones(2, 4), build_context(6, config=on)),
+        "each rank holds 3 rows": lambda: column(torch.ones(6, 4), build_context(6, config=on)),
+        "context is for group": lambda: row(torch.ones(6, 4), build_context(6, dist.new_group(), config=on)),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            mistake()
+
+
+@pytest.mark.on(shm(2))
+def test_compiled_from_the_first_call_and_the_route_follows_the_length(place):
+    block = Block(dist.new_group(), Config(fc1_min_tokens=8))
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    for tokens in (16, 3, 9, 16):
+        x = randn(tokens, 24, seed=tokens)
+        assert_close(compiled(x), block.expected(x))
+        with torch.profiler.profile() as profile:
+            assert torch.equal(compiled(x), block(x))
+        ran = {event.name for event in profile.events()}
+        assert ("flashcomm::mm_reduce_scatter" in ran, "flashcomm::mm_all_reduce" in ran) == (tokens >= 8, tokens < 8)
+
+
+@pytest.mark.on(c10d(2))
+def test_auto_fuses_only_where_chunks_can_pay(place):
+    def route(tokens, **keywords):
+        call = flashcomm.explain("mm_all_reduce", torch.ones(tokens, 8), torch.ones(8, 1024), place.group, **keywords)
+        assert call.routes["mm_all_reduce"].reason in str(call)
+        return call.routes["mm_all_reduce"]
+
+    assert (route(40).fused, route(256).fused) == (False, True)
+    assert (route(40, fusion="on").fused, route(256, fusion="off").fused) == (True, False)
+    assert "FLASHCOMM_BACKEND is c10d" in route(1).backend_reason
+
+
+@pytest.mark.on(shm(2))
+def test_one_rank_may_ask_explain_alone(place):
+    group = dist.new_group()
+    if place.rank == 0:
+        assert "expected" in str(flashcomm.explain("all_gather", torch.ones(2, 2), group=group, num_tokens=3))
+    flashcomm.warmup(group)
+    assert "back end shm: all ranks share memory" in str(flashcomm.explain("all_reduce", torch.ones(2, 2), group=group))

@@ -1,0 +1,184 @@
+"""Parallelized models against the unsharded ones."""
+
+import collections
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+import flashcomm
+from flashcomm import Config
+from flashcomm.models.heads import deal_heads
+from ranks import c10d, shm, subgroups
+from tiny_models import CONFIGS, VOCAB, assert_matches, tiny, token_ids
+
+each_family = pytest.mark.parametrize("family", list(CONFIGS))
+fc1_on_and_off = pytest.mark.parametrize("fc1", ["on", "off"])
+
+
+def pair(family, place, fc1="on", **overrides):
+    whole = tiny(family, **overrides)
+    return whole, flashcomm.parallelize(copy.deepcopy(whole), place.group, Config(fc1=fc1))
+
+
+def count_collectives(function):
+    with torch.profiler.profile() as profile:
+        function()
+    names = (event.name.removeprefix("flashcomm::") for event in profile.events() if "flashcomm::" in event.name)
+    return collections.Counter(name for name in names if not name.startswith("_"))
+
+
+@pytest.mark.on(shm(1, 2, 3, 4, 8) + c10d(2) + subgroups("shm")[1:])
+@each_family
+def test_logits_over_batches_chunked_prefill_and_decode(place, family):
+    for fc1 in ("on", "off"):
+        whole, model = pair(family, place, fc1)
+        ids, mask = token_ids(3, 14), torch.ones(3, 14, dtype=torch.long)
+        mask[1, :2] = 0
+        expected = whole(ids, attention_mask=mask).logits
+        assert_matches(model(ids, mask).logits[:, 2:], expected[:, 2:])
+        cache = transformers.DynamicCache(config=model.config)
+        for start, stop in [(0, 5), (5, 12), (12, 13), (13, 14)]:
+            got = model(ids[:, start:stop], attention_mask=mask[:, :stop], cache=cache, use_cache=True).logits
+            assert_matches(got[:, -1], expected[:, stop - 1])
+        assert_matches(model(ids[:1, :1]).logits, expected[:1, :1])
+
+
+@pytest.mark.on(shm(2, 8))
+@each_family
+@fc1_on_and_off
+def test_takes_and_returns_all_that_the_original_does(place, family, fc1):
+    whole, model = pair(family, place, fc1, attn_implementation="eager")
+    ids = token_ids(1, 5)
+    everything = {"labels": ids, "output_hidden_states": True, "output_attentions": True}
+    for inputs in ({"input_ids": ids}, {"inputs_embeds": whole.get_input_embeddings()(ids)}):
+        got, expected = model(**inputs, **everything), whole(**inputs, **everything)
+        assert list(got) == list(expected)
+        assert_matches(got.loss, expected.loss)
+        for field in ("hidden_states", "attentions"):
+            for ours, theirs in zip(got[field], expected[field], strict=True):
+                assert_matches(ours, theirs)
+    assert_matches(model(ids, logits_to_keep=2, return_dict=False)[0], whole(ids).logits[:, -2:])
+    assert_matches(model.base_model(ids, return_dict=False)[0], whole.base_model(ids)[0])
+    assert_matches(model.get_input_embeddings()(ids), whole.get_input_embeddings()(ids))
+    chosen = model(ids, output_hidden_states=[1]).hidden_states
+    assert [states is None for states in chosen] == [True, False, True]
+    assert_matches(chosen[1], expected.hidden_states[1])
+    with pytest.raises(IndexError):
+        model(torch.tensor([[3, VOCAB]]))
+    with pytest.raises(ValueError, match="exactly one"):
+        model()
+
+
+@pytest.mark.on(shm(2))
+def test_pad_rows_never_reach_attention_or_the_cache(place):
+    whole, model = pair("llama", place)
+    packed = {"input_ids": token_ids(1, 5), "position_ids": torch.tensor([[0, 1, 0, 1, 0]])}  # requests of 2, 2 and 1
+    assert_matches(model(**packed, use_cache=False).logits, whole(**packed, use_cache=False).logits)
+    keys = model(**packed, use_cache=True).cache.layers[0].keys
+    assert keys.shape == (1, 2, 5, 8)
+
+
+@pytest.mark.on(shm(3))
+def test_hidden_states_stay_sharded_from_the_embedding_to_the_last_norm(place):
+    _, model = pair("qwen3", place)
+    seen = []
+    for name, module in model.named_modules():
+        if name.endswith(("layernorm", "model.norm")):
+            module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    counts = count_collectives(lambda: model.model(token_ids(2, 5)))
+    assert seen == [(4, 36)] * 5
+    assert counts == {"reduce_scatter": 1, "all_gather_mm": 4, "mm_reduce_scatter": 4, "all_gather": 1}
+
+
+@pytest.mark.on(shm(2))
+def test_explain_names_the_ops_that_run(place):
+    model = flashcomm.parallelize(tiny("llama"), config=Config(fc1_min_tokens=4, fusion="off"))
+    for shape, gathers_outside_layers in [((1, 6), 1), ((6, 1), 0)]:
+        explanation = flashcomm.explain(model, shape)
+        planned = collections.Counter(route.op for route in explanation.routes.values())
+        planned["all_gather"] += gathers_outside_layers
+        assert planned == count_collectives(lambda shape=shape: model(token_ids(*shape)))
+    assert "FC1 off for tokens of shape [6, 1]: auto never shards a decode step" in str(explanation)
+    assert "2 x o_proj: mm_all_reduce on shm, unfused: fusion is off" in str(explanation)
+
+
+@pytest.mark.on(shm(3))
+@each_family
+def test_weights_are_really_sharded_and_survive_a_reload(place, family):
+    whole, model = pair(family, place)
+
+    def stored_bytes(module):
+        return sum({p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in module.parameters()}.values())
+
+    assert stored_bytes(model) < 0.47 * stored_bytes(whole)
+    assert len(model.lm_head.weight) == len(model.get_input_embeddings().weight) == (33, 34, 34)[place.rank]
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == whole.config.tie_word_embeddings
+
+    other, ids = flashcomm.parallelize(tiny(family, seed=1)), token_ids(1, 6)
+    assert_matches(other(ids).logits, tiny(family, seed=1)(ids).logits)  # two models in one process
+    other.load_state_dict(model.state_dict())
+    assert_matches(copy.deepcopy(other)(ids).logits, whole(ids).logits)
+    assert other.to(torch.bfloat16)(ids).logits.dtype == torch.bfloat16
+    assert_matches(other(ids).logits, whole(ids).logits, tolerance=0.1)
+    with pytest.raises(RuntimeError, match="only this rank's shards"):
+        model.save_pretrained("never-written")
+
+
+@pytest.mark.on(shm(4))
+def test_a_device_mesh(place):
+    mesh, ids = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), token_ids(1, 5, seed=place.rank // 2)
+    assert_matches(flashcomm.parallelize(tiny("qwen2"), mesh["tp"])(ids).logits, tiny("qwen2")(ids).logits)
+    with pytest.raises(ValueError, match="2 dimensions"):
+        flashcomm.parallelize(tiny("qwen2"), mesh)
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
+def test_other_heads(place, kind):
+    whole, model = pair("llama", place, kind=getattr(transformers, kind))
+    assert_matches(model(token_ids(2, 5))[0], whole(token_ids(2, 5))[0])
+
+
+class Lora(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.a, self.b = base, nn.Linear(base.in_features, 2), nn.Linear(2, base.out_features)
+
+    def forward(self, x):
+        return self.base(x) + self.b(self.a(x))
+
+
+@pytest.mark.on(shm(2))
+def test_an_unsupported_model_is_refused_by_name_and_unchanged(place):
+    adapted, hooked = tiny("llama"), tiny("llama")
+    attention = adapted.model.layers[1].self_attn
+    attention.o_proj = Lora(attention.o_proj)
+    hooked.model.layers[1].mlp.down_proj.register_forward_hook(lambda module, inputs, output: output * 2)
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
+    refused = {
+        r"model\.layers\.1\.self_attn\.o_proj is a .*Lora": adapted,
+        r"model\.layers\.1\.mlp\.down_proj has a forward hook": hooked,
+        r"GPT2LMHeadModel \(model type 'gpt2'\)": gpt2,
+        "does not support Linear": nn.Linear(2, 2),
+        "is torch.float64": tiny("llama").double(),
+        "parallelized already": flashcomm.parallelize(tiny("llama")),
+    }
+    for message, model in refused.items():
+        before = [(name, id(p), p.requires_grad) for name, p in model.named_parameters()]
+        with pytest.raises(ValueError, match=message):
+            flashcomm.parallelize(model)
+        assert [(name, id(p), p.requires_grad) for name, p in model.named_parameters()] == before
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (28, 4), (32, 32), (5, 1), (40, 8), (2, 2)])
+def test_every_head_reads_its_own_kv_head(heads, kv_heads):
+    for ranks in range(1, 17):
+        shares = deal_heads(heads, kv_heads, ranks)
+        assert [head for share in shares for head in share.heads] == list(range(heads))
+        for share in shares:
+            for slot, head in enumerate(share.heads, share.blanks_before):
+                assert share.kv_heads[slot // share.group_size] == head // (heads // kv_heads)
