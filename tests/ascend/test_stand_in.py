@@ -72,6 +72,8 @@ def check_results(soc, rank):
             assert (call["w_data"], call["w_strides"]) == (w.data_ptr(), [1, 256])
     if soc != A3:
         assert torch.equal(all_reduce(x, w, bias=bias.npu()).cpu(), total + RANKS * bias)
+    if soc == A5:
+        assert torch.equal(reduce_scatter(x, w, bias=bias.npu()).cpu(), total.chunk(RANKS)[rank] + RANKS * bias)
 
 
 def check_refusals(soc):

@@ -20,10 +20,10 @@ void attend_one_head(const Tensor& q, const Tensor& k, const Tensor& v, const Va
                      const Tensor& out) {
   const size_t keys = k.size(0);
   Values scores = multiply(q, k.transpose(0, 1));
-  for (size_t i = 0; i < scores.size(); ++i) scores[i] = hidden[i] != 0 ? -INFINITY : scores[i] * scale;
+  for (size_t i = 0; i < scores.size(); ++i) scores[i] = hidden[i] != 0 ? -HUGE_VAL : scores[i] * scale;
   for (size_t start = 0; start < scores.size(); start += keys) {
     const std::span line = std::span(scores).subspan(start, keys);
-    if (std::ranges::count(line, -INFINITY) == std::ssize(line)) {
+    if (std::ranges::count(line, -HUGE_VAL) == std::ssize(line)) {
       std::ranges::fill(line, 0);
     } else {
       softmax(line);

@@ -19,7 +19,7 @@ namespace stand_in {
 namespace {
 
 constexpr int64_t kMostRanks = 64;
-constexpr int64_t kPieceBytes = int64_t{1} << 19;
+constexpr int64_t kPieceBytes = int64_t{512} * 1024;
 
 struct Slot {
   std::array<char, 256> what;

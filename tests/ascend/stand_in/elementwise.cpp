@@ -71,6 +71,16 @@ void masked_fill(const Tensor& self, const Tensor& mask, const Value& value) {
   where(mask, value, self, self);
 }
 
+uint64_t to_bits(double integer) {
+  return std::llrint(integer);
+}
+double from_bits(uint64_t bits) {
+  return static_cast<double>(static_cast<int64_t>(bits));
+}
+
+double gelu(double x) {
+  return x * (1 + std::erf(x / M_SQRT2)) / 2;
+}
 double times(double a, double b) {
   return a * b;
 }
@@ -117,10 +127,10 @@ double either(double a, double b) {
   return a != 0 || b != 0;
 }
 double bits_of_both(double a, double b) {
-  return static_cast<double>(std::llrint(a) & std::llrint(b));
+  return from_bits(to_bits(a) & to_bits(b));
 }
 double bits_of_either(double a, double b) {
-  return static_cast<double>(std::llrint(a) | std::llrint(b));
+  return from_bits(to_bits(a) | to_bits(b));
 }
 
 template <class Distribution>
@@ -161,7 +171,7 @@ ACLNN_OP(InplaceUniform, [](const Tensor& self, double from, double to, uint64_t
 UNARY_OP(Abs, std::abs(x))
 UNARY_OP(Cos, std::cos(x))
 UNARY_OP(Exp, std::exp(x))
-UNARY_OP(Gelu, (1 + std::erf(x / M_SQRT2)) / 2 * x)
+UNARY_OP(Gelu, gelu(x))
 UNARY_OP(IsFinite, std::isfinite(x))
 UNARY_OP(IsInf, std::isinf(x))
 UNARY_OP(IsNegInf, std::isinf(x) && x < 0)
@@ -179,6 +189,8 @@ UNARY_OP(Tanh, std::tanh(x))
 ACLNN_OP(BitwiseNot, [](const Tensor& self, const Tensor& out) {
   map(self, out, [&](double x) { return self.type == Type::kBool ? 1 - x : -1 - x; });
 })
+// The approximate form is computed exactly too.
+ACLNN_OP(GeluV2, [](const Tensor& self, int64_t /*approximate*/, const Tensor& out) { map(self, out, gelu); })
 ACLNN_OP(IsClose, [](const Tensor& self, const Tensor& other, double relative, double absolute, bool nans_are_equal,
                      const Tensor& out) {
   combine(spread(self, out), spread(other, out), out, [&](double a, double b) {

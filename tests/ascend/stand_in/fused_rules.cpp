@@ -19,7 +19,7 @@
 namespace stand_in {
 namespace {
 
-constexpr int64_t kMegabyte = int64_t{1} << 20;
+constexpr int64_t kMegabyte = int64_t{1024} * 1024;
 
 bool is_16_bit(Type type) {
   return type == Type::kHalf || type == Type::kBfloat16;

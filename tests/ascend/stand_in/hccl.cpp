@@ -91,9 +91,9 @@ CANN_API uint32_t HcclGetCommConfigCapability() {
   return kConfigCapability;
 }
 
+// Allowed during capture, so that every rank goes on to be refused. Only the first rank calls it, while the rest wait.
 CANN_API Status HcclGetRootInfo(void* root_info) {
   return guarded(__func__, kHcclBadParameter, [&] {
-    require_no_capture();
     const MeetingPoint point = MeetingPoint::create();
     std::memset(root_info, 0, kRootInfoBytes);
     std::memcpy(root_info, &point, sizeof(point));

@@ -105,6 +105,11 @@ ACLNN_OP(Repeat, [](const Tensor& self, const Shape& repeats, const Tensor& out)
   Tensor::contiguous(out.type, source.shape, out.data()).copy_from(source);
 })
 
+ACLNN_OP(RepeatInterleaveIntWithDim,
+         [](const Tensor& self, int64_t repeats, int64_t dim, int64_t /*out_size*/, const Tensor& out) {
+           for (int64_t i = 0; i < out.size(dim); ++i) out.select(dim, i).copy_from(self.select(dim, i / repeats));
+         })
+
 // `pad` has the amounts before and after each dimension, the last dimension first. A negative amount cuts.
 ACLNN_OP(ConstantPadNd, [](const Tensor& self, const Shape& pad, Scalar value, const Tensor& out) {
   out.fill(value.value);

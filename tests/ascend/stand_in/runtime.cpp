@@ -12,7 +12,7 @@ namespace stand_in {
 namespace {
 
 constexpr int32_t kDevices = 32;
-constexpr size_t kDeviceBytes = size_t{64} << 30;
+constexpr size_t kDeviceBytes = size_t{64} << 30U;
 constexpr size_t kAlignment = 512;
 constexpr Status kBadDevice = 107001;
 constexpr Status kOutOfMemory = 207001;

@@ -14,8 +14,8 @@ namespace stand_in {
 namespace {
 
 // Drops the low bits of a number, rounding to the nearest and ties to even.
-uint32_t round_off(uint32_t number, int bits) {
-  return (number + (1U << (bits - 1)) - 1 + ((number >> bits) & 1)) >> bits;
+uint32_t round_off(uint32_t number, uint32_t bits) {
+  return (number + (1U << (bits - 1)) - 1 + ((number >> bits) & 1U)) >> bits;
 }
 
 struct Bfloat16 {
@@ -23,20 +23,20 @@ struct Bfloat16 {
 
   explicit Bfloat16(double value)
       : bits(std::isnan(value) ? 0x7fc0 : round_off(std::bit_cast<uint32_t>(static_cast<float>(value)), 16)) {}
-  explicit operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16); }
+  explicit operator double() const { return std::bit_cast<float>(uint32_t{bits} << 16U); }
 };
 
 struct Half {
   static constexpr uint32_t kSign = 0x8000;
   static constexpr uint32_t kInfinity = 0x7c00;
-  static constexpr uint32_t kExponentShift = (127U - 15U) << 23;
+  static constexpr uint32_t kExponentShift = (127U - 15U) << 23U;
   uint16_t bits;
 
   explicit Half(double value) : bits((std::signbit(value) ? kSign : 0) | encode(std::abs(static_cast<float>(value)))) {}
   explicit operator double() const { return bits & kSign ? -decode(bits & ~kSign) : decode(bits); }
 
   static uint32_t encode(float magnitude) {
-    if (std::isnan(magnitude)) return kInfinity | 0x200;
+    if (std::isnan(magnitude)) return kInfinity | 0x200U;
     if (magnitude < 0x1p-14F) return std::lrint(magnitude * 0x1p24F);
     return std::min(kInfinity, round_off(std::bit_cast<uint32_t>(magnitude) - kExponentShift, 13));
   }
@@ -44,7 +44,7 @@ struct Half {
   static double decode(uint32_t magnitude) {
     if (magnitude >= kInfinity) return magnitude == kInfinity ? INFINITY : NAN;
     if (magnitude < 0x400) return magnitude * 0x1p-24;
-    return std::bit_cast<float>((magnitude << 13) + kExponentShift);
+    return std::bit_cast<float>((magnitude << 13U) + kExponentShift);
   }
 };
 
