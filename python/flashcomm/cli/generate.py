@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import sys
-import threading
 import time
 from typing import Any
 
@@ -124,9 +123,6 @@ class _Clock:
 
 
 def _generate(job: _Job) -> dict[str, Any] | None:
-    import tqdm
-
-    tqdm.tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed rank would leave in /dev/shm
     transformers, speaks = import_transformers(), dist.get_rank() == 0
     transformers.logging.set_verbosity_error()
     if not speaks:

@@ -1,6 +1,7 @@
 """Runs a function on every rank: in processes of our own, or in those of torchrun."""
 
 import argparse
+import contextlib
 import multiprocessing
 import os
 import signal
@@ -135,6 +136,10 @@ def _rank_main(
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher takes Ctrl-C, and ends the ranks
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    with contextlib.suppress(ImportError):
+        import tqdm
+
+        tqdm.tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed rank would leave behind
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if cores:
         os.sched_setaffinity(0, set().union(*cores))
