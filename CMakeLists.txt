@@ -19,12 +19,13 @@ include(cmake/Kernels.cmake)
 
 # Everything that needs no torch: it compiles in seconds, and gtest covers it directly.
 add_library(flashcomm_core STATIC
+  csrc/backends/ascend/contract.cpp
   csrc/backends/shm/channel.cpp
   csrc/backends/shm/collectives.cpp
   csrc/backends/shm/segment.cpp
   csrc/common/call.cpp
   csrc/common/host.cpp
-  csrc/group/thread_lanes.cpp
+  csrc/group/thread_turns.cpp
   csrc/kernels/kernels.cpp)
 target_include_directories(flashcomm_core PUBLIC csrc)
 target_link_libraries(flashcomm_core PUBLIC Threads::Threads)
@@ -32,6 +33,8 @@ flashcomm_add_kernels(flashcomm_core)
 
 # An OBJECT library, because a STATIC one would drop the op registrations.
 add_library(flashcomm_ops OBJECT
+  csrc/backends/ascend/ascend_backend.cpp
+  csrc/backends/ascend/torch_npu.cpp
   csrc/backends/backend.cpp
   csrc/backends/c10d/c10d_backend.cpp
   csrc/backends/c10d/transport.cpp
@@ -44,7 +47,7 @@ add_library(flashcomm_ops OBJECT
   csrc/ops/checks.cpp
   csrc/ops/library.cpp
   csrc/ops/ops.cpp)
-target_link_libraries(flashcomm_ops PUBLIC flashcomm_core flashcomm_torch)
+target_link_libraries(flashcomm_ops PUBLIC flashcomm_core flashcomm_torch ${CMAKE_DL_LIBS})
 
 pybind11_add_module(_C MODULE NO_EXTRAS csrc/module.cpp)
 target_link_libraries(_C PRIVATE flashcomm_ops)

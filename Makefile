@@ -7,14 +7,14 @@ export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-cpp test-python test-package lint format clean
+.PHONY: install demo test test-cpp test-python test-ascend test-package lint format clean
 
 install: build/installed
 
 demo: install
 	flashcomm generate HuggingFaceTB/SmolLM2-135M-Instruct --tp 2 --prompt "Why is the sky blue?" --max-new-tokens 96
 
-test: test-cpp test-python
+test: test-cpp test-python test-ascend
 
 test-cpp: build/cpp/build.ninja
 	cmake --build build/cpp --target flashcomm_tests
@@ -22,6 +22,13 @@ test-cpp: build/cpp/build.ninja
 
 test-python: install $(VENV)/.dev
 	pytest
+
+# The real torch_npu over a stand-in for CANN: everything on an A2, and what depends on the chip on an A3 and an A5.
+ON_NPU := tests/ascend/python -m pytest --device npu tests/python/test_contract.py
+test-ascend: install $(VENV)/.dev
+	STAND_IN_SOC=Ascend910B3 $(ON_NPU) tests/ascend
+	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) tests/ascend/test_routes.py tests/ascend/test_blocks.py
+	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) tests/ascend/test_routes.py tests/ascend/test_blocks.py
 
 # Builds a wheel from an sdist and installs it outside the checkout, so it takes as long as a first build.
 test-package: install $(VENV)/.dev

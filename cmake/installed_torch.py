@@ -27,12 +27,15 @@ def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:
     return [] if find() else [f"torch=={DEFAULT_VERSION}"]
 
 
-def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, list[str]]:
-    return {"dependencies": [f"torch=={release()}"]}
+def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "dependencies": [f"torch=={release()}"],
+        "optional-dependencies": {"ascend": [f"torch_npu=={release()}.*"]},  # post-releases too
+    }
 
 
 def dynamic_wheel(settings: Mapping[str, Any]) -> dict[str, bool]:
-    return {"dependencies": True}
+    return {"dependencies": True, "optional-dependencies": True}
 
 
 if __name__ == "__main__":

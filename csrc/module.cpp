@@ -2,6 +2,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
+
+#include "backends/ascend/contract.h"
 #include "common/host.h"
 #include "kernels/kernels.h"
 
@@ -26,9 +29,15 @@ std::vector<std::string> cpu_kernels() {
   return names;
 }
 
+const char* ascend_generation(std::string_view soc_name) {
+  constexpr std::array kNames = {"A2", "A3", "A5", "no fused ops"};
+  return kNames.at(static_cast<size_t>(flashcomm::ascend::chip_named(soc_name)));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   flashcomm::host() = {.warn = log_warning, .check_interrupt = run_signal_handlers};
+  module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
 }

@@ -19,6 +19,10 @@ def pytest_configure(config):
 def contract_places(device):
     if device == "cpu":
         return shm(1, 2, 3, 4, 8) + subgroups("shm") + c10d(1, 2, 3, 4, 8) + subgroups("c10d")
+    if device == "npu":
+        from npu_ranks import npu, npu_subgroups
+
+        return npu(2, 4, 8) + npu_subgroups()
     return [dataclasses.replace(place, device=device) for place in c10d(1, 2, 3, 4) + subgroups("c10d")]
 
 

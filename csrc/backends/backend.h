@@ -22,13 +22,15 @@ class Backend {
 
   // Talks to no other rank, yet all ranks get the same answer.
   Route route(const Call& call, const Operands& operands) const;
+  // The route of a call that is about to run, with any set-up that it needs done.
+  virtual Route commit_route(const Call& call, const Operands& operands) { return route(call, operands); }
 
   at::Tensor run(const Call& call, const Route& route, const Operands& operands);
 
   // Set-up that the first call would otherwise do. Collective.
   virtual void warm_up() {}
   // Precedes `run`.
-  virtual void begin(const Signature& signature) = 0;
+  virtual void begin(const Signature& /*signature*/) {}
   // This rank's call `number` failed before `begin`.
   virtual void skip(uint64_t /*number*/) {}
   // The ranks are out of step for good. May be called from any thread.

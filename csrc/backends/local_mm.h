@@ -22,4 +22,9 @@ inline at::Tensor local_mm(const Operands& operands) {
 // `x` followed by zero rows up to `rows`, contiguous, in one copy at most.
 at::Tensor pad_rows(const at::Tensor& x, int64_t rows);
 
+// `padded` without its pad rows, uncopied, but not as a view of a tensor that the caller never saw.
+inline at::Tensor first_rows(const at::Tensor& padded, int64_t rows) {
+  return rows == padded.size(0) ? padded : padded.slice(0, 0, rows).detach();
+}
+
 }  // namespace flashcomm

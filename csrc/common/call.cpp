@@ -42,7 +42,8 @@ std::string describe(const Signature& call) {
   if (call.local_rows != call.tokens) out << ", " << call.local_rows << " rows a rank";
   if (has_matmul(call.op) && call.fused == 0) out << ", unfused";
   out << ") as call " << call.number;
-  if (call.lane != 0) out << " from worker thread " << call.lane + 1;
+  if (call.thread == Signature::kNewThread) out << " from a new thread";
+  if (call.thread > 0) out << " from the thread of call " << call.number - call.thread;
   return out.str();
 }
 

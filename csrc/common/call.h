@@ -51,9 +51,11 @@ struct Route {
 
 // What all ranks of a call must agree on, in a form that can be sent to them.
 struct Signature {
+  static constexpr int16_t kMainThread = 0, kNewThread = -1;
+
   Op op = Op::kAllReduce;
   int16_t fused = 0;
-  int16_t lane = 0;  // see ThreadLanes
+  int16_t thread = kMainThread;  // for a worker that has called before: how many calls ago
   int64_t tokens = 0;
   int64_t local_rows = 0;
   int64_t cols = 0;
@@ -61,6 +63,11 @@ struct Signature {
   uint64_t number = 0;  // counts the group's calls, failed ones too
 
   bool operator==(const Signature&) const = default;
+  // A main thread pairs with any: a rank may hand its work to a worker while its peers do not.
+  bool pairs_with(Signature other) const {
+    if (thread == kMainThread || other.thread == kMainThread) other.thread = thread;
+    return *this == other;
+  }
 };
 
 std::string describe(const Signature& call);

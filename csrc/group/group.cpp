@@ -40,8 +40,12 @@ Backend& Group::backend() {
     choice_ = std::move(choice);
     if (broken_) choice_.backend->abort(cause_);
   }
-  TORCH_CHECK(!broken_, "flashcomm: this group is broken, so create a new one: ", cause_);
+  check_not_broken();
   return *choice_.backend;
+}
+
+void Group::check_not_broken() const {
+  TORCH_CHECK(!broken_, "flashcomm: this group is broken, so create a new one: ", cause_);
 }
 
 void Group::break_with(const std::string& cause) {
@@ -56,12 +60,13 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   const Turn turn(*this);
   const c10::DeviceGuard on_device(operands.x.device());
   Backend& backend = this->backend();
-  Signature signature{.lane = static_cast<int16_t>(lanes_.lane()), .number = ++calls_};
+  Signature signature{.number = ++calls_};
+  signature.thread = threads_.take(signature.number);
   Call call;
   Route route;
   try {
     call = check();
-    route = backend.route(call, operands);
+    route = backend.commit_route(call, operands);
   } catch (...) {
     backend.skip(signature.number);
     throw;
@@ -75,7 +80,9 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   name_of(operands.x.scalar_type()).copy(signature.dtype, sizeof signature.dtype - 1);
   backend.begin(signature);
   try {
-    return backend.run(call, route, operands);
+    at::Tensor out = backend.run(call, route, operands);
+    check_not_broken();  // if another thread came in meanwhile, a peer may have paired this call with that thread's
+    return out;
   } catch (const std::exception& error) {
     break_with("rank " + std::to_string(rank()) + " failed in " + describe(signature) + ": " + message_of(error));
     throw;

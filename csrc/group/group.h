@@ -8,7 +8,7 @@
 #include <string>
 
 #include "group/setup.h"
-#include "group/thread_lanes.h"
+#include "group/thread_turns.h"
 
 namespace flashcomm {
 
@@ -36,6 +36,7 @@ class Group {
   class Turn;
 
   Backend& backend();
+  void check_not_broken() const;
   void break_with(const std::string& cause);
 
   const Transport transport_;
@@ -44,7 +45,7 @@ class Group {
   std::atomic<bool> broken_ = false;
 
   // These belong to the thread whose turn it is.
-  ThreadLanes lanes_;
+  ThreadTurns threads_;
   uint64_t calls_ = 0;
 
   // Each is written once, under the mutex.

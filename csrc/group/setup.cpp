@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <system_error>
 
+#include "backends/ascend/ascend_backend.h"
 #include "backends/c10d/c10d_backend.h"
 #include "backends/shm/shm_backend.h"
 #include "common/words.h"
@@ -101,14 +102,18 @@ Choice connect_shm(const Transport& transport) {
   return {std::make_unique<ShmBackend>(rank, size, std::move(channel)), "all ranks share memory"};
 }
 
-Choice c10d_because(const Transport& transport, const std::string& reason) {
-  return {std::make_unique<C10dBackend>(transport), reason + ", so " + transport.name() + " carries the data"};
+Choice c10d_because(const Transport& transport, const std::string& reason, at::Device device = at::kCPU) {
+  return {std::make_unique<C10dBackend>(transport, device), reason + ", so " + transport.name() + " carries the data"};
 }
 
 }  // namespace
 
 Choice set_up_backend(Transport transport, at::Device device) {
-  if (!device.is_cpu()) return preview_backend(transport, device);
+  if (!device.is_cpu()) {
+    Choice choice = preview_backend(transport, device);
+    if (auto* ascend = dynamic_cast<AscendBackend*>(choice.backend.get())) ascend->connect();
+    return choice;
+  }
   const Wish wish = agree_on_wish(transport.share(Text(typed_wish())));
   if (wish == Wish::kC10d) return preview_backend(transport, device);
   Choice shm = connect_shm(transport);
@@ -118,8 +123,10 @@ Choice set_up_backend(Transport transport, at::Device device) {
 }
 
 Choice preview_backend(Transport transport, at::Device device) {
-  if (!device.is_cpu())
-    return c10d_because(transport, "the tensors are on " + c10::DeviceTypeName(device.type(), true));
+  if (AscendBackend::serves(transport, device)) {
+    return {std::make_unique<AscendBackend>(transport, device), "the tensors are on an NPU, in an HCCL group"};
+  }
+  if (!device.is_cpu()) return c10d_because(transport, "the tensors are on " + device.str(), device);
   if (parse_wish(typed_wish()) == Wish::kC10d) return c10d_because(transport, "FLASHCOMM_BACKEND is c10d");
   return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), nullptr),
           "expected, if all ranks share memory; warmup() or the first call settles it"};

@@ -18,11 +18,11 @@ class Route:
     """How one call of an op runs."""
 
     op: str
-    backend: str  # "shm" or "c10d"
+    backend: str  # "shm", "c10d" or "ascend"
     backend_reason: str
     fused: bool
     reason: str
-    comm_mode: str | None  # what a fused Ascend op is launched with
+    comm_mode: str | None  # what a fused Ascend op is launched with; None leaves it to torch_npu
 
     def __str__(self) -> str:
         how = ("fused" if self.fused else "unfused") + (f" ({self.comm_mode})" if self.comm_mode else "")

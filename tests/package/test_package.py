@@ -45,6 +45,7 @@ def test_contents(wheel):
     assert "flashcomm/py.typed" in names
     assert all(name.startswith("flashcomm") and "stand_in" not in name for name in names)
     assert f"Requires-Dist: torch=={torch.__version__.partition('+')[0]}\n" in metadata
+    assert f'Requires-Dist: torch_npu=={torch.__version__.partition("+")[0]}.*; extra == "ascend"' in metadata
     assert "License-Expression: Apache-2.0" in metadata
 
 

@@ -24,13 +24,13 @@ class RankError(AssertionError):
 class World:
     """`size` processes with a default process group."""
 
-    def __init__(self, size, backend="gloo", timeout=120, before_init=None):
+    def __init__(self, size, backend="gloo", timeout=120, before_init=None, context=_CONTEXT):
         self.folder = tempfile.TemporaryDirectory(prefix="flashcomm-test-")
         self.pipes, self.processes = [], []
         for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             args = (theirs, rank, size, backend, f"{self.folder.name}/store", timeout, before_init)
-            self.processes.append(_CONTEXT.Process(target=_serve, args=args, daemon=True))
+            self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)

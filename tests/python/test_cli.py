@@ -8,8 +8,9 @@ import pytest
 import torch
 import transformers
 
-from flashcomm.cli import launch, main
+from flashcomm.cli import check, launch, main
 from flashcomm.cli.prompt import LARGEST_FILE, read_prompt
+from ranks import World
 from test_generate import SMOLLM
 
 FLASHCOMM = [sys.executable, "-m", "flashcomm"]
@@ -135,6 +136,24 @@ def test_prompt_files_that_cannot_be_read(saved, message, tmp_path):
 def test_an_endless_prompt_file():
     with pytest.raises(ValueError, match=f"larger than {LARGEST_FILE >> 20} MiB"):
         read_prompt(None, "/dev/zero")
+
+
+def test_check():
+    result = run(*FLASHCOMM, "check", "--tp", "3")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("| shm fused") == 9
+    assert "27 of 27 cases are right" in result.stdout
+
+
+def check_with_a_mean_for_a_sum():
+    real = torch.ops.flashcomm.all_reduce
+    torch.ops.flashcomm.all_reduce = lambda x, group: real(x, group) / 2
+    return check._check_all("cpu")
+
+
+def test_check_catches_a_wrong_result():
+    with World(2) as world:
+        assert world.run(check_with_a_mean_for_a_sum) == [3, 3]
 
 
 def test_doctor():

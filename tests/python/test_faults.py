@@ -128,12 +128,21 @@ def test_two_threads_get_right_results_or_a_clear_error(backend):
 
 
 @pytest.mark.on(shm(2) + c10d(2))
-def test_one_rank_may_hand_its_work_to_a_thread(place):
-    for _ in range(3):
+@pytest.mark.parametrize("threaded_ranks", [[0], [0, 1]], ids=str)
+def test_a_thread_for_each_request(place, threaded_ranks):
+    for _ in range(50):
         with ThreadPoolExecutor(1) as worker:
-            call = (lambda *args: worker.submit(place.op, *args).result()) if place.rank == 0 else place.op
-            assert call("all_reduce", torch.ones(1, 1)).item() == 2
-        time.sleep(0.05)  # Python's join returns just before the thread ends
+            call = (lambda *args: worker.submit(place.op, *args).result()) if place.rank in threaded_ranks else place.op
+            assert call("all_reduce", torch.ones(1, 1)).item() == call("all_reduce", torch.ones(1, 1)).item() == 2
+
+
+@pytest.mark.on(shm(2))
+def test_threads_that_take_turns_in_different_orders(place):
+    group, workers = new_group(), [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
+    for worker in workers:
+        worker.submit(ops.all_reduce, torch.ones(1, 1), group).result()
+    with pytest.raises(RuntimeError, match=r"from the thread of call 1, but .* from the thread of call 2"):
+        workers[place.rank].submit(ops.all_reduce, torch.ones(1, 1), group).result()
 
 
 @pytest.mark.on(shm(2))

@@ -22,18 +22,18 @@ CONFIGS = {
 }
 
 
-def randomize(model, seed=0):
+def randomize(model, seed=0, scale=0.2):
     """Every parameter random: norms of 1 and biases of 0 would hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        parameter.data.copy_(1 + 0.3 * noise if "norm" in name else 0.2 * noise)
+        parameter.data.copy_(1 + 0.3 * noise if "norm" in name else scale * noise)
     return model.eval().requires_grad_(False)
 
 
-def tiny(family, kind=transformers.AutoModelForCausalLM, seed=0, **overrides):
+def tiny(family, kind=transformers.AutoModelForCausalLM, seed=0, scale=0.2, **overrides):
     settings = {**COMMON, **CONFIGS[family], "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, **overrides}
-    return randomize(kind.from_config(transformers.AutoConfig.for_model(family, **settings)), seed)
+    return randomize(kind.from_config(transformers.AutoConfig.for_model(family, **settings)), seed, scale)
 
 
 def token_ids(*shape, seed=0):

@@ -39,11 +39,6 @@ void sum_parts(const at::Tensor& parts, int64_t rows, const void* bias, kernels:
 
 }  // namespace
 
-void C10dBackend::begin(const Signature& signature) {
-  TORCH_CHECK(signature.lane == 0, "flashcomm: a second worker thread used this group. The ", name(),
-              " back end cannot tell whose calls belong together, so give each thread a group of its own");
-}
-
 Route C10dBackend::choose_route(const Call& call, const Operands& operands) const {
   if (size() == 1) return {false, "one rank has nothing to send"};
   if (call.tokens * call.cols == 0) return {false, "there is nothing to send"};
@@ -139,8 +134,7 @@ at::Tensor C10dBackend::gather(const Call& call, const at::Tensor& x) {
   sizes[0] = size() * call.local_rows;
   at::Tensor padded = new_tensor(sizes, x.options());
   if (padded.numel() > 0) transport_.all_gather(padded, x.contiguous())();
-  // Detached, so that the result is not a view of a tensor that the caller never saw.
-  return padded.slice(0, 0, call.tokens).detach();
+  return first_rows(padded, call.tokens);
 }
 
 at::Tensor C10dBackend::fused_gather(const Call& call, const Route& /*route*/, const Operands& operands) {

@@ -10,10 +10,12 @@ namespace flashcomm {
 // which travels while the next is computed.
 class C10dBackend : public Backend {
  public:
-  explicit C10dBackend(Transport transport) : Backend(transport.rank(), transport.size()), transport_(transport) {}
+  C10dBackend(Transport transport, at::Device device)
+      : Backend(transport.rank(), transport.size()), transport_(transport), device_(device) {}
 
   const char* name() const override { return "c10d"; }
-  void begin(const Signature& signature) override;
+  // NCCL creates its communicator at the first collective.
+  void warm_up() override { transport_.share(char{}, device_); }
   void abort(const std::string& /*cause*/) override { transport_.hang_up(); }
 
  protected:
@@ -28,6 +30,7 @@ class C10dBackend : public Backend {
   void add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const;
 
   const Transport& transport() const { return transport_; }
+  at::Device device() const { return device_; }
 
  private:
   // Gives columns `col` to `col + cols` of this rank's partial results, padded with zero rows to `rows`.
@@ -38,6 +41,7 @@ class C10dBackend : public Backend {
   at::Tensor reduce_on_device(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
 
   Transport transport_;
+  at::Device device_;
 };
 
 }  // namespace flashcomm

@@ -163,7 +163,7 @@ void Channel::compare_calls() {
   const Signature& first = mailboxes_[0].rounds[round_ % 2].call;
   for (int peer = 1; peer < size_; ++peer) {
     const Signature& other = mailboxes_[peer].rounds[round_ % 2].call;
-    if (other != first) fail(describe_mismatch(first, peer, other));
+    if (!first.pairs_with(other)) fail(describe_mismatch(first, peer, other));
   }
 }
 

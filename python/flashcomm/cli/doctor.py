@@ -1,4 +1,4 @@
-"""Report versions, CPU features and usable back ends."""
+"""Report versions, chips, CPU features and usable back ends."""
 
 import argparse
 import os
@@ -13,6 +13,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm._native import _C, TORCH_VERSION
 
+_SETTINGS = ("FLASHCOMM_", "HCCL_BUFFSIZE", "HCCL_DETERMINISTIC", "TASK_QUEUE_ENABLE")
 _FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "asimddp", "bf16")
 
 
@@ -21,27 +22,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for name, value in report().items():
+    report = versions() | {
+        "config": _config_state(),
+        "back end shm": _shm_state(),
+        "back end c10d": _c10d_state(),
+        "back end ascend": "usable" if _has_npu() else "not usable: it needs torch_npu and an NPU",
+    }
+    for name, value in report.items():
         print(f"{name:<18}{value}")
     return 0
 
 
-def report() -> dict[str, str]:
+def versions() -> dict[str, str]:
+    """The software and the hardware."""
     model, features = cpu_info()
     fastest, *others = _C.cpu_kernels()
-    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith("FLASHCOMM_")]
+    settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)]
     return {
         "flashcomm": f"{flashcomm.__version__}, built against torch {TORCH_VERSION}",
         "python": platform.python_version(),
         "torch": torch.__version__,
         "transformers": _version_of("transformers"),
+        "torch_npu": _version_of("torch_npu"),
+        **_npu_versions(),
         "cpu": f"{model}, {len(os.sched_getaffinity(0))} usable",
         "cpu features": " ".join(features) or "none that flashcomm uses",
         "cpu kernels": fastest + (f" (also {', '.join(others)})" if others else ""),
-        "back end shm": _shm_state(),
-        "back end c10d": _c10d_state(),
         "settings": " ".join(settings) or "defaults",
-        "config": _config_state(),
+    }
+
+
+def _has_npu() -> bool:
+    return hasattr(torch, "npu") and torch.npu.is_available()
+
+
+def _npu_versions() -> dict[str, str]:
+    if not _has_npu():
+        return {}
+    npu = torch.get_device_module("npu")
+    name = npu.get_device_name()
+    return {
+        "chip": f"{npu.device_count()} x {name} ({_C.ascend_generation(name)})",
+        "CANN": npu.utils.get_cann_version("CANN") or "unknown",
+        "ops-transformer": npu.utils.get_cann_version("ops_transformer") or "unknown",
     }
 
 

@@ -1,0 +1,138 @@
+#include "backends/ascend/ascend_backend.h"
+
+#include <mutex>
+#include <set>
+
+#include "backends/ascend/torch_npu.h"
+#include "backends/local_mm.h"
+#include "common/host.h"
+
+namespace flashcomm {
+namespace {
+
+std::mutex process_mutex;
+// Alive while some group of this process owns the AI CPU.
+std::weak_ptr<void> ai_cpu_owner;
+
+void warn_once(Op op, const char* reason) {
+  static std::set<std::pair<Op, const char*>> told;
+  if (const std::scoped_lock lock(process_mutex); !told.emplace(op, reason).second) return;
+  host().warn(std::string(name_of(op)) + " runs as a matmul and a collective: " + reason);
+}
+
+void check_not_capturing() {
+  TORCH_CHECK(!ascend::is_capturing(),
+              "flashcomm: this group needs set-up, which cannot run during graph capture; call "
+              "flashcomm.warmup(group) on all its ranks before the capture");
+}
+
+ascend::Type type_of(const at::Tensor& x) {
+  switch (x.scalar_type()) {
+    case at::kHalf:
+      return ascend::Type::kFloat16;
+    case at::kBFloat16:
+      return ascend::Type::kBFloat16;
+    default:
+      return ascend::Type::kOther;
+  }
+}
+
+c10::IValue mode_argument(const Route& route) {
+  return route.comm_mode == CommMode::kNone ? c10::IValue() : c10::IValue(name_of(route.comm_mode));
+}
+
+}  // namespace
+
+bool AscendBackend::serves(const Transport& transport, at::Device device) {
+  return device.is_privateuseone() && ascend::as_hccl(transport.backend()) != nullptr;
+}
+
+AscendBackend::AscendBackend(Transport transport, at::Device device)
+    : C10dBackend(transport, device),
+      hccl_(ascend::as_hccl(transport.backend())),
+      platform_(ascend::local_platform()) {}
+
+void AscendBackend::connect() {
+  check_not_capturing();
+  ascend::hccl_comm_name(hccl_, device().index());
+  for (const ascend::Platform& theirs : transport().share(platform_, device()))
+    platform_ = platform_.least_with(theirs);
+}
+
+// On an A2 one group of a process may fuse on the AI CPU. Groups overlap, so this one gets it only if all its ranks
+// can.
+void AscendBackend::claim_ai_cpu() {
+  if (claim_settled_ || platform_.chip != ascend::Chip::kA2) return;
+  check_not_capturing();
+  std::shared_ptr<void> claim;
+  if (const std::scoped_lock lock(process_mutex); ai_cpu_owner.expired())
+    ai_cpu_owner = claim = std::make_shared<char>();
+  if (std::ranges::count(transport().share<int32_t>(claim != nullptr, device()), 0) == 0) ai_cpu_claim_ = claim;
+  claim_settled_ = true;
+}
+
+void AscendBackend::warm_up() {
+  claim_ai_cpu();
+}
+
+ascend::Decision AscendBackend::decide(const Call& call, const Operands& operands) const {
+  const at::Tensor& w = operands.w;
+  return ascend::decide({.platform = platform_,
+                         .ranks = size(),
+                         .call = call,
+                         .type = type_of(operands.x),
+                         .nz_weight = ascend::is_nz(w),
+                         .plain_strides = w.is_contiguous() || (w.stride(0) == 1 && w.stride(1) == w.size(0)),
+                         .ai_cpu_taken = claim_settled_ && !ai_cpu_claim_,
+                         .all_reduce_mode = all_reduce_mode_});
+}
+
+Route AscendBackend::choose_route(const Call& call, const Operands& operands) const {
+  return decide(call, operands).route;
+}
+
+Route AscendBackend::commit_route(const Call& call, const Operands& operands) {
+  if (!has_matmul(call.op) || call.fusion == Fusion::kOff) return route(call, operands);
+  ascend::Decision decision = decide(call, operands);
+  if (!claim_settled_ && ascend::needs_ai_cpu(platform_.chip, decision.route)) {
+    claim_ai_cpu();
+    decision = decide(call, operands);
+  }
+  if (decision.refused) warn_once(call.op, decision.route.reason);
+  if (decision.route.fused && call.op == Op::kMmAllReduce) all_reduce_mode_ = decision.route.comm_mode;
+  return decision.route;
+}
+
+// The vendor's ops add a bias on every rank, before the sum, where they take one at all. Ours is added afterwards.
+at::Tensor AscendBackend::fused_reduce(const Call& call, const Route& route, const Operands& operands) {
+  const std::string hcom = ascend::hccl_comm_name(hccl_, device().index());
+  const std::vector<c10::IValue> results =
+      scatters(call.op)
+          ? ascend::call("npu::npu_mm_reduce_scatter_base", {{"input", pad_rows(operands.x, size() * call.local_rows)},
+                                                             {"x2", operands.w},
+                                                             {"hcom", hcom},
+                                                             {"world_size", size()},
+                                                             {"comm_mode", mode_argument(route)}})
+          : ascend::call("npu::npu_mm_all_reduce_base", {{"x1", operands.x.contiguous()},
+                                                         {"x2", operands.w},
+                                                         {"hcom", hcom},
+                                                         {"comm_mode", mode_argument(route)}});
+  at::Tensor out = results.front().toTensor();
+  add_bias(call, out, operands.bias);
+  return out;
+}
+
+at::Tensor AscendBackend::fused_gather(const Call& call, const Route& route, const Operands& operands) {
+  const std::vector<c10::IValue> results =
+      ascend::call("npu::npu_all_gather_base_mm", {{"input", operands.x.contiguous()},
+                                                   {"x2", operands.w},
+                                                   {"hcom", ascend::hccl_comm_name(hccl_, device().index())},
+                                                   {"world_size", size()},
+                                                   {"gather_output", route.comm_mode == CommMode::kAiv},  // it insists
+                                                   {"comm_mode", mode_argument(route)}});
+  at::Tensor out = first_rows(results.front().toTensor(), call.tokens);
+  add_bias(call, out, operands.bias);
+  return out;
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,96 @@
+#include "backends/ascend/torch_npu.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "backends/ascend/symbols.h"
+
+namespace flashcomm::ascend {
+namespace {
+
+constexpr int64_t kNzFormat = 29;  // ACL_FORMAT_FRACTAL_NZ
+constexpr int64_t kDefaultHcclBufferMb = 200;
+
+void* find_symbol(const char* library, const char* symbol, int flags = RTLD_NOLOAD) {
+  void* handle = dlopen(library, RTLD_LAZY | flags);
+  return handle != nullptr ? dlsym(handle, symbol) : nullptr;
+}
+
+template <typename Function>
+Function* require(const char* library, const char* symbol) {
+  void* address = find_symbol(library, symbol);
+  TORCH_CHECK(address != nullptr, "flashcomm: no loaded ", library, " exports ", symbol,
+              ", so this torch_npu or CANN release is not supported");
+  return reinterpret_cast<Function*>(address);
+}
+
+int64_t hccl_buffer_mb() {
+  const char* text = std::getenv("HCCL_BUFFSIZE");
+  return text != nullptr && *text != '\0' ? std::strtoll(text, nullptr, 10) : kDefaultHcclBufferMb;
+}
+
+bool all_reduce_takes_mode() {
+  const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("npu::npu_mm_all_reduce_base", "");
+  // torch_npu loads the ACLNN libraries only at its first op.
+  return op.schema().argumentIndexWithName("comm_mode") &&
+         std::ranges::any_of(std::array{"libopapi.so", "libopapi_transformer.so"},
+                             [](const char* library) { return find_symbol(library, "aclnnMatmulAllReduceV3", 0); });
+}
+
+}  // namespace
+
+Platform local_platform() {
+  const char* soc = require<const char*()>("libascendcl.so", "aclrtGetSocName")();
+  auto* version_of = require<GetCannVersion>("libtorch_npu.so", kGetCannVersion);
+  const std::string toolkit = version_of("CANN"), ops = version_of("ops_transformer");
+  return {.chip = chip_named(soc != nullptr ? soc : ""),
+          .toolkit = parse_version(toolkit),
+          .ops_transformer = parse_version(ops.empty() ? toolkit : ops),
+          .hccl_buffer_mb = hccl_buffer_mb(),
+          .all_reduce_takes_mode = all_reduce_takes_mode()};
+}
+
+bool is_capturing() {
+  static auto* status = require<CaptureStatus>("libtorch_npu.so", kCaptureStatus);
+  return status() != 0;
+}
+
+bool is_nz(const at::Tensor& tensor) {
+  static const auto format_of =
+      c10::Dispatcher::singleton().findSchemaOrThrow("npu::get_npu_format", "").typed<int64_t(const at::Tensor&)>();
+  return format_of.call(tensor) == kNzFormat;
+}
+
+void* as_hccl(c10d::Backend& backend) {
+  return std::strcmp(typeid(backend).name(), kProcessGroupHccl) == 0 ? dynamic_cast<void*>(&backend) : nullptr;
+}
+
+std::string hccl_comm_name(void* hccl, int device_index) {
+  static auto* comm_name = require<GetHcclCommName<void>>("libtorch_npu.so", kGetHcclCommName);
+  return comm_name(hccl, device_index, true);
+}
+
+std::vector<c10::IValue> call(const char* op,
+                              std::initializer_list<std::pair<std::string_view, c10::IValue>> arguments) {
+  const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(op, "");
+  const c10::FunctionSchema& schema = handle.schema();
+  std::vector<c10::IValue> stack;
+  stack.reserve(schema.arguments().size());
+  for (const c10::Argument& argument : schema.arguments()) {
+    stack.push_back(argument.default_value().value_or(c10::IValue()));
+  }
+  for (const auto& [name, value] : arguments) {
+    if (value.isNone()) continue;
+    const std::optional<int> index = schema.argumentIndexWithName(name);
+    if (!index) C10_THROW_ERROR(Error, c10::str("flashcomm: this torch_npu's ", op, " has no argument '", name, "'"));
+    stack[*index] = value;
+  }
+  handle.callBoxed(stack);
+  return stack;
+}
+
+}  // namespace flashcomm::ascend

@@ -1,0 +1,35 @@
+// All that we use of torch_npu and CANN, found at run time: one binary loads with or without them, and needs neither
+// to build.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <initializer_list>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "backends/ascend/contract.h"
+
+namespace c10d {
+class Backend;
+}
+
+namespace flashcomm::ascend {
+
+Platform local_platform();
+
+bool is_capturing();
+bool is_nz(const at::Tensor& tensor);
+
+// Null unless `backend` is a ProcessGroupHCCL.
+void* as_hccl(c10d::Backend& backend);
+// The first call for a group creates its communicator on the current device, and so is collective.
+std::string hccl_comm_name(void* hccl, int device_index);
+
+// Calls an op such as "npu::npu_mm_all_reduce_base" and returns its results. Arguments go by name, and the rest take
+// their defaults, because the schemas grow from release to release. A None is left out.
+std::vector<c10::IValue> call(const char* op,
+                              std::initializer_list<std::pair<std::string_view, c10::IValue>> arguments);
+
+}  // namespace flashcomm::ascend

@@ -1,0 +1,113 @@
+"""Run every op, type and mode on your devices against a CPU reference, and print a table for a bug report."""
+
+import argparse
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import flashcomm
+from flashcomm.cli import doctor, launch
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_FUSED_OPS = ("mm_reduce_scatter", "mm_all_reduce", "all_gather_mm")
+_PLAIN_OPS = ("reduce_scatter", "all_reduce", "all_gather")
+_TOKENS = (1, 131)
+_K, _N, _ALIGN = 256, 96, 16
+_ROW = "| {:<17} | {:<8} | {:<9} | {:<14} | {:<7} | {}"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    launch.add_rank_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    flashcomm.Config.from_env()
+    return 1 if launch.run_ranks(launch.count_ranks(args), args.device, _check_all, args.device) else 0
+
+
+class _Case(NamedTuple):
+    op: str
+    dtype: torch.dtype
+    mode: str  # "plain" for a collective, "off" or "on" for fusion, or an Ascend comm_mode
+
+
+def _cases(device: str) -> Iterator[_Case]:
+    modes = ("off", "auto", "aiv", "ai_cpu", "ccu", "none") if device == "npu" else ("off", "on")
+    yield from (_Case(op, dtype, "plain") for op in _PLAIN_OPS for dtype in _DTYPES)
+    yield from (_Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in _DTYPES)
+
+
+def _say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+def _check_all(device: str) -> int:
+    """Prints a row as each case ends, so that a hang shows where it is. Returns the number that failed."""
+    for name, value in {**doctor.versions(), "ranks": f"{dist.get_world_size()} on {device}"}.items():
+        _say(f"- {name}: {value}")
+    _say("\n" + _ROW.format("op", "type", "mode", "route", "error", "result") + "\n" + _ROW.format(*["---"] * 6))
+
+    side = dist.new_group(backend="gloo")  # verdicts travel by a route that is not under test
+    # An A5 communicator keeps one comm_mode, whereas an A2 fuses on one communicator only.
+    group_per_mode = device == "npu" and torch.get_device_module(device).get_device_name().startswith("Ascend950")
+    failed = total = 0
+    for _, cases in itertools.groupby(_cases(device), lambda case: case.mode):
+        group = dist.new_group() if group_per_mode else dist.group.WORLD
+        for case in cases:
+            verdicts: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(verdicts, _verdict(case, group, device), group=side)
+            failure, error, route = max(verdicts)
+            dtype = str(case.dtype).removeprefix("torch.")
+            _say(_ROW.format(case.op, dtype, case.mode, route, f"{error:.1e}", failure or "ok"))
+            failed, total = failed + bool(failure), total + 1
+    _say(f"\n{total - failed} of {total} cases are right. The error is relative to the largest value.")
+    return failed
+
+
+def _verdict(case: _Case, group: Any, device: str) -> tuple[str, float, str]:
+    """What went wrong, if anything; the error; and the route."""
+    try:
+        errors, routes = zip(*(_run_case(case, tokens, group, device) for tokens in _TOKENS), strict=True)
+    except RuntimeError as error:
+        return f"FAILED: {launch.one_line(error)[:300]}", float("inf"), "-"
+    # A device may round after every rank's addition; an fp32 matmul also rounds along K.
+    allowed = max(torch.finfo(case.dtype).eps * (1 + group.size() / 2), 1e-5)
+    route = routes[-1]
+    how = f"{route.backend} {route.comm_mode or 'fused'}" if route.fused else f"{route.backend} unfused"
+    return "" if max(errors) <= allowed else f"FAILED: above {allowed:.1e}", max(errors), how
+
+
+def _run_case(case: _Case, tokens: int, group: Any, device: str) -> tuple[float, flashcomm.Route]:
+    rank, size = group.rank(), group.size()
+    generator = torch.Generator().manual_seed(tokens)
+    xs, ws, bias = (torch.randn(shape, generator=generator) for shape in [(size, tokens, _K), (size, _N, _K), (_N,)])
+    xs, ws, bias = xs.to(case.dtype), (ws / 16).to(case.dtype), bias.to(case.dtype)
+    ctx = flashcomm.build_context(tokens, group, config=flashcomm.Config(fc1="on", align=_ALIGN))
+
+    keywords: dict[str, Any] = {}
+    gathers, scatters = "gather" in case.op, "scatter" in case.op
+    if gathers:
+        tensors, keywords["num_tokens"] = [flashcomm.shard_sequence(xs[0], ctx).to(device)], tokens
+        parts, weights = xs[:1].double(), ws[rank : rank + 1].double()
+    else:
+        tensors, parts, weights = [xs[rank].to(device)], xs.double(), ws.double()
+    expected: Tensor = parts.sum(0)
+    if case.mode != "plain":
+        expected = (parts @ weights.mT).sum(0) + bias
+        tensors.append(ws[rank].to(device).t())
+        comm_mode = "auto" if case.mode in ("on", "off") else case.mode
+        keywords.update(bias=bias.to(device), fusion="off" if case.mode == "off" else "on", comm_mode=comm_mode)
+    largest = expected.abs().max()
+    if scatters:
+        expected, keywords["align"] = flashcomm.shard_sequence(expected, ctx), _ALIGN
+
+    got = getattr(torch.ops.flashcomm, case.op)(*tensors, group.group_name, *[size] * scatters, **keywords).cpu()
+    route = flashcomm.explain(case.op, *tensors, group=group, **keywords).routes[case.op]
+    if got.shape != expected.shape or not got.isfinite().all():
+        return float("inf"), route
+    return float((got - expected).abs().max() / largest), route

@@ -1,0 +1,27 @@
+// Compiles only if our declarations of torch_npu's functions agree with the headers in its wheel.
+#include <string>  // GetCANNInfo.h needs it first
+
+#include <torch_npu/csrc/core/npu/GetCANNInfo.h>
+#include <torch_npu/csrc/core/npu/NPUGraphsUtils.h>
+
+#include <torch_npu/csrc/distributed/ProcessGroupHCCL.hpp>
+#include <type_traits>
+
+#include "backends/ascend/symbols.h"
+
+using c10d_npu::ProcessGroupHCCL;
+
+template <typename Result, typename Class, typename... Arguments>
+auto as_free_function(Result (Class::*)(Arguments...)) -> Result (*)(Class*, Arguments...);
+
+static_assert(std::is_same_v<decltype(as_free_function(&ProcessGroupHCCL::getHcclCommName)),
+                             flashcomm::ascend::GetHcclCommName<ProcessGroupHCCL>*>);
+static_assert(std::is_same_v<decltype(GetCANNVersion), flashcomm::ascend::GetCannVersion>);
+static_assert(std::is_same_v<std::underlying_type_t<decltype(c10_npu::currentStreamCaptureStatusMayInitCtx())>, int>);
+static_assert(static_cast<int>(c10_npu::CaptureStatus::None) == 0);
+
+// Puts the three functions' mangled names into the object file.
+std::string use_each(ProcessGroupHCCL& group) {
+  c10_npu::currentStreamCaptureStatusMayInitCtx();
+  return group.getHcclCommName(0, true) + GetCANNVersion("CANN");
+}

@@ -1,0 +1,71 @@
+"""Layers and a model on the NPU."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+
+import flashcomm
+from cann import take_calls
+from flashcomm import Config, build_context
+from npu_ranks import CHIP, ENTRIES, fused_among, npu
+from ranks import World
+from reference import randn
+from test_layers import Block
+from tiny_models import assert_matches, tiny, token_ids
+
+
+def fused_ops():
+    entries = {call["entry"].removesuffix("V2") for call in fused_among(take_calls())}
+    return {op for op, entry in ENTRIES.items() if entry in entries}
+
+
+def expected_fused_ops(fc1):
+    return {"all_gather_mm", "mm_reduce_scatter"} if fc1 == "on" else set() if CHIP == "A3" else {"mm_all_reduce"}
+
+
+def run_block(fc1, compiled):
+    block = Block(None, Config(fc1=fc1, fusion="on"), width=256, inner=576, dtype=torch.float16, device="npu")
+    forward = torch.compile(block, fullgraph=True, backend="aot_eager") if compiled else block
+    take_calls()
+    for shape in [(2, 19), (1, 3)]:
+        x = randn(*shape, 256, seed=0, dtype=torch.float16)
+        assert_matches(forward(x.npu()), block.expected(x), tolerance=3e-3)
+        assert fused_ops() == expected_fused_ops(fc1)
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+def test_eager_block(place, fc1):
+    run_block(fc1, compiled=False)
+
+
+@pytest.mark.parametrize("fc1", ["on", "off"])
+def test_compiled_block_from_the_very_first_call(fc1):
+    with World(2, "hccl") as world:
+        world.run(run_block, fc1, compiled=True)
+
+
+@pytest.mark.on(npu(4, 8))
+def test_when_auto_enables_fc1(place):
+    assert [build_context(tokens).enabled for tokens in (8191, 8192)] == [False, place.size == 8]
+    for options in [{"is_prefill": False}, {"dp_size": 2}, {"cp_size": 2}]:
+        assert not build_context(8192, **options).enabled
+    for config in (Config(fc1="on"), Config(fc1_min_tokens=5)):
+        assert build_context(5, config=config).local_tokens == 16
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+def test_qwen2_against_the_cpu(place, fc1):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 64}
+    whole = tiny("qwen2", scale=0.03, **sizes).half().float()
+    model = flashcomm.parallelize(copy.deepcopy(whole).half(), config=Config(fc1=fc1, fusion="on")).to("npu")
+    ids = token_ids(1, 6)
+    expected, cache = whole(ids).logits, transformers.DynamicCache(config=model.config)
+    take_calls()
+    assert_matches(model(ids[:, :5].npu(), cache=cache, use_cache=True).logits, expected[:, :5], tolerance=5e-3)
+    assert_matches(model(ids[:, 5:].npu(), cache=cache, use_cache=True).logits, expected[:, 5:], tolerance=5e-3)
+    assert fused_ops() == expected_fused_ops(fc1)
+    assert model.generate(ids.npu(), max_new_tokens=2).tolist() == whole.generate(ids, max_new_tokens=2).tolist()

@@ -1,0 +1,224 @@
+"""Which route each call takes on this chip, every fallback included, and that its result is right."""
+
+import logging
+import multiprocessing
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import flashcomm
+from cann import take_calls
+from npu_ranks import BEFORE_2_11, CHIP, ENTRIES, fused_among, npu, npu_subgroups
+from ranks import World
+from reference import Product, randn, share_of
+from test_contract import reducing_operands
+
+SHARDED_OPS = ["mm_reduce_scatter", "all_gather_mm"]
+PREFERRED = "ai_cpu" if CHIP == "A5" else "aiv"
+
+
+def run(place, op, tokens=5, k=256, n=16, dtype=torch.float16, prepare=lambda w: w, **keywords):
+    """Checks one call's result. Returns the mode that it was fused with, or else the reason why it was not."""
+    keywords = {"fusion": "on", **keywords}
+    if op == "all_gather_mm":
+        whole, w = randn(tokens, k, seed=0, dtype=dtype), (randn(n, k, seed=place.rank) / 8).to(dtype).t()
+        bias = randn(n, seed=1, dtype=dtype)
+        x, expected, keywords["num_tokens"] = (
+            share_of(whole, place.rank, place.size),
+            Product([whole], [w], bias),
+            tokens,
+        )
+    else:
+        x, w, bias, expected = reducing_operands(place, tokens, keywords.get("shard_sizes", [k] * place.size), n, dtype)
+    out, route, _ = place.traced_call(op, [x.npu(), prepare(place.move(w))], {"bias": bias.npu(), **keywords})
+    expected.check(out.cpu(), lambda whole: share_of(whole, place.rank, place.size) if "scatter" in op else whole)
+    return (route.comm_mode or "none") if route.fused else route.reason
+
+
+def in_new_world(size, function, *args, **options):
+    with World(size, "hccl", **options) as world:
+        return world.run(function, npu(size)[0], *args)[0]
+
+
+@pytest.mark.on(npu(2, 8))
+@pytest.mark.parametrize("op", SHARDED_OPS)
+def test_modes_of_reduce_scatter_and_all_gather(place, op):
+    assert run(place, op) == PREFERRED
+    for mode in ("ai_cpu", "none"):
+        assert run(place, op, comm_mode=mode, dtype=torch.bfloat16) == mode
+    assert run(place, op, comm_mode="aiv").startswith("an A5 has no aiv" if CHIP == "A5" else "aiv")
+    assert run(place, op, comm_mode="ccu").startswith("ccu" if CHIP == "A5" else "ccu needs an A5")
+    with pytest.raises(ValueError, match="comm_mode is 'aicpu'"):
+        run(place, op, comm_mode="aicpu")
+
+
+@pytest.mark.on(npu(4))
+def test_modes_of_all_reduce(place):
+    if CHIP == "A3":
+        assert "no fused all-reduce" in run(place, "mm_all_reduce")
+        return
+    assert run(place, "mm_all_reduce", k=7) == "none"
+    if CHIP == "A2":
+        assert [run(place, "mm_all_reduce", comm_mode=mode) for mode in ("aiv", "ai_cpu")] == ["none", "none"]
+        return
+    refusal = "takes no comm_mode" if BEFORE_2_11 else "keeps the comm_mode"
+    assert refusal in run(place, "mm_all_reduce", comm_mode="ccu")
+    other = type(place)("ascend", 4, (0, 1, 2, 3), "npu")
+    assert run(other, "mm_all_reduce", comm_mode="ccu").startswith("this torch_npu" if BEFORE_2_11 else "ccu")
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("op", SHARDED_OPS)
+def test_fallbacks(place, op):
+    assert "K must be from 256" in run(place, op, k=128)
+    assert "K must be from 256" in run(place, op, k=65535, n=2, tokens=2)
+    assert run(place, op, k=65534, n=2, tokens=2) == PREFERRED
+    assert "take float16" in run(place, op, dtype=torch.float32)
+    assert "exact transpose" in run(place, op, prepare=lambda w: torch.cat([w, w], 1)[:, :16])
+    assert run(place, op, prepare=torch.Tensor.contiguous) == PREFERRED
+    assert run(place, op, tokens=0) == "ai_cpu"
+    assert run(place, op, fusion="off") == "fusion is off"
+
+
+@pytest.mark.on(npu(2))
+def test_uneven_shards_are_not_fused(place):
+    assert "shards differ" in run(place, "mm_reduce_scatter", shard_sizes=[256, 100])
+    assert run(place, "mm_reduce_scatter", shard_sizes=[256, 256]) == PREFERRED
+
+
+@pytest.mark.on(npu_subgroups())
+def test_subgroups_fuse_under_their_own_name(place):
+    assert run(place, "mm_reduce_scatter").startswith(PREFERRED if place.size == 2 else "the group size must be")
+
+
+@pytest.mark.on(npu(2))
+def test_auto_is_conservative(place):
+    assert run(place, "mm_reduce_scatter", tokens=1001, fusion="auto") == PREFERRED
+    assert "above 1000 tokens" in run(place, "all_gather_mm", tokens=1000, fusion="auto")
+    fused = [run(place, "mm_all_reduce", tokens=tokens, fusion="auto") == "none" for tokens in (1, 40, 1001)]
+    assert fused == [CHIP != "A3", False, CHIP != "A3"]
+
+
+@pytest.mark.on(npu(2))
+def test_padding_takes_one_copy_at_most(place):
+    w = torch.ones(16, 256).half().npu().t()
+    for tokens, copies in [(32, 0), (33, 1)]:
+        x = torch.ones(tokens, 256).half().npu()
+        _, _, calls = place.traced_call("mm_reduce_scatter", [x, w], {"fusion": "on", "align": 16})
+        assert sum("copy" in call["entry"].lower() or "cpy" in call["entry"] for call in calls) == copies, calls
+
+
+def nz_weights(place):
+    import torch_npu
+
+    torch.npu.config.allow_internal_format = True
+    return [run(place, op, prepare=lambda w: torch_npu.npu_format_cast(w.contiguous(), 29)) for op in ENTRIES]
+
+
+def test_nz_weights():
+    if CHIP == "A5":  # torch_npu makes no NZ tensors there, and leaves the weight as it is
+        assert in_new_world(2, nz_weights) == ["ai_cpu", "ai_cpu", "none"]
+        return
+    scatter, gather, _ = in_new_world(2, nz_weights)
+    assert scatter == "aiv"
+    assert "only reduce-scatter takes an NZ weight" in gather
+
+
+def on_and_auto(place):
+    return run(place, "mm_reduce_scatter"), run(place, "mm_reduce_scatter", tokens=1001, n=2, fusion="auto")
+
+
+def test_sixteen_ranks():
+    on, auto = in_new_world(16, on_and_auto)
+    assert on.startswith("an A2 fuses on 2, 4 or 8" if CHIP == "A2" else "ai_cpu")
+    assert auto.startswith("an A2 fuses on 2, 4 or 8" if CHIP == "A2" else "auto never fuses above 8")
+
+
+class OnRank1:
+    def __init__(self, name, value):
+        self.name, self.value = name, value
+
+    def __call__(self, rank):
+        if rank == 1:
+            os.environ[self.name] = self.value
+
+
+@pytest.mark.parametrize(
+    ("setting", "outcome"),
+    [
+        (("STAND_IN_CANN", "8.5.0"), "ai_cpu"),
+        (("HCCL_BUFFSIZE", "100"), "ai_cpu"),
+        (("STAND_IN_SOC", "Ascend910A"), "the chips are not all"),
+    ],
+    ids=str,
+)
+def test_all_ranks_follow_the_one_with_the_least(setting, outcome):
+    assert in_new_world(2, run, "mm_reduce_scatter", before_init=OnRank1(*setting)).startswith(outcome)
+
+
+def test_an_old_toolkit(monkeypatch):
+    monkeypatch.setenv("STAND_IN_CANN", "8.0.RC1")  # torch_npu reads it at import, so these ranks are not forked
+    outcome = in_new_world(2, run, "mm_reduce_scatter", context=multiprocessing.get_context("spawn"))
+    assert outcome.startswith("fused ops need CANN 8.0.RC2")
+
+
+def overlapping_groups(place):
+    first, second = (type(place)("ascend", 4, members, "npu") for members in [(0, 1), (0, 2)])
+    groups = first.group, second.group
+    return [
+        run(subgroup, "mm_reduce_scatter", comm_mode="ai_cpu")
+        for subgroup, group in zip((first, second), groups, strict=True)
+        if group != dist.GroupMember.NON_GROUP_MEMBER
+    ]
+
+
+def test_an_a2_fuses_on_the_ai_cpu_for_one_group_only():
+    first, second = in_new_world(4, overlapping_groups)
+    assert first == "ai_cpu"
+    assert second.startswith("on an A2 all ai_cpu ops" if CHIP == "A2" else "ai_cpu")
+
+
+def warnings_of_repeated_fallbacks(place):
+    handler, messages = logging.Handler(), []
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("flashcomm").addHandler(handler)
+    for keywords in [{"k": 128}, {"k": 64}, {"fusion": "off"}, {"fusion": "auto"}, {}]:
+        run(place, "mm_reduce_scatter", **keywords)
+    return messages
+
+
+def test_a_fallback_is_logged_once():
+    (message,) = in_new_world(2, warnings_of_repeated_fallbacks)
+    assert message.startswith("mm_reduce_scatter runs as a matmul and a collective: K must be from 256")
+
+
+def capture(place):
+    x, w, bias = torch.ones(3, 256).half().npu(), torch.ones(8, 256).half().npu().t(), torch.ones(8).half().npu()
+    options = {"bias": bias, "fusion": "on"}
+    ops = torch.ops.flashcomm
+
+    def calls():
+        shard = ops.mm_reduce_scatter(x, w, place.name, 2, **options)
+        return [
+            ops.all_gather(shard, place.name, num_tokens=3),
+            ops.mm_all_reduce(x, w, place.name, **options),
+            ops.all_gather_mm(x[:2], w, place.name, num_tokens=3, **options) * 2 - 1,
+        ]
+
+    with pytest.raises(RuntimeError, match=r"call flashcomm.warmup\(group\)"), torch.npu.graph(torch.npu.NPUGraph()):
+        calls()
+    flashcomm.warmup()
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        take_calls()
+        results = calls()  # the stand-in refuses to create, synchronise or read back in here
+        assert len(fused_among(take_calls())) == (2 if CHIP == "A3" else 3)
+    x.fill_(2)
+    graph.replay()
+    return [result.cpu().unique().tolist() for result in results]
+
+
+def test_graph_capture_needs_a_warmup_and_nothing_else():
+    assert in_new_world(2, capture) == [[1025.0]] * 3

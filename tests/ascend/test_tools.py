@@ -1,0 +1,49 @@
+"""The commands for those who have the hardware, and our declarations of torch_npu's functions."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch_npu
+
+HERE = Path(__file__).parent
+
+
+def run(*command):
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_check():
+    table = run(sys.executable, "-m", "flashcomm", "check", "--tp", "2", "--device", "npu")
+    assert "63 of 63 cases are right" in table
+    assert "| ascend ai_cpu" in table
+
+
+def test_doctor():
+    report = run(sys.executable, "-m", "flashcomm", "doctor")
+    for expected in (torch.npu.get_device_name(), "CANN              9.1.0", torch_npu.__version__.partition("+")[0]):
+        assert expected in report
+
+
+def test_our_signatures_match_the_wheels_headers(tmp_path):
+    torch_root = Path(torch.__file__).parent
+    roots = [torch_root / "include", torch_root.parents[3] / "include"]  # the latter is conda's
+    includes = [
+        *roots,
+        *(root / "torch/csrc/distributed" for root in roots),
+        Path(torch_npu.__file__).parent / "include",
+    ]
+    flags = [f"-isystem{path}" for path in includes] + [f"-I{HERE.parents[1] / 'csrc'}"]
+    run(os.getenv("CXX", "c++"), "-std=c++20", "-w", *flags, "-c", HERE / "signatures.cpp", "-o", tmp_path / "check.o")
+
+    # The names that the compiler gave to the headers' functions are the ones that we look up.
+    needed = run("nm", "--undefined-only", "--format=just-symbols", tmp_path / "check.o").split()
+    ours = [
+        text for text in (HERE.parents[1] / "csrc/backends/ascend/symbols.h").read_text().split('"') if text[:2] == "_Z"
+    ]
+    assert len(ours) == 3
+    assert set(ours) <= set(needed)
