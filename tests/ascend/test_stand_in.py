@@ -53,6 +53,11 @@ def all_reduce(x, w, **options):
     return torch.ops.npu.npu_mm_all_reduce_base(x, w, comm_name(dist.group.WORLD), **options)
 
 
+def refused(rule, op, *args, **options):
+    with pytest.raises(RuntimeError, match=rule):
+        op(*args, **options)
+
+
 def check_results(soc, rank):
     from cann import take_calls
 
@@ -77,10 +82,6 @@ def check_results(soc, rank):
 
 
 def check_refusals(soc):
-    def refused(rule, op, *args, **options):
-        with pytest.raises(RuntimeError, match=rule):
-            op(*args, **options)
-
     x, w = operands()
     refused("K is 255", reduce_scatter, *operands(k=255))
     refused("fp16 or bf16", all_gather, x.float(), w.float())
@@ -95,6 +96,45 @@ def check_refusals(soc):
         refused("one communicator", reduce_scatter, x, w, group=comm_name(dist.new_group(range(RANKS))))
     if soc == A3:
         refused("no fused all-reduce", all_reduce, x, w)
+
+
+def check_dynamic_quant():
+    x = torch.tensor([[254.0, -5, 7], [0, 0, 0]]).half().npu()
+    values, scale = torch.ops.npu.npu_dynamic_quant(x)
+    assert (values.tolist(), scale.tolist()) == ([[127, -2, 4], [-128] * 3], [2, 0])
+    refused("fp16 or bf16", torch.ops.npu.npu_dynamic_quant, x.float())
+
+
+def check_int8(soc, rank):
+    import torch_npu
+
+    from cann import take_calls
+
+    xs, weight = whole_numbers(RANKS, 4, 256), whole_numbers(24, 256)
+    x_scales, w_scale = 2 ** whole_numbers(RANKS, 4).float(), 2 ** whole_numbers(24).float()
+    products = (xs @ weight.t()) * x_scales[..., None] * w_scale
+    x, w = xs[rank].char().npu(), weight.char().npu().t()
+    x_scale, w_scale = x_scales[rank].npu(), w_scale.npu()
+    aiv = {"x1_scale": x_scale[:, None], "x2_scale": w_scale[None], "output_dtype": torch.half, "comm_mode": "aiv"}
+
+    def check(entry, y, expected):
+        assert torch.equal(y.cpu(), expected.to(y.dtype))
+        calls = [(call["entry"], call["x_type"], call["w_strides"]) for call in take_calls() if "w_data" in call]
+        assert calls == [(entry, "int8", [1, 256])]
+
+    take_calls()
+    for dtype in [torch.half, torch.bfloat16]:
+        y = torch_npu.npu_quant_matmul(x, w, w_scale, pertoken_scale=x_scale, output_dtype=dtype)
+        check("aclnnQuantMatmulV5", y, products[rank])
+    if soc == A5:
+        refused("int8", reduce_scatter, x, w, **aiv)
+    else:
+        check("aclnnMatmulReduceScatterV2", reduce_scatter(x, w, **aiv), products.sum(0).chunk(RANKS)[rank])
+        check("aclnnAllGatherMatmulV2", all_gather(x, w, **aiv), products.flatten(0, 1))
+        refused("x1_scale must be", all_gather, x, w, **{**aiv, "x1_scale": x_scale})
+    if soc != A3:
+        y = all_reduce(x, w, dequant_scale=w_scale, pertoken_scale=x_scale)
+        check("aclnnQuantMatmulAllReduceV2", y, products.sum(0))
 
 
 def check_graph_capture():
@@ -117,6 +157,8 @@ def run_rank(store, rank):
     dist.init_process_group("hccl", init_method=f"file://{store}", rank=rank, world_size=RANKS)
     check_results(soc, rank)
     check_refusals(soc)
+    check_dynamic_quant()
+    check_int8(soc, rank)
     check_graph_capture()
     dist.destroy_process_group()
 

@@ -179,6 +179,7 @@ UNARY_OP(LogicalNot, x == 0)
 UNARY_OP(Neg, -x)
 UNARY_OP(Reciprocal, 1 / x)
 UNARY_OP(Relu, larger(x, 0))
+UNARY_OP(Round, std::nearbyint(x))
 UNARY_OP(Rsqrt, 1 / std::sqrt(x))
 UNARY_OP(Sigmoid, 1 / (1 + std::exp(-x)))
 UNARY_OP(Silu, x / (1 + std::exp(-x)))
@@ -186,6 +187,7 @@ UNARY_OP(Sin, std::sin(x))
 UNARY_OP(Sqrt, std::sqrt(x))
 UNARY_OP(Tanh, std::tanh(x))
 
+ACLNN_OP(InplaceRound, [](const Tensor& self) { map(self, self, [](double x) { return std::nearbyint(x); }); })
 ACLNN_OP(BitwiseNot, [](const Tensor& self, const Tensor& out) {
   map(self, out, [&](double x) { return self.type == Type::kBool ? 1 - x : -1 - x; });
 })

@@ -1,4 +1,4 @@
-// The fused ops in fp16 and bf16. What they refuse is in fused_rules.cpp.
+// The fused ops in fp16, bf16 and int8. What they refuse is in fused_rules.cpp.
 #include "fused.h"
 
 #include "aclnn.h"
@@ -7,13 +7,12 @@
 namespace stand_in {
 namespace {
 
-// x @ w + bias + addend. The reducing ops compute this on every rank, so their sum holds the bias once for each.
-Values local_product(const FusedCall& call, const Tensor& x) {
-  Values values = multiply(x, call.w);
-  for (const OptionalTensor& term : {call.bias, call.addend}) {
-    if (!term) continue;
-    const Values added = term->read();
-    for (size_t i = 0; i < values.size(); ++i) values[i] += added[i % added.size()];
+// The reducing ops compute this on every rank, so their sum holds the bias and the addend once for each.
+Values local_product(const FusedCall& call, const Tensor& x, const OptionalTensor& x_scale) {
+  Values values = scaled_product(x, call.w, x_scale, call.w_scale, call.bias);
+  if (call.addend) {
+    const Values added = call.addend->read();
+    for (size_t i = 0; i < values.size(); ++i) values[i] += added[i];
   }
   return values;
 }
@@ -24,19 +23,25 @@ std::string describe(const FusedCall& call) {
                    : call.op == FusedOp::kAllReduce ? "all-reduce"
                                                     : "reduce-scatter";
   return std::string("a fused ") + op + " of " + to_string(call.x.shape) + " @ " + to_string(call.w.shape) + " in " +
-         (call.x.type == Type::kHalf ? "fp16" : "bf16") + ", comm_mode " + call.comm_mode.value_or("absent");
+         name_of(call.x.type) + " to " + name_of(call.out.type) + ", comm_mode " + call.comm_mode.value_or("absent");
 }
 
 void gather_then_multiply(const FusedCall& call, Communicator& communicator) {
   std::vector<std::byte> memory(call.x.bytes() * communicator.size);
   const Tensor all = Tensor::contiguous(call.x.type, {call.out.size(0), call.x.size(1)}, memory.data());
   communicator.all_gather(describe(call), call.x, all);
-  call.out.write(local_product(call, all));
+  std::vector<float> scales(all.size(0));
+  OptionalTensor all_scales;
+  if (call.x_scale) {
+    all_scales = Tensor::contiguous(Type::kFloat, {all.size(0), 1}, scales.data());
+    communicator.all_gather("the scales of " + describe(call), *call.x_scale, *all_scales);
+  }
+  call.out.write(local_product(call, all, all_scales));
   if (call.gathered && call.gathered->count() > 0) call.gathered->copy_from(all);
 }
 
 void multiply_then_reduce(const FusedCall& call, Communicator& communicator) {
-  Values values = local_product(call, call.x);
+  Values values = local_product(call, call.x, call.x_scale);
   const Tensor mine = Tensor::contiguous(Type::kDouble, {std::ssize(values)}, values.data());
   if (call.op == FusedOp::kAllReduce) {
     communicator.all_reduce(describe(call), mine, ReduceOp::kSum, call.out);
@@ -68,7 +73,9 @@ Plan reduce_scatter_v2(const Tensor& x, const Tensor& w, const OptionalTensor& b
                        const OptionalTensor& /*largest*/) {
   FusedCall call{FusedOp::kReduceScatter, x, w, bias, out, group, comm_turn, stream_mode, comm_mode};
   call.reduce_op = reduce_op;
-  call.has_scales = x_scale || w_scale || out_scale;
+  call.x_scale = x_scale;
+  call.w_scale = w_scale;
+  call.out_scale = out_scale;
   return plan(call);
 }
 
@@ -89,7 +96,9 @@ Plan all_gather_v2(const Tensor& x, const Tensor& w, const OptionalTensor& bias,
   FusedCall call{FusedOp::kAllGather, x, w, bias, out, group, comm_turn, stream_mode, comm_mode};
   call.gather_index = gather_index;
   call.gathered = gathered;
-  call.has_scales = x_scale || w_scale || out_scale;
+  call.x_scale = x_scale;
+  call.w_scale = w_scale;
+  call.out_scale = out_scale;
   return plan(call);
 }
 
@@ -118,6 +127,17 @@ Plan all_reduce_v3(const Tensor& x, const Tensor& w, const OptionalTensor& bias,
   return plan(call);
 }
 
+Plan quant_all_reduce_v2(const Tensor& x, const Tensor& w, const OptionalTensor& bias, const OptionalTensor& addend,
+                         const Tensor& w_scale, const OptionalTensor& x_scale, const std::string& group,
+                         const std::string& reduce_op, int64_t comm_turn, int64_t stream_mode, const Tensor& out) {
+  FusedCall call{FusedOp::kAllReduce, x, w, bias, out, group, comm_turn, stream_mode};
+  call.reduce_op = reduce_op;
+  call.addend = addend;
+  call.x_scale = x_scale;
+  call.w_scale = w_scale;
+  return plan(call);
+}
+
 }  // namespace
 
 ACLNN_OP(MatmulReduceScatter, &reduce_scatter)
@@ -127,5 +147,6 @@ ACLNN_OP(AllGatherMatmulV2, &all_gather_v2)
 ACLNN_OP(MatmulAllReduce, &all_reduce)
 ACLNN_OP(MatmulAllReduceV2, &all_reduce_v2)
 ACLNN_OP(MatmulAllReduceV3, &all_reduce_v3)
+ACLNN_OP(QuantMatmulAllReduceV2, &quant_all_reduce_v2)
 
 }  // namespace stand_in

@@ -28,7 +28,9 @@ struct FusedCall {
   int64_t gather_index = 0;
   std::optional<Tensor> gathered = {};
   std::optional<Tensor> addend = {};
-  bool has_scales = false;
+  std::optional<Tensor> x_scale = {};
+  std::optional<Tensor> w_scale = {};
+  std::optional<Tensor> out_scale = {};
 };
 
 // Refuses a call that the vendor's documents forbid.

@@ -4,26 +4,26 @@
 //     RS1  aclnnMatmulReduceScatter.md     RS2  aclnnMatmulReduceScatterV2.md
 //     AG1  aclnnAllGatherMatmul.md         AG2  aclnnAllGatherMatmulV2.md
 //     AR1  aclnnMatmulAllReduce.md         AR3  aclnnMatmulAllReduceV3.md
+//     QAR2 aclnnQuantMatmulAllReduceV2.md
 //   In Ascend/op-plugin at 517f2e7d0f20, under docs/zh/custom_APIs/torch_npu/:
 //     PyRS  torch_npu-npu_mm_reduce_scatter_base.md
 //     PyAG  torch_npu-npu_all_gather_base_mm.md
 //     PyAR  torch_npu-npu_mm_all_reduce_base.md
+//   In xLLM-AI/xllm at 3906f5a91:
+//     xLLM  docs/src/content/docs/en/features/flashcomm.md
 #include <algorithm>
 #include <bit>
 #include <limits>
 
 #include "calls.h"
 #include "fused.h"
+#include "matmul.h"
 #include "toolkit.h"
 
 namespace stand_in {
 namespace {
 
 constexpr int64_t kMegabyte = int64_t{1024} * 1024;
-
-bool is_16_bit(Type type) {
-  return type == Type::kHalf || type == Type::kBfloat16;
-}
 
 void require_ranks(const Communicator& communicator, int64_t fewest, int64_t most, const std::string& source) {
   const int64_t size = communicator.size;
@@ -40,25 +40,69 @@ void require_out_shape(const FusedCall& call, int64_t rows) {
                                           "; world_size must be the size of the group (PyRS, PyAG)");
 }
 
-// "All" means the six ACLNN documents.
+int64_t count_rows(const Tensor& x) {
+  return product({x.shape.begin(), x.shape.end() - 1});
+}
+
+// "All" means the ACLNN documents.
 void check_any_op(const FusedCall& call) {
   require(chip() != Chip::kOther, "this chip has no fused ops (RS1, RS2, AG1, AG2, AR1, AR3)");
   require(toolkit_at_least(8, 0), "the toolkit must be 8.0.RC2 or later (RS1, AG1, AR1)");
-  if (call.x.type == Type::kInt8 && call.comm_mode == "aiv" && chip() != Chip::kA5) unimplemented("a fused op in int8");
-  require(is_16_bit(call.x.type), "x must be fp16 or bf16 (all)");
-  require(call.w.type == call.x.type && call.out.type == call.x.type, "x, w and the output must have one type (all)");
-  require(!call.has_scales, "fp16 and bf16 take no scales (RS2, AG2)");
+  require(call.w.type == call.x.type, "x and w must have one type (all)");
   require(call.w.dims() == 2 && call.x.size(-1) == call.w.size(0), "w must be [K, N] (all)");
   require(call.x.format != Format::kNz, "x must not be NZ (all)");
   require(call.x.is_contiguous(), "x must be contiguous, and not transposed (all)");
   require(call.w.is_contiguous() || call.w.transpose(0, 1).is_contiguous(),
           "w must be contiguous, or the transpose of a contiguous matrix (all)");
   require(!call.bias || call.bias->shape == Shape{call.w.size(1)}, "the bias must be [N] (all)");
-  require(!call.bias || call.bias->type == call.x.type, "the bias must have the type of x (PyRS, PyAG, AR1)");
   require(call.reduce_op == "sum", "the reduction must be \"sum\" (RS1, RS2, AR1, AR3)");
   require(call.gather_index == 0, "only x can be gathered (AG1, AG2)");
   require(call.comm_turn == 0, "comm_turn must be 0 (all)");
   require(call.stream_mode == 1, "stream_mode must be 1 (all)");
+}
+
+void check_16_bit(const FusedCall& call) {
+  require(is_16_bit(call.x.type), "x must be fp16 or bf16, or else int8 (all)");
+  require(call.out.type == call.x.type, "the output must have the type of x (all)");
+  require(!call.x_scale && !call.w_scale, "fp16 and bf16 take no scales (RS2, AG2, QAR2)");
+  require(!call.bias || call.bias->type == call.x.type, "the bias must have the type of x (PyRS, PyAG, AR1)");
+}
+
+void check_int8_reduce_scatter_or_all_gather(const FusedCall& call, const Tensor& w_scale) {
+  require(chip() != Chip::kA5, "an A5 has no int8 reduce-scatter or all-gather (RS2, AG2)");
+  require(call.comm_mode == "aiv", "int8 needs comm_mode \"aiv\" (PyRS, PyAG)");
+  require(w_scale.type == Type::kFloat && w_scale.shape == Shape{1, call.w.size(1)},
+          "x2_scale must be fp32 [1, N] (RS2, AG2)");
+  require(!call.x_scale || (call.x_scale->type == Type::kFloat && call.x_scale->shape == Shape{call.x.size(0), 1}),
+          "x1_scale must be fp32 [M, 1] (RS2, AG2)");
+  require(w_scale.is_contiguous() && (!call.x_scale || call.x_scale->is_contiguous()),
+          "the scales must be contiguous (RS2, AG2)");
+  require(!call.bias || call.bias->type == Type::kFloat, "with int8 the bias must be fp32 (RS2)");
+}
+
+void check_int8_all_reduce(const FusedCall& call, const Tensor& w_scale) {
+  const int64_t n = call.w.size(1);
+  require(call.x.count() > 0 && call.w.count() > 0, "x and w must not be empty (QAR2)");
+  require(call.x.size(-1) <= 65535 && stored_width(call.w) <= 65535,
+          "K, and N unless w is transposed, must not exceed 65535 (QAR2, PyAR)");
+  require(w_scale.shape == Shape{1} || w_scale.shape == Shape{n} || w_scale.shape == Shape{1, n},
+          "dequant_scale must be [1], [N] or [1, N] (QAR2, PyAR)");
+  require(
+      call.out.type == Type::kBfloat16 ? w_scale.type == Type::kBfloat16 : w_scale.type == Type::kFloat && call.x_scale,
+      "dequant_scale must be bf16 for a bf16 output, and fp32 with a pertoken_scale for fp16 (QAR2, PyAR)");
+  require(!call.x_scale || (call.x_scale->type == Type::kFloat && call.x_scale->shape == Shape{count_rows(call.x)}),
+          "pertoken_scale must be fp32 [M] (QAR2, PyAR)");
+  require(!call.bias || call.bias->type == Type::kInt32, "with int8 the bias must be int32 (QAR2, PyAR)");
+}
+
+void check_types_and_scales(const FusedCall& call) {
+  require(!call.out_scale, "there must be no quantScale (RS2, AG2)");
+  if (call.x.type != Type::kInt8) return check_16_bit(call);
+  if (!call.w_scale) throw Refusal("int8 needs a scale for w (PyRS, QAR2)");
+  if (call.w_scale->type == Type::kInt64) unimplemented("a scale packed into int64");
+  require(is_16_bit(call.out.type), "the output must be fp16 or bf16 (RS2, AG2, QAR2)");
+  const auto check = call.op == FusedOp::kAllReduce ? check_int8_all_reduce : check_int8_reduce_scatter_or_all_gather;
+  check(call, *call.w_scale);
 }
 
 // V1 of reduce-scatter and all-gather, which communicates on the AI CPU.
@@ -70,8 +114,8 @@ void check_v1(const Communicator& communicator) {
 
 void check_v2_on_a2_or_a3(const FusedCall& call, const Communicator& communicator) {
   require(call.comm_mode == "aiv", "comm_mode must be \"aiv\" (RS2, AG2)");
-  // None of the documents above gives a version for "aiv". This is the oldest that flashcomm supports it on.
-  require(toolkit_at_least(9, 1), "comm_mode \"aiv\" needs ops-transformer 9.1.0 or later");
+  // The vendor gives no version. xLLM gives this one for reduce-scatter, and here it holds for all-gather too.
+  require(toolkit_at_least(9, 1), "comm_mode \"aiv\" needs ops-transformer 9.1.0 or later (xLLM)");
   require_ranks(communicator, 2, 8, "RS2, AG2");
   require(communicator.buffer_megabytes >= 200, "the HCCL buffer, HCCL_BUFFSIZE, must be 200 MB or more (RS2, AG2)");
   require(call.x.count() > 0 && call.w.count() > 0, "x and w must not be empty (RS2, AG2)");
@@ -121,17 +165,18 @@ void check_all_gather(const FusedCall& call, const Communicator& communicator) {
 }
 
 void check_all_reduce(const FusedCall& call, const Communicator& communicator) {
-  require(chip() != Chip::kA3, "an A3 has no fused all-reduce (AR1, AR3)");
+  require(chip() != Chip::kA3, "an A3 has no fused all-reduce (AR1, AR3, QAR2)");
   require(call.x.dims() == 2 || call.x.dims() == 3, "x must be [M, K] or [B, S, K] (AR1, AR3)");
-  const int64_t rows = product({call.x.shape.begin(), call.x.shape.end() - 1});
+  const int64_t rows = count_rows(call.x);
   require(std::max({rows, call.w.size(0), call.w.size(1)}) <= std::numeric_limits<int32_t>::max(),
           "M, K and N must fit in 32 bits (AR1, AR3)");
   require_out_shape(call, call.x.size(0));
   require(!call.addend || (call.addend->shape == call.out.shape && call.addend->type == call.out.type),
           "x3 must have the output's shape and type (AR3, PyAR)");
   // PyAR allows NZ, in a sentence that also covers int8.
-  require(call.w.format != Format::kNz, "w must not be NZ (AR1, AR3)");
-  require_ranks(communicator, 1, chip() == Chip::kA2 ? 8 : 64, "AR1, AR3");
+  require(call.w.format != Format::kNz || (call.w.type == Type::kInt8 && chip() == Chip::kA2),
+          "w can be NZ only in int8 on an A2 (AR1, AR3, QAR2)");
+  require_ranks(communicator, 1, chip() == Chip::kA2 ? 8 : 64, "AR1, AR3, QAR2");
   const std::string mode = call.comm_mode.value_or("ai_cpu");
   if (chip() == Chip::kA2) {
     require(mode == "ai_cpu", "comm_mode must be \"ai_cpu\" (AR3)");
@@ -164,6 +209,7 @@ void claim_only_engine(Communicator& communicator, const std::string& comm_mode)
 
 void check_before_launch(const FusedCall& call, const std::shared_ptr<Communicator>& communicator) {
   check_any_op(call);
+  check_types_and_scales(call);
   if (call.op == FusedOp::kReduceScatter) check_reduce_scatter(call, *communicator);
   if (call.op == FusedOp::kAllGather) check_all_gather(call, *communicator);
   if (call.op == FusedOp::kAllReduce) check_all_reduce(call, *communicator);

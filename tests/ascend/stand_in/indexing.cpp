@@ -1,4 +1,4 @@
-// Ops that move elements without changing them.
+// Ops that pick and place elements.
 #include <algorithm>
 
 #include "aclnn.h"
@@ -17,6 +17,19 @@ Shape read_indices(const Tensor& indices) {
 void index_select(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& out) {
   int64_t next = 0;
   for (const int64_t chosen : read_indices(index)) out.select(dim, next++).copy_from(self.select(dim, chosen));
+}
+
+void index_add(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, Scalar alpha,
+               const Tensor& out) {
+  out.copy_from(self);
+  int64_t next = 0;
+  for (const int64_t chosen : read_indices(index)) {
+    const Tensor slice = out.select(dim, chosen);
+    const Values added = source.select(dim, next++).read();
+    Values values = slice.read();
+    for (size_t i = 0; i < values.size(); ++i) values[i] += alpha.value * added.at(i);
+    slice.write(values);
+  }
 }
 
 // Zeroes one side of a diagonal, in each matrix of a batch.
@@ -59,6 +72,7 @@ void index(const Tensor& self, const std::vector<Tensor>& indices, const Tensor&
 }  // namespace
 
 ACLNN_OP(IndexSelect, &index_select)
+ACLNN_OP(IndexAdd, &index_add)
 ACLNN_OP(Index, &index)
 ACLNN_OP(Triu, &triangle<true>)
 ACLNN_OP(Tril, &triangle<false>)

@@ -93,6 +93,30 @@ void transform_lines(const Tensor& self, int64_t dim, const Tensor& out, void (*
   out.move_to_end(dim).write(values);
 }
 
+// Always sorted. NaN counts as the largest, and equal elements keep their order.
+void top_k(const Tensor& self, int64_t k, int64_t dim, bool largest, bool /*sorted*/, const Tensor& out,
+           const Tensor& places) {
+  const Tensor source = self.move_to_end(dim);
+  require(0 <= k && k <= source.size(-1), "k is out of range");
+  const Values values = source.read();
+  const auto above = [&](size_t a, size_t b) {
+    return !std::isnan(values[b]) && (std::isnan(values[a]) || values[a] > values[b]);
+  };
+  std::vector<size_t> order(source.size(-1));
+  Values chosen;
+  Values chosen_places;
+  for (size_t start = 0; start < values.size(); start += order.size()) {
+    std::iota(order.begin(), order.end(), start);
+    std::ranges::stable_sort(order, [&](size_t a, size_t b) { return largest ? above(a, b) : above(b, a); });
+    for (const size_t at : std::span(order).first(k)) {
+      chosen.push_back(values[at]);
+      chosen_places.push_back(static_cast<double>(at - start));
+    }
+  }
+  out.move_to_end(dim).write(chosen);
+  places.move_to_end(dim).write(chosen_places);
+}
+
 }  // namespace
 
 void softmax(std::span<double> line) {
@@ -114,6 +138,9 @@ ACLNN_OP(ArgMax, &over_dim<place_of_extreme<1>>)
 ACLNN_OP(ArgMin, &over_dim<place_of_extreme<-1>>)
 ACLNN_OP(MaxDim, &extreme_and_place<1>)
 ACLNN_OP(MinDim, &extreme_and_place<-1>)
+ACLNN_OP(Topk, &top_k)
+ACLNN_OP(TopkV2, [](const Tensor& self, int64_t k, int64_t dim, bool largest, bool sorted, int64_t /*policy*/,
+                    const Tensor& out, const Tensor& places) { top_k(self, k, dim, largest, sorted, out, places); })
 
 ACLNN_OP(Equal, [](const Tensor& a, const Tensor& b, const Tensor& out) {
   out.fill(a.shape == b.shape && a.read() == b.read());

@@ -125,6 +125,21 @@ Shape positions_of(const Tensor& tensor) {
 
 }  // namespace
 
+const char* name_of(Type type) {
+  switch (type) {
+    case Type::kFloat:
+      return "fp32";
+    case Type::kHalf:
+      return "fp16";
+    case Type::kBfloat16:
+      return "bf16";
+    case Type::kInt8:
+      return "int8";
+    default:
+      return "other";
+  }
+}
+
 int64_t size_of(Type type) {
   int64_t size = 0;
   with_elements(type, nullptr, [&]<class T>(T*) { size = sizeof(T); });

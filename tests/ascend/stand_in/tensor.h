@@ -25,6 +25,12 @@ enum class Type : int {
 };
 enum class Format : int { kNd = 2, kNz = 29 };
 
+inline bool is_16_bit(Type type) {
+  return type == Type::kHalf || type == Type::kBfloat16;
+}
+
+// Names only the types that matmuls take.
+const char* name_of(Type type);
 int64_t size_of(Type type);
 int64_t product(const Shape& shape);
 

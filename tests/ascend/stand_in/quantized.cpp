@@ -1,0 +1,107 @@
+// W8A8 on one device. The sources:
+//
+//   In Ascend/op-plugin at 517f2e7d0f20, under docs/zh/custom_APIs/torch_npu/:
+//     PyDQ  torch_npu-npu_dynamic_quant.md
+//     PyQM  torch_npu-npu_quant_matmul.md
+//   In hicann/ops-nn:
+//     DQ2  quant/dynamic_quant_v2/docs/aclnnDynamicQuantV2.md, at e77efbd8f3ce
+//     QM5  matmul/quant_batch_matmul_v4/docs/aclnnQuantMatmulV5.md, at 3efe1eb7ef61
+//
+// DQ2 and QM5 list the A5 but give it no rules of its own, so here it follows those of the A2 and A3.
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "aclnn.h"
+#include "matmul.h"
+
+namespace stand_in {
+namespace {
+
+constexpr float kLargestInt8 = 127;
+// For a row of zeros PyDQ's formula gives a scale of 0 and values of 0 / 0. No other finite row can give this value.
+constexpr double kUndefinedInt8 = -128;
+
+// Returns the scale.
+float quantize_row(std::span<double> row) {
+  float largest = 0;
+  for (const double value : row) {
+    if (std::isnan(value) || std::abs(value) > largest) largest = static_cast<float>(std::abs(value));
+  }
+  const float scale = largest / kLargestInt8;
+  for (double& value : row) {
+    const float quotient = static_cast<float>(value) / scale;
+    value = std::isfinite(quotient) ? std::nearbyint(quotient) : kUndefinedInt8;
+  }
+  return scale;
+}
+
+Plan dynamic_quant(const Tensor& x, const OptionalTensor& smoothing, const OptionalTensor& groups, Type type,
+                   const Tensor& out, const Tensor& scale, const OptionalTensor& offset) {
+  if (smoothing || groups || offset || type != Type::kInt8) unimplemented("any dynamic quantisation but plain int8");
+  require(chip() != Chip::kOther, "this chip has no dynamic quantisation (PyDQ)");
+  require(is_16_bit(x.type), "x must be fp16 or bf16 (PyDQ, DQ2)");
+  require(x.dims() >= 2, "x must have two dimensions or more (PyDQ)");
+  require(x.format != Format::kNz, "x must not be NZ (PyDQ)");
+  return {Details().text("x_type", name_of(x.type)).numbers("x_shape", x.shape).numbers("x_strides", x.strides), [=] {
+            const size_t length = x.size(-1);
+            Values values = x.read();
+            Values scales(scale.count());
+            for (size_t i = 0; i < scales.size(); ++i)
+              scales[i] = quantize_row(std::span(values).subspan(i * length, length));
+            out.write(values);
+            scale.write(scales);
+          }};
+}
+
+void check_operands(const Tensor& x, const Tensor& w) {
+  require(chip() != Chip::kOther, "this chip has no quantised matmul (PyQM)");
+  require(x.type == Type::kInt8 && w.type == Type::kInt8, "x and w must be int8 (PyQM)");
+  require(std::min(x.dims(), w.dims()) >= 2 && std::max(x.dims(), w.dims()) <= 6,
+          "x and w must have 2 to 6 dimensions (PyQM)");
+  require(x.size(-1) == w.size(-2), "w must be [K, N] (PyQM)");
+  require(x.count() > 0 && w.count() > 0, "x and w must not be empty (PyQM, QM5)");
+  require(x.format != Format::kNz, "x must not be NZ (PyQM)");
+  require(x.is_contiguous(), "x must be contiguous (QM5)");
+  require(w.is_contiguous() || w.transpose(-2, -1).is_contiguous(),
+          "w must be contiguous, or the transpose of a contiguous matrix (QM5)");
+  require(x.size(-1) <= 65535 && stored_width(w) <= 65535,
+          "K, and N unless w is transposed, must not exceed 65535 (PyQM, QM5)");
+}
+
+// torch_npu passes some absent arguments as empty tensors.
+bool is_given(const OptionalTensor& tensor) {
+  return tensor && tensor->count() > 0;
+}
+
+Plan quant_matmul(const Tensor& x, const Tensor& w, const OptionalTensor& x_scale, const Tensor& w_scale,
+                  const OptionalTensor& out_scale, const OptionalTensor& x_offset, const OptionalTensor& w_offset,
+                  const OptionalTensor& out_offset, const OptionalTensor& bias, bool transpose_x, bool transpose_w,
+                  int64_t group_size, const Tensor& out) {
+  if (transpose_x || transpose_w || group_size != 0 || w_scale.type == Type::kInt64 || (bias && bias->dims() == 3)) {
+    unimplemented("a quantised matmul with transpose flags, groups, a scale packed into int64 or a batched bias");
+  }
+  if (out.type == Type::kInt8 || out.type == Type::kInt32) unimplemented("a quantised matmul to integers");
+  check_operands(x, w);
+  require(is_16_bit(out.type), "the output must be fp16 or bf16 (PyQM)");
+  require(!is_given(out_scale) && !is_given(x_offset) && !is_given(w_offset) && !is_given(out_offset),
+          "an fp16 or bf16 output takes no offset, and no scale of its own (PyQM)");
+  require(w_scale.type == Type::kFloat || (w_scale.type == Type::kBfloat16 && out.type == Type::kBfloat16),
+          "scale must be fp32, or bf16 for a bf16 output (PyQM)");
+  require(w_scale.shape == Shape{1} || w_scale.shape == Shape{w.size(-1)}, "scale must be [1] or [N] (PyQM)");
+  require(!x_scale || (x_scale->type == Type::kFloat && x_scale->shape == Shape{x.size(-2)}),
+          "pertoken_scale must be fp32 [M] (PyQM)");
+  require(!bias || bias->shape == Shape{w.size(-1)}, "the bias must be [N] (PyQM)");
+  require(!bias || bias->type == Type::kInt32 || bias->type == Type::kFloat ||
+              (bias->type == Type::kBfloat16 && out.type == Type::kBfloat16),
+          "the bias must be int32 or fp32, or bf16 for a bf16 output (PyQM, QM5)");
+  return {describe_matmul(x, w, bias.has_value()), [=] { out.write(scaled_product(x, w, x_scale, w_scale, bias)); }};
+}
+
+}  // namespace
+
+ACLNN_OP(DynamicQuantV2, &dynamic_quant)
+ACLNN_OP(QuantMatmulV5, &quant_matmul)
+ACLNN_OP(QuantMatmulWeightNz, &quant_matmul)
+
+}  // namespace stand_in
