@@ -34,11 +34,13 @@ flashcomm_add_kernels(flashcomm_core)
 # An OBJECT library, because a STATIC one would drop the op registrations.
 add_library(flashcomm_ops OBJECT
   csrc/backends/ascend/ascend_backend.cpp
+  csrc/backends/ascend/int8.cpp
   csrc/backends/ascend/torch_npu.cpp
   csrc/backends/backend.cpp
   csrc/backends/c10d/c10d_backend.cpp
   csrc/backends/c10d/transport.cpp
   csrc/backends/cpu.cpp
+  csrc/backends/experts.cpp
   csrc/backends/local_mm.cpp
   csrc/backends/shm/shm_backend.cpp
   csrc/group/group.cpp
@@ -46,6 +48,7 @@ add_library(flashcomm_ops OBJECT
   csrc/group/setup.cpp
   csrc/ops/checks.cpp
   csrc/ops/library.cpp
+  csrc/ops/local_ops.cpp
   csrc/ops/ops.cpp)
 target_link_libraries(flashcomm_ops PUBLIC flashcomm_core flashcomm_torch ${CMAKE_DL_LIBS})
 

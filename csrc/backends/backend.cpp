@@ -19,10 +19,19 @@ at::Tensor Backend::run(const Call& call, const Route& route, const Operands& op
       return gather(call, operands.x);
     case Op::kAllGatherMm:
       if (route.fused) return fused_gather(call, route, operands);
-      return local_mm(operands.with_x(gather(call, operands.x)));
+      return unfused_gather(call, operands);
     default:
       return route.fused ? fused_reduce(call, route, operands) : unfused_reduce(call, operands);
   }
+}
+
+at::Tensor Backend::gather_scales(const Call& call, const Operands& operands) {
+  return operands.quantized() ? gather(call, operands.x_scale) : at::Tensor();
+}
+
+at::Tensor Backend::unfused_gather(const Call& call, const Operands& operands) {
+  const at::Tensor scales = gather_scales(call, operands);
+  return local_mm(operands.with_x(gather(call, operands.x), scales));
 }
 
 at::Tensor Backend::unfused_reduce(const Call& call, const Operands& operands) {

@@ -49,7 +49,12 @@ class Backend {
   // The matmul, then the collective.
   virtual at::Tensor unfused_reduce(const Call& call, const Operands& operands);
 
+  // Every token's x_scale, for an int8 call. The scales travel apart from the rows.
+  at::Tensor gather_scales(const Call& call, const Operands& operands);
+
  private:
+  at::Tensor unfused_gather(const Call& call, const Operands& operands);
+
   int rank_;
   int size_;
 };

@@ -16,6 +16,8 @@ constexpr int64_t kProductsPerThread = int64_t{1} << 16;
 
 // The side of the panels in which 16-bit operands are widened for ATen.
 constexpr int64_t kPanel = 512;
+// The widened rows of an int8 x that are multiplied at a time; they should stay in the L2 cache.
+constexpr int64_t kInt8PanelBytes = int64_t{256} << 10;
 
 at::ScalarType scalar_type_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? at::kFloat : dtype == Dtype::kBFloat16 ? at::kBFloat16 : at::kHalf;
@@ -37,7 +39,10 @@ void kernel_matmul(const Operands& operands, const Tile& tile, kernels::Output o
   }
   kernels::Input rows = input_of(x).from(first_row, 0);
   at::Tensor widened;
-  if (rows.dtype != Dtype::kFloat32) {
+  if (rows.dtype == Dtype::kInt8) {
+    widened = x.narrow(0, first_row, tile.rows).to(at::kShort, false, false, at::MemoryFormat::Contiguous);
+    rows = input_of(widened);
+  } else if (rows.dtype != Dtype::kFloat32) {
     widened = empty({tile.rows, depth}, at::kFloat);
     sum({.first_part = rows, .out = output_of(widened), .rows = tile.rows, .cols = depth});
     rows = input_of(widened);
@@ -52,8 +57,20 @@ void kernel_matmul(const Operands& operands, const Tile& tile, kernels::Output o
                             .out = out.from(0, begin),
                             .m = tile.rows,
                             .n = end - begin,
-                            .k = depth});
+                            .k = depth,
+                            .x_scale = static_cast<const float*>(element_of(operands.x_scale, tile.row)),
+                            .w_scale = static_cast<const float*>(element_of(operands.w_scale, tile.col + begin))});
   });
+}
+
+// ATen's int8 matmul is far slower than its fp32 one on most CPUs, so ours serves any number of rows.
+void int8_matmul(Operands tile, kernels::Output out) {
+  if (tile.w.stride(0) != 1) tile.w = tile.w.t().contiguous().t();
+  const int64_t rows = tile.x.size(0), row_bytes = std::max<int64_t>(2 * tile.x.size(1), 1);
+  const int64_t height = even_piece(rows, std::max<int64_t>(kInt8PanelBytes / row_bytes, 32), 4);
+  for (int64_t row = 0; row < rows; row += height) {
+    kernel_matmul(tile, {row, std::min(height, rows - row), 0, tile.w.size(1)}, out.from(row, 0));
+  }
 }
 
 void aten_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, kernels::Output out) {
@@ -87,6 +104,10 @@ Dtype dtype_of(const at::Tensor& tensor) {
       return Dtype::kBFloat16;
     case at::kHalf:
       return Dtype::kFloat16;
+    case at::kChar:
+      return Dtype::kInt8;
+    case at::kShort:
+      return Dtype::kInt16;
     default:
       TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kFloat);
       return Dtype::kFloat32;
@@ -128,13 +149,27 @@ void copy(void* to, const void* from, int64_t bytes) {
 
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
   if (tile.rows == 0 || tile.cols == 0) return;
+  if (operands.quantized()) return int8_matmul(operands.of_tile(tile), out);
   const Dtype dtype = dtype_of(operands.x);
   if (operands.w.stride(0) == 1 && tile.rows <= most_kernel_rows(dtype)) return kernel_matmul(operands, tile, out);
 
-  const at::Tensor x = operands.x.narrow(0, tile.row, tile.rows), w = operands.w.narrow(1, tile.col, tile.cols);
-  const void* bias = element_of(operands.bias, tile.col);
-  if (dtype == Dtype::kFloat32 || kernels::has_native_matmul(dtype)) return aten_matmul(x, w, bias, out);
-  widened_matmul(x, w, bias, out);
+  const Operands part = operands.of_tile(tile);
+  const bool native = dtype == Dtype::kFloat32 || kernels::has_native_matmul(dtype);
+  (native ? aten_matmul : widened_matmul)(part.x, part.w, element_of(part.bias), out);
+}
+
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
+  const at::Tensor rows = x.stride(1) == 1 ? x : x.contiguous();
+  const int64_t cols = x.size(1);
+  const at::Tensor values = empty(x.sizes(), at::kChar), scales = empty({x.size(0)}, at::kFloat);
+  const kernels::Input in = input_of(rows);
+  auto* out = static_cast<int8_t*>(values.mutable_data_ptr());
+  auto* scale = static_cast<float*>(scales.mutable_data_ptr());
+  at::parallel_for(
+      0, x.size(0), ceil_div(kElementsPerThread, std::max<int64_t>(cols, 1)), [&](int64_t begin, int64_t end) {
+        kernels::best().quantize({in.from(begin, 0), out + begin * cols, scale + begin, end - begin, cols});
+      });
+  return {values, scales};
 }
 
 }  // namespace flashcomm::cpu

@@ -23,7 +23,9 @@ const void* element_of(const at::Tensor& vector, int64_t index = 0);
 void sum(const kernels::Sum& args);
 void copy(void* to, const void* from, int64_t bytes);
 
-// Writes one tile of x @ w + bias to `out`, which is fp32 or of x's type.
+// Writes one tile of x @ w + bias to `out`, which is fp32 or of the operands' out_type().
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out);
+
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
 
 }  // namespace flashcomm::cpu

@@ -1,9 +1,11 @@
 #include "backends/local_mm.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
+#include "backends/ascend/int8.h"
 #include "backends/cpu.h"
 
 namespace flashcomm {
@@ -16,6 +18,12 @@ at::Tensor zero_past(const at::Tensor& padded, int64_t rows) {
   return padded.slice(0, 0, rows);
 }
 
+// For devices and shapes that have no int8 matmul.
+at::Tensor dequantized_mm(const Operands& operands) {
+  return at::mm(operands.x.to(at::kFloat), operands.w.to(at::kFloat)) * operands.x_scale.unsqueeze(1) *
+         operands.w_scale;
+}
+
 }  // namespace
 
 at::Tensor new_tensor(at::IntArrayRef sizes, const at::TensorOptions& options) {
@@ -25,12 +33,24 @@ at::Tensor new_tensor(at::IntArrayRef sizes, const at::TensorOptions& options) {
 void local_mm(const Operands& operands, const Tile& tile, at::Tensor out) {
   if (out.is_cpu()) return cpu::matmul(operands, tile, cpu::output_of(out));
   if (out.numel() == 0) return;
-  const at::Tensor x = operands.x.narrow(0, tile.row, tile.rows), w = operands.w.narrow(1, tile.col, tile.cols);
-  if (operands.bias.defined()) {
-    at::addmm_out(out, operands.bias.narrow(0, tile.col, tile.cols), x, w);
+  const Operands part = operands.of_tile(tile);
+  if (part.quantized()) {
+    out.copy_(ascend::takes_int8_mm(part) ? ascend::int8_mm(part) : dequantized_mm(part));
+    if (part.bias.defined()) out.add_(part.bias);
+  } else if (part.bias.defined()) {
+    at::addmm_out(out, part.bias, part.x, part.w);
   } else {
-    at::mm_out(out, x, w);
+    at::mm_out(out, part.x, part.w);
   }
+}
+
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
+  if (x.is_cpu()) return cpu::quantize(x);
+  if (x.numel() == 0) return {x.to(at::kChar), x.new_zeros({x.size(0)}, at::kFloat)};
+  if (ascend::takes_quantize(x)) return ascend::quantize(x);
+  const at::Tensor wide = x.to(at::kFloat), scale = wide.abs().amax(1) / 127;
+  const at::Tensor steps = wide / scale.masked_fill(scale == 0, 1).unsqueeze(1);
+  return {steps.round().clamp(-127, 127).to(at::kChar, false, false, at::MemoryFormat::Contiguous), scale};
 }
 
 at::Tensor padded_mm(const Operands& operands, int64_t padded_rows, int64_t col, int64_t cols) {

@@ -19,6 +19,9 @@ inline at::Tensor local_mm(const Operands& operands) {
   return padded_mm(operands, operands.x.size(0), 0, operands.w.size(1));
 }
 
+// A matrix as int8, and the fp32 scale of each of its rows.
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
+
 // `x` followed by zero rows up to `rows`, contiguous, in one copy at most.
 at::Tensor pad_rows(const at::Tensor& x, int64_t rows);
 

@@ -2,19 +2,37 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "common/rows.h"
+
 namespace flashcomm {
 
-// The checked tensors of a call. Those that the op lacks are undefined.
+// The checked tensors of a call. Those that it lacks are undefined, and the vectors are contiguous.
 struct Operands {
   at::Tensor x = {};
   at::Tensor w = {};
-  at::Tensor bias = {};  // contiguous
+  at::Tensor bias = {};
+  at::Tensor x_scale = {};
+  at::Tensor w_scale = {};
+  at::ScalarType int8_out = at::kBFloat16;
 
-  at::TensorOptions out_options() const { return x.options(); }
+  bool quantized() const { return w_scale.defined(); }
+  at::ScalarType out_type() const { return quantized() ? int8_out : x.scalar_type(); }
+  at::TensorOptions out_options() const { return x.options().dtype(out_type()); }
 
-  // The operands of the same matmul on other rows of x.
-  Operands with_x(at::Tensor other) const { return {std::move(other), w, bias}; }
-  Operands without_bias() const { return {x, w}; }
+  // The operands of the same matmul on other rows, whose scales, if any, start at `scales[first]`.
+  Operands with_x(const at::Tensor& rows, const at::Tensor& scales, int64_t first = 0) const {
+    return {rows, w, bias, quantized() ? scales.narrow(0, first, rows.size(0)) : at::Tensor(), w_scale, int8_out};
+  }
+  Operands without_bias() const { return {x, w, {}, x_scale, w_scale, int8_out}; }
+  // The operands of one tile of the result. What the tile takes whole is not made a view, which an NZ weight forbids.
+  Operands of_tile(const Tile& tile) const {
+    const auto part = [](const at::Tensor& whole, int64_t dim, int64_t first, int64_t count) {
+      return !whole.defined() || whole.size(dim) == count ? whole : whole.narrow(dim, first, count);
+    };
+    return {part(x, 0, tile.row, tile.rows),       part(w, 1, tile.col, tile.cols),
+            part(bias, 0, tile.col, tile.cols),    part(x_scale, 0, tile.row, tile.rows),
+            part(w_scale, 0, tile.col, tile.cols), int8_out};
+  }
 };
 
 }  // namespace flashcomm

@@ -77,7 +77,9 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   signature.tokens = call.tokens;
   signature.local_rows = call.local_rows;
   signature.cols = call.cols;
-  name_of(operands.x.scalar_type()).copy(signature.dtype, sizeof signature.dtype - 1);
+  const size_t prefix =
+      std::string_view(operands.quantized() ? "int8->" : "").copy(signature.dtype, sizeof signature.dtype);
+  name_of(operands.out_type()).copy(signature.dtype + prefix, sizeof signature.dtype - prefix - 1);
   backend.begin(signature);
   try {
     at::Tensor out = backend.run(call, route, operands);

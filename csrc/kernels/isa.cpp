@@ -10,7 +10,7 @@ constexpr int64_t smaller(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
-// Calls `body` with a value of the element type that `dtype` names.
+// Calls `body` with a value of the floating type that `dtype` names.
 template <typename Body>
 void with_type(Dtype dtype, const Body& body) {
   switch (dtype) {
@@ -20,6 +20,8 @@ void with_type(Dtype dtype, const Body& body) {
       return body(BFloat16{});
     case Dtype::kFloat16:
       return body(Float16{});
+    default:
+      __builtin_trap();
   }
 }
 
@@ -57,18 +59,19 @@ constexpr int64_t kTileCols = kRegisters == 32 ? 6 : 3;
 constexpr int64_t kBlockRows = 32;
 constexpr int64_t kBlockCols = 48;
 
-template <int kRows, int kCols, typename W>
-void dot_tile(const float* x, int64_t x_stride, const W* w, int64_t w_stride, int64_t depth, float* block) {
-  Vec totals[kRows][kCols] = {};
+template <int kRows, int kCols, typename X, typename W>
+void dot_tile(const X* x, int64_t x_stride, const W* w, int64_t w_stride, int64_t depth, float* block) {
+  using Total = decltype(products(load(x), load(w)));
+  Total totals[kRows * kCols + 3] = {};  // rounded up for add_lanes
   const auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    Vec weights[kCols];
+    decltype(load(w)) weights[kCols];
 #pragma GCC unroll 8
     for (int col = 0; col < kCols; ++col) weights[col] = load(w + col * w_stride + k, count);
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
-      const Vec values = load(x + row * x_stride + k, count);
+      const auto values = load(x + row * x_stride + k, count);
 #pragma GCC unroll 8
-      for (int col = 0; col < kCols; ++col) totals[row][col] += values * weights[col];
+      for (int col = 0; col < kCols; ++col) totals[row * kCols + col] += products(values, weights[col]);
     }
   };
 
@@ -79,30 +82,39 @@ void dot_tile(const float* x, int64_t x_stride, const W* w, int64_t w_stride, in
 #pragma GCC unroll 8
     for (int col = 0; col < kCols; ++col) __builtin_prefetch(w + (kCols + col) * w_stride + k, 0, 2);
 #pragma GCC unroll 1
-    for (int64_t lane = 0; lane < kLine; lane += kLanes) step(k + lane, kLanes);
+    for (int64_t within = 0; within < kLine; within += kStep<W>) step(k + within, kStep<W>);
   }
-  for (; k < depth; k += kLanes) step(k, smaller(kLanes, depth - k));
+  for (; k + kStep<W> <= depth; k += kStep<W>) step(k, kStep<W>);
+  if (k < depth) step(k, depth - k);
 
 #pragma GCC unroll 8
-  for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 8
-    for (int col = 0; col < kCols; ++col) block[row * kBlockCols + col] = add_lanes(totals[row][col]);
+  for (int first = 0; first < kRows * kCols; first += 4) {
+    const Four sums = add_lanes(totals[first], totals[first + 1], totals[first + 2], totals[first + 3]);
+#pragma GCC unroll 4
+    for (int i = first; i < first + 4; ++i) {
+      if (i < kRows * kCols) block[i / kCols * kBlockCols + i % kCols] = sums[i - first];
+    }
   }
 }
 
 // `rows` rows of x against kCols rows of the weight.
-template <int kCols, typename W, int kRows = kTileRows>
-void dot_strip(const float* x, int64_t x_stride, int64_t rows, const W* w, int64_t w_stride, int64_t depth,
-               float* block) {
+template <int kCols, int kRows = kTileRows, typename X, typename W>
+void dot_strip(const X* x, int64_t x_stride, int64_t rows, const W* w, int64_t w_stride, int64_t depth, float* block) {
   for (; rows >= kRows; rows -= kRows, x += kRows * x_stride, block += kRows * kBlockCols) {
     dot_tile<kRows, kCols>(x, x_stride, w, w_stride, depth, block);
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) dot_strip<kCols, W, kRows - 1>(x, x_stride, rows, w, w_stride, depth, block);
+    if (rows > 0) dot_strip<kCols, kRows - 1>(x, x_stride, rows, w, w_stride, depth, block);
   }
 }
 
-template <typename W>
+void scale_block(float* __restrict block, int64_t rows, int64_t cols, const float* x_scale, const float* w_scale) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t col = 0; col < cols; ++col) block[row * kBlockCols + col] *= x_scale[row] * w_scale[col];
+  }
+}
+
+template <typename X, typename W>
 void matmul_blocks(const Matmul& args) {
   const int64_t out_size = args.out.dtype == Dtype::kFloat32 ? 4 : 2;
   const int64_t x_stride = args.x.stride, w_stride = args.weight.stride;
@@ -110,13 +122,14 @@ void matmul_blocks(const Matmul& args) {
   for (int64_t n = 0; n < args.n; n += kBlockCols) {
     for (int64_t m = 0; m < args.m; m += kBlockRows) {
       const int64_t rows = smaller(kBlockRows, args.m - m), cols = smaller(kBlockCols, args.n - n);
-      const float* x = static_cast<const float*>(args.x.data) + m * x_stride;
+      const X* x = static_cast<const X*>(args.x.data) + m * x_stride;
       const W* w = static_cast<const W*>(args.weight.data) + n * w_stride;
       int64_t col = 0;
       for (; col + kTileCols <= cols; col += kTileCols) {
         dot_strip<kTileCols>(x, x_stride, rows, w + col * w_stride, w_stride, args.k, block + col);
       }
       for (; col < cols; ++col) dot_strip<1>(x, x_stride, rows, w + col * w_stride, w_stride, args.k, block + col);
+      if (args.x_scale != nullptr) scale_block(block, rows, cols, args.x_scale + m, args.w_scale + n);
 
       char* out = static_cast<char*>(args.out.data) + (m * args.out.stride + n) * out_size;
       sum({.first_part = {block, kBlockCols, Dtype::kFloat32},
@@ -129,7 +142,44 @@ void matmul_blocks(const Matmul& args) {
 }
 
 void matmul(const Matmul& args) {
-  with_type(args.weight.dtype, [&]<typename W>(W) { matmul_blocks<W>(args); });
+  if (args.weight.dtype == Dtype::kInt8) return matmul_blocks<int16_t, int8_t>(args);
+  with_type(args.weight.dtype, [&]<typename W>(W) { matmul_blocks<float, W>(args); });
+}
+
+template <typename In>
+void quantize_row(const In* in, int64_t cols, int8_t* out, float& scale) {
+  const auto each_step = [cols](const auto& step) {
+    int64_t col = 0;
+    for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
+    if (col < cols) step(col, cols - col);
+  };
+  // Compared as integers, a NaN is the largest magnitude, and so reaches the scale.
+  Ints largest = {};
+  each_step([&](int64_t col, int64_t count) {
+    const Ints magnitude = Ints(load(in + col, count)) & 0x7fffffff;
+    largest = magnitude > largest ? magnitude : largest;
+  });
+  int32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits = largest[lane] > bits ? largest[lane] : bits;
+  scale = read<float>(&bits) / 127;
+
+  const float divisor = scale > 0 ? scale : 1;
+  each_step([&](int64_t col, int64_t count) {
+    constexpr float kRounder = 0x1.8p23F;  // adding it rounds to the nearest even whole number
+    Vec value = load(in + col, count) / divisor;
+    value = value < 127 ? value : 127;
+    value = value > -127 ? value : -127;
+    store(out + col, (value + kRounder) - kRounder, count);
+  });
+}
+
+void quantize(const Quantize& args) {
+  with_type(args.in.dtype, [&]<typename In>(In) {
+    for (int64_t row = 0; row < args.rows; ++row) {
+      const In* in = static_cast<const In*>(args.in.data) + row * args.in.stride;
+      quantize_row(in, args.cols, args.out + row * args.cols, args.scale[row]);
+    }
+  });
 }
 
 }  // namespace
@@ -138,7 +188,7 @@ void matmul(const Matmul& args) {
 #define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
 
 Kernels FLASHCOMM_ISA() {
-  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, matmul};
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, matmul, quantize};
 }
 
 }  // namespace flashcomm::kernels

@@ -36,22 +36,34 @@ struct Sum {
   int64_t cols = 0;
 };
 
-// out[m, n] = x[m, k] * weight[n, k]^T + bias, accumulated in fp32 and rounded once.
-// An element's bits do not depend on m or n.
+// out[m, n] = x[m, k] * weight[n, k]^T + bias, accumulated in fp32 and rounded once. An int8 weight is accumulated
+// exactly, and then multiplied by both scales. An element's bits do not depend on m or n.
 struct Matmul {
-  Input x;  // fp32
+  Input x;  // fp32; for an int8 weight, int8 values widened to int16
   Input weight;
   const void* bias = nullptr;  // [n] of out's type, or null
   Output out;
   int64_t m = 0;
   int64_t n = 0;
   int64_t k = 0;
+  const float* x_scale = nullptr;  // [m], for an int8 weight
+  const float* w_scale = nullptr;  // [n]
+};
+
+// For each row, scale = max(abs(row)) / 127 and out = round(row / scale). A zero row gets a scale of 0.
+struct Quantize {
+  Input in;
+  int8_t* out = nullptr;  // contiguous
+  float* scale = nullptr;
+  int64_t rows = 0;
+  int64_t cols = 0;
 };
 
 struct Kernels {
   const char* name;
   void (*sum)(const Sum&);
   void (*matmul)(const Matmul&);
+  void (*quantize)(const Quantize&);
 };
 
 // The builds that this CPU can run, fastest first.

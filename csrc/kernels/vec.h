@@ -5,8 +5,9 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -28,6 +29,9 @@ constexpr int64_t kLanes = 4, kRegisters = 16;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits32 = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Bits16 = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));  // two for each lane
+using Four = float __attribute__((vector_size(16)));
 
 struct BFloat16 {
   uint16_t bits;
@@ -109,11 +113,55 @@ inline void store(Float16* to, Vec value) {
 #endif
 }
 
-// The first `count` lanes, for the end of a row; the other lanes are zero.
+// `value` is a whole number that fits.
+inline void store(int8_t* to, Vec value) {
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  write(to, __builtin_convertvector(__builtin_convertvector(value, Ints), Bytes));
+}
+
+inline Shorts load(const int16_t* from) {
+  return read<Shorts>(from);
+}
+
+inline Shorts load(const int8_t* from) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_maskz_cvtepi8_epi16(~0U, read<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(read<Bytes>(from), Shorts);
+#endif
+}
+
+// The products of a and b, to be added to a running total: one for each lane, or for integers the sum of two.
+inline Vec products(Vec a, Vec b) {
+  return a * b;
+}
+
+inline Ints products(Shorts a, Shorts b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__x86_64__)
+  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto each = Ints(a * b);  // a product of int8 values fits 16 bits
+  return (Ints(Bits32(each) << 16) >> 16) + (each >> 16);
+#endif
+}
+
+// The elements that one load takes.
 template <typename T>
-inline Vec load(const T* from, int64_t count) {
-  if (count == kLanes) return load(from);
-  T padded[kLanes] = {};
+constexpr int64_t kStep =
+    sizeof(load(static_cast<const T*>(nullptr))) / sizeof(load(static_cast<const T*>(nullptr))[0]);
+
+// The first `count` elements, for the end of a row; the others are zero.
+template <typename T>
+inline auto load(const T* from, int64_t count) {
+  if (count == kStep<T>) return load(from);
+  T padded[kStep<T>] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
 }
@@ -126,14 +174,25 @@ inline void store(T* to, Vec value, int64_t count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
-inline float add_lanes(Vec value) {
-  using Four = float __attribute__((vector_size(16)));
-  Four quarters[kLanes / 4];
-  std::memcpy(quarters, &value, sizeof value);
-  for (int64_t width = kLanes / 8; width > 0; width /= 2) {
-    for (int64_t i = 0; i < width; ++i) quarters[i] += quarters[i + width];
-  }
-  return (quarters[0][0] + quarters[0][2]) + (quarters[0][1] + quarters[0][3]);
+// The sum of each of four vectors' lanes.
+template <typename Total>
+inline Four add_lanes(Total a, Total b, Total c, Total d) {
+  using Quarter [[gnu::vector_size(16)]] = std::remove_cvref_t<decltype(a[0])>;
+  const auto fold = [](Total value) {
+    Quarter quarters[kLanes / 4];
+    std::memcpy(quarters, &value, sizeof value);
+    for (int64_t width = kLanes / 8; width > 0; width /= 2) {
+      for (int64_t i = 0; i < width; ++i) quarters[i] += quarters[i + width];
+    }
+    return quarters[0];
+  };
+  const auto pair_up = [](Quarter x, Quarter y) {
+    return Quarter{x[0], y[0], x[1], y[1]} + Quarter{x[2], y[2], x[3], y[3]};
+  };
+  const Quarter ab = pair_up(fold(a), fold(b)), cd = pair_up(fold(c), fold(d));
+  const Quarter sums = Quarter{ab[0], ab[1], cd[0], cd[1]} + Quarter{ab[2], ab[3], cd[2], cd[3]};
+  return Four{static_cast<float>(sums[0]), static_cast<float>(sums[1]), static_cast<float>(sums[2]),
+              static_cast<float>(sums[3])};
 }
 
 }  // namespace

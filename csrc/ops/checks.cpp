@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/dtype.h"
 #include "common/scalar_names.h"
 
 namespace flashcomm {
@@ -38,27 +39,54 @@ void check_vector(const char* op, const char* name, const at::Tensor& vector, co
                     vector.sym_sizes(), " but must be [", length, "], one value for each ", one_per);
 }
 
-}  // namespace
-
-void check_summand(const char* op, const at::Tensor& x) {
+void check_matrix(const char* op, const at::Tensor& x) {
   check_dense(op, "x", x);
   TORCH_CHECK_VALUE(x.dim() == 2, op, ": x is ", x.sym_sizes(),
                     " but must be 2-D, with a row for each token; flatten the leading dimensions");
+}
+
+// These two return the type of the result.
+at::ScalarType check_floating(const char* op, const MmArguments& args) {
+  const at::ScalarType type = args.x.scalar_type();
+  TORCH_CHECK_TYPE(is_summable(type), op, ": x is ", name_of(type), ", but must be float32, bfloat16, float16 or int8");
+  TORCH_CHECK_VALUE(!args.x_scale && !args.w_scale, op, ": x_scale and w_scale are for int8 x and w, but x is ",
+                    name_of(type));
+  TORCH_CHECK_TYPE(args.out_dtype.value_or(type) == type, op, ": out_dtype is ", name_of(args.out_dtype.value_or(type)),
+                   ", but a ", name_of(type), " x gives a result of its own type");
+  return type;
+}
+
+at::ScalarType check_int8(const char* op, const MmArguments& args) {
+  const at::Tensor &x = args.x, x_scale = args.x_scale.value_or(at::Tensor()),
+                   w_scale = args.w_scale.value_or(at::Tensor());
+  TORCH_CHECK_VALUE(x_scale.defined() && w_scale.defined(), op, ": int8 x and w need both x_scale and w_scale");
+  check_companion(op, "x_scale", x_scale, x, at::kFloat);
+  check_vector(op, "x_scale", x_scale, x.sym_size(0), "row of x");
+  check_companion(op, "w_scale", w_scale, x, at::kFloat);
+  check_vector(op, "w_scale", w_scale, args.w.sym_size(1), "column of w");
+  TORCH_CHECK_VALUE(holds(x.sym_size(1).sym_le(kLongestInt8Row)), op, ": K is ", x.sym_size(1),
+                    ", but int8 allows at most ", kLongestInt8Row);
+  const at::ScalarType type = args.out_dtype.value_or(at::kBFloat16);
+  TORCH_CHECK_TYPE(is_summable(type), op, ": out_dtype is ", name_of(type),
+                   ", but must be float32, bfloat16 or float16");
+  return type;
+}
+
+}  // namespace
+
+void check_summand(const char* op, const at::Tensor& x) {
+  check_matrix(op, x);
   TORCH_CHECK_TYPE(is_summable(x.scalar_type()), op, ": x is ", name_of(x.scalar_type()),
                    ", but must be float32, bfloat16 or float16");
 }
 
 at::ScalarType check_mm(const char* op, const MmArguments& args) {
   const at::Tensor &x = args.x, &w = args.w;
-  check_summand(op, x);
+  check_matrix(op, x);
   check_companion(op, "w", w, x, x.scalar_type());
   TORCH_CHECK_VALUE(w.dim() == 2 && holds(w.sym_size(0).sym_eq(x.sym_size(1))), op, ": x is ", x.sym_sizes(),
                     " but w is ", w.sym_sizes(), "; w must be [K, N], so pass weight.t() for an nn.Linear weight");
-  TORCH_CHECK_VALUE(!args.x_scale && !args.w_scale, op, ": x_scale and w_scale are for int8 x and w, but x is ",
-                    name_of(x.scalar_type()));
-  const at::ScalarType out_type = args.out_dtype.value_or(x.scalar_type());
-  TORCH_CHECK_TYPE(out_type == x.scalar_type(), op, ": out_dtype is ", name_of(out_type), ", but a ",
-                   name_of(x.scalar_type()), " x gives a result of its own type");
+  const at::ScalarType out_type = x.scalar_type() == at::kChar ? check_int8(op, args) : check_floating(op, args);
   if (args.bias) {
     check_companion(op, "bias", *args.bias, x, out_type);
     check_vector(op, "bias", *args.bias, w.sym_size(1), "column of w");
@@ -79,6 +107,34 @@ void check_gather(const char* op, const at::Tensor& x, const c10::SymInt& num_to
   check_dense(op, "x", x);
   TORCH_CHECK_VALUE(x.dim() >= 1, op, ": x is a scalar, but must be [R, ...], with a row for each token");
   TORCH_CHECK_VALUE(holds(num_tokens.sym_ge(0)), op, ": num_tokens is ", num_tokens, ", but cannot be negative");
+}
+
+void check_experts(const Experts& experts, const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& choices,
+                   const at::Tensor& weights) {
+  const char* op = "ParallelMoE";
+  const at::Tensor &gate_up = experts.gate_up, &down = experts.down;
+  check_matrix(op, x);
+  check_companion(op, "gate_up", gate_up, x, x.scalar_type());
+  check_companion(op, "down", down, x, x.scalar_type());
+  TORCH_CHECK_VALUE(down.dim() == 3 && down.size(1) == x.size(1) &&
+                        gate_up.sizes().equals({down.size(0), 2 * down.size(2), x.size(1)}),
+                    op, ": x is ", x.sizes(), ", which does not fit gate_up ", gate_up.sizes(), " and down ",
+                    down.sizes());
+  check_companion(op, "the router's choices", choices, x, at::kLong);
+  TORCH_CHECK_VALUE(choices.dim() == 2 && choices.size(0) == x.size(0) && weights.sizes() == choices.sizes(), op,
+                    ": the router gave weights ", weights.sizes(), " and choices ", choices.sizes(),
+                    ", but both must be [", x.size(0), ", top_k]");
+  const auto check_scale = [&](const char* name, const at::Tensor& scale, const at::Tensor& values) {
+    TORCH_CHECK_VALUE(scale.defined() == (x.scalar_type() == at::kChar), op, ": ", name,
+                      " goes with int8, and only int8");
+    if (!scale.defined()) return;
+    check_companion(op, name, scale, x, at::kFloat);
+    TORCH_CHECK_VALUE(scale.sizes() == values.sizes().slice(0, values.dim() - 1) && scale.is_contiguous(), op, ": ",
+                      name, " must be contiguous, with one value for each row");
+  };
+  check_scale("x_scale", x_scale, x);
+  check_scale("gate_up_scale", experts.gate_up_scale, gate_up);
+  check_scale("down_scale", experts.down_scale, down);
 }
 
 void check_group_size(const char* op, int64_t given, int actual) {

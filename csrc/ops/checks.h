@@ -6,6 +6,7 @@
 #include <optional>
 #include <string_view>
 
+#include "backends/experts.h"
 #include "common/call.h"
 
 namespace flashcomm {
@@ -28,6 +29,10 @@ at::ScalarType check_mm(const char* op, const MmArguments& args);
 void check_summand(const char* op, const at::Tensor& x);
 void check_scatter(const char* op, int64_t group_size, int64_t align);
 void check_gather(const char* op, const at::Tensor& x, const c10::SymInt& num_tokens);
+
+// For concrete tensors.
+void check_experts(const Experts& experts, const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& choices,
+                   const at::Tensor& weights);
 
 // What only the group can tell.
 void check_group_size(const char* op, int64_t given, int actual);

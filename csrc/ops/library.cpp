@@ -3,7 +3,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "backends/local_mm.h"
+#include "common/rows.h"
 #include "group/registry.h"
 #include "ops/ops.h"
 
@@ -42,12 +42,6 @@ struct Real {
                    const SymInt& tokens) {
     return ops::run_mm(*resolve_group(group, args.x.device()), op, args, concrete(size, align, tokens));
   }
-
-  static Tensor local(const MmArguments& args) {
-    check_mm("linear", args);
-    const c10::DeviceGuard on_device(args.x.device());
-    return local_mm(ops::operands_of(args));
-  }
 };
 
 // The same call traced: the checks and the shape of the result, with no group.
@@ -75,11 +69,6 @@ struct Meta {
     return at::empty_symint({result_rows(op, args.x, size, align, tokens), args.w.sym_size(1)},
                             args.x.options().dtype(type));
   }
-
-  static Tensor local(const MmArguments& args) {
-    const at::ScalarType type = check_mm("linear", args);
-    return at::empty_symint({args.x.sym_size(0), args.w.sym_size(1)}, args.x.options().dtype(type));
-  }
 };
 
 template <typename Kernel>
@@ -104,9 +93,6 @@ void implement(torch::Library& library) {
   });
   library.impl("all_reduce", [](const Tensor& x, string_view group) {
     return Kernel::collective(Op::kAllReduce, x, group, 0, 1, 0);
-  });
-  library.impl("_local_mm", [](const Tensor& x, const Tensor& w, const std::optional<Tensor>& bias) {
-    return Kernel::local({x, w, bias, {}, {}, {}, {}, "auto", "auto"});
   });
 }
 
@@ -134,7 +120,6 @@ TORCH_LIBRARY(flashcomm, library) {
   library.def("all_gather(Tensor x, str group_name, *, SymInt num_tokens) -> Tensor");
   library.def("all_reduce(Tensor x, str group_name) -> Tensor");
 
-  library.def("_local_mm(Tensor x, Tensor w, Tensor? bias) -> Tensor");
   library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
               ", int align=1) -> str[]",
               &explain);
@@ -152,8 +137,8 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 
 // These ops are for inference: a backward pass through one is an error, never a silent zero.
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name : {"mm_reduce_scatter", "mm_all_reduce", "all_gather_mm", "reduce_scatter", "all_gather",
-                           "all_reduce", "_local_mm"}) {
+  for (const char* name :
+       {"mm_reduce_scatter", "mm_all_reduce", "all_gather_mm", "reduce_scatter", "all_gather", "all_reduce"}) {
     library.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }

@@ -50,7 +50,12 @@ at::Tensor dense(const std::optional<at::Tensor>& vector) {
 }  // namespace
 
 Operands operands_of(const MmArguments& args) {
-  return {args.x, args.w, dense(args.bias)};
+  return {args.x,
+          args.w,
+          dense(args.bias),
+          dense(args.x_scale),
+          dense(args.w_scale),
+          args.out_dtype.value_or(at::kBFloat16)};
 }
 
 at::Tensor run_collective(Group& group, Op op, const at::Tensor& x, const Rows& rows) {
@@ -66,7 +71,7 @@ Explanation explain_collective(const Group& group, Op op, const at::Tensor& x, c
 }
 
 Explanation explain_mm(const Group& group, Op op, const MmArguments& args, const Rows& rows) {
-  return group.explain(describe_mm(group, op, args, rows), {args.x, args.w});
+  return group.explain(describe_mm(group, op, args, rows), operands_of(args));
 }
 
 }  // namespace flashcomm::ops

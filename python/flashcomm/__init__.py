@@ -8,7 +8,7 @@ from importlib.metadata import version as _version
 from flashcomm._ops import warmup
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
-from flashcomm.layers import ColumnParallelLinear, RowParallelLinear
+from flashcomm.layers import ColumnParallelLinear, ParallelMoE, RowParallelLinear
 from flashcomm.models import from_pretrained, parallelize
 from flashcomm.routes import Explanation, Route, explain
 
@@ -19,6 +19,7 @@ __all__ = [
     "Config",
     "Explanation",
     "FC1Context",
+    "ParallelMoE",
     "Route",
     "RowParallelLinear",
     "build_context",

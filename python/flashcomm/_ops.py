@@ -1,6 +1,8 @@
 """The native ops as the layers call them."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +19,8 @@ reduce_scatter = torch.ops.flashcomm.reduce_scatter.default
 all_gather = torch.ops.flashcomm.all_gather.default
 all_reduce = torch.ops.flashcomm.all_reduce.default
 local_mm = torch.ops.flashcomm._local_mm.default
+quantize = torch.ops.flashcomm._quantize.default
+experts = torch.ops.flashcomm._experts.default
 
 # Without an effect, the compiler takes a collective for a pure function, which it may drop or merge on one rank alone.
 for _collective in (mm_reduce_scatter, mm_all_reduce, all_gather_mm, reduce_scatter, all_gather, all_reduce):
@@ -26,6 +30,23 @@ for _collective in (mm_reduce_scatter, mm_all_reduce, all_gather_mm, reduce_scat
 def stack_ranks(x: Tensor, group: Member) -> Tensor:
     """Every rank's `x`, along a new first dimension."""
     return all_gather(x.unsqueeze(0), group.name, num_tokens=group.size)
+
+
+def gather_together(shards: Sequence[Tensor | None], group: Member, num_tokens: int) -> list[Any]:
+    """`all_gather` of several `[R]` or `[R, n]` tensors of any types, in one collective. A None stays None."""
+    present = [shard for shard in shards if shard is not None]
+    as_bytes = [_view_rows(shard, torch.int8) for shard in present]
+    gathered = all_gather(torch.cat(as_bytes, 1), group.name, num_tokens=num_tokens)
+    pieces = gathered.split([part.shape[1] for part in as_bytes], 1)
+    whole = [_view_rows(p, s.dtype).view(num_tokens, *s.shape[1:]) for p, s in zip(pieces, present, strict=True)]
+    return [None if shard is None else whole.pop(0) for shard in shards]
+
+
+def _view_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bytes of each row of `x` as elements of `dtype`, in memory that is aligned for them."""
+    width = math.prod(x.shape[1:]) * x.element_size() // dtype.itemsize
+    dense = x.clone(memory_format=torch.contiguous_format) if dtype.itemsize > x.element_size() else x.contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(dtype).view(x.shape[0], width)
 
 
 def join_shards(x: Tensor, dim: int, sizes: Sequence[int], group: Member) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 _SWITCH = ("auto", "on", "off")
 _COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
 _SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
-_LARGEST_ALIGN = 1 << 20
+_BOUNDS = {"fc1_min_tokens": (0, 1 << 62), "align": (1, 1 << 20), "ep_size": (1, 1 << 20)}
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,8 @@ class Config:
         fusion: `"on"` fuses matmul and collective wherever the back end can, `"off"` never, `"auto"` where faster.
         comm_mode: For Ascend's fused ops: `"auto"`, `"aiv"`, `"ai_cpu"`, `"ccu"`, or `"none"` for torch_npu's default.
         align: Under FC1, each rank's rows are padded to a multiple of this. By default 16, or 1 on the CPU.
-        quantization: `None`, for weights as they are.
+        quantization: `"w8a8_dynamic"` quantises weights for each channel and activations for each token to int8.
+        ep_size: Experts are dealt out to this many sets of ranks, and each is split among the ranks of its set.
     """
 
     fc1: str = "auto"
@@ -31,6 +32,7 @@ class Config:
     comm_mode: str = "auto"
     align: int | None = None
     quantization: str | None = None
+    ep_size: int = 1
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
@@ -70,14 +72,13 @@ def _parse(field: str, value: object, name: str) -> Any:
         return _choice(name, value, _SYNONYMS.get(text, text), _SWITCH)
     if field == "comm_mode":
         return _choice(name, value, text, _COMM_MODES)
-    if text == "none":
+    if text == "none" and field != "ep_size":
         return None
     if field == "quantization":
-        return _choice(name, value, text, ("none",))
-    lowest, highest = (1, _LARGEST_ALIGN) if field == "align" else (0, 1 << 62)
+        return _choice(name, value, text, ("w8a8_dynamic", "none"))
+    lowest, highest = _BOUNDS[field]
     if not text.isdecimal() or not lowest <= int(text) <= highest:
-        bounds = f"from 1 to {highest}" if field == "align" else "of 0 or more"
-        raise ValueError(f"{name} is {value!r}, but must be a whole number {bounds}")
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from {lowest} to {highest}")
     return int(text)
 
 

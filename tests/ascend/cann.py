@@ -11,7 +11,7 @@ def take_calls() -> list[dict]:
 
     Every call has `entry`, the name of the C function. HCCL's calls also have `group`. Matmuls and fused ops have
     `group` and `comm_mode` (None where the entry takes none), `x_shape`, `x_strides`, `w_shape`, `w_strides`, `w_data`,
-    `w_format` and `has_bias`. Copies have `kind` and `bytes`. A call that was refused before launch is not recorded.
+    `w_format`, `x_type` and `has_bias`. Copies have `kind` and `bytes`. A call refused before launch is not recorded.
     """
     if torch.npu.is_initialized():
         # Asking for the raw stream drains torch_npu's task queue, without a synchronisation that would be recorded.

@@ -19,8 +19,10 @@ ENTRIES = {
 }
 
 
-def entry_for(op, mode):
+def entry_for(op, mode, dtype):
     """The ACLNN entry to which torch_npu sends a fused op, and the mode that it passes."""
+    if op == "mm_all_reduce" and dtype == torch.int8:
+        return "aclnnQuantMatmulAllReduceV2", None
     if op == "mm_all_reduce":
         return ENTRIES[op] + ("V3" if mode else ""), mode
     if mode in ("aiv", "ccu") or (CHIP == "A5" and not BEFORE_2_11):
@@ -53,7 +55,7 @@ class NpuPlace(Place):
             return out, route, calls
 
         (fused,), (x, w) = fused_among(calls), tensors
-        assert (fused["entry"], fused["comm_mode"]) == entry_for(name, route.comm_mode), fused
+        assert (fused["entry"], fused["comm_mode"]) == entry_for(name, route.comm_mode, x.dtype), fused
         assert fused["group"] == self.hcom
         assert not fused["has_bias"]
         assert fused["x_shape"] == [self.size * len(out) if "scatter" in name else len(x), x.shape[1]]

@@ -17,7 +17,7 @@ from tiny_models import assert_matches, tiny, token_ids
 
 
 def fused_ops():
-    entries = {call["entry"].removesuffix("V2") for call in fused_among(take_calls())}
+    entries = {call["entry"].removesuffix("V2").replace("Quant", "") for call in fused_among(take_calls())}
     return {op for op, entry in ENTRIES.items() if entry in entries}
 
 
@@ -69,3 +69,35 @@ def test_qwen2_against_the_cpu(place, fc1):
     assert_matches(model(ids[:, 5:].npu(), cache=cache, use_cache=True).logits, expected[:, 5:], tolerance=5e-3)
     assert fused_ops() == expected_fused_ops(fc1)
     assert model.generate(ids.npu(), max_new_tokens=2).tolist() == whole.generate(ids, max_new_tokens=2).tolist()
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_w8a8_block_uses_torch_npus_int8_ops(place, fc1, dtype):
+    config = Config(fc1=fc1, fusion="on", quantization="w8a8_dynamic")
+    block = Block(None, config, width=256, inner=576, dtype=dtype, device="npu")
+    x = randn(2, 19, 256, seed=0, dtype=dtype)
+    x[0, 3] = 0
+    take_calls()
+    assert_matches(block(x.npu()), block.expected(x), tolerance=0.01)
+    calls = take_calls()
+    if dtype == torch.float32:  # which none of them takes
+        assert not any("Quant" in call["entry"] for call in calls)
+        return
+    fused = {"A2": 2 if fc1 == "on" else 1, "A3": 2 if fc1 == "on" else 0, "A5": 0}[CHIP]
+    assert [call["x_type"] for call in fused_among(calls)] == ["int8"] * fused
+    assert sum(call["entry"] == "aclnnQuantMatmulV5" for call in calls) == 2 - fused
+    assert sum(call["entry"] == "aclnnDynamicQuantV2" for call in calls) == 2
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("quantization", [None, "w8a8_dynamic"])
+def test_moe_loaded_straight_to_the_npu(place, quantization, tmp_path):
+    whole, ids = tiny("qwen3_moe", scale=0.05).half().float(), token_ids(1, 5)
+    whole.save_pretrained(tmp_path)  # rank 0 writes
+    place.gather("saved")
+    config = Config(fc1="on", ep_size=2, quantization=quantization)
+    model = flashcomm.from_pretrained(tmp_path, config=config, dtype=torch.float16)
+    assert {tensor.device.type for tensor in [*model.parameters(), *model.buffers()]} == {"npu"}
+    assert_matches(model(ids.npu()).logits, whole(ids).logits, tolerance=0.03 if quantization else 5e-3)

@@ -118,11 +118,8 @@ def nz_weights(place):
 
 
 def test_nz_weights():
-    if CHIP == "A5":  # torch_npu makes no NZ tensors there, and leaves the weight as it is
-        assert in_new_world(2, nz_weights) == ["ai_cpu", "ai_cpu", "none"]
-        return
     scatter, gather, _ = in_new_world(2, nz_weights)
-    assert scatter == "aiv"
+    assert scatter.startswith("an NZ weight needs aiv" if CHIP == "A5" else "aiv")
     assert "only reduce-scatter takes an NZ weight" in gather
 
 

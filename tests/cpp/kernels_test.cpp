@@ -136,5 +136,60 @@ TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
   }
 }
 
+TEST_P(EachBuild, MultipliesInt8Exactly) {
+  for (const auto& [m, n, k] :
+       {std::tuple<int64_t, int64_t, int64_t>{1, 1, 0}, {3, 7, 33}, {37, 53, 115}, {2, 2, kLongestInt8Row}}) {
+    std::vector<int16_t> x(m * k, -128);
+    std::vector<int8_t> weight(n * k, -128);
+    if (k != kLongestInt8Row) {  // which keeps the extreme values
+      for (int64_t i = 0; i < m * k; ++i) x[i] = static_cast<int16_t>(i * 37 % 256 - 128);
+      for (int64_t i = 0; i < n * k; ++i) weight[i] = static_cast<int8_t>(i * 91 % 256 - 128);
+    }
+    std::vector<float> x_scale(m), w_scale(n), out(m * n);
+    std::iota(x_scale.begin(), x_scale.end(), 1.0F);
+    std::iota(w_scale.begin(), w_scale.end(), 2.0F);
+    GetParam().matmul({{x.data(), k, Dtype::kInt16},
+                       {weight.data(), k, Dtype::kInt8},
+                       nullptr,
+                       {out.data(), n},
+                       m,
+                       n,
+                       k,
+                       x_scale.data(),
+                       w_scale.data()});
+    for (int64_t i = 0; i < m * n; ++i) {
+      int64_t exact = 0;
+      for (int64_t j = 0; j < k; ++j) exact += int64_t{x[i / n * k + j]} * weight[i % n * k + j];
+      ASSERT_EQ(out[i], static_cast<float>(exact) * (x_scale[i / n] * w_scale[i % n]));
+    }
+  }
+}
+
+TEST_P(EachBuild, QuantizesEachRow) {
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t cols : {1, 16, 83}) {
+      const Matrix in(dtype, 2, cols);
+      std::vector<int8_t> out(2 * cols);
+      float scale[2];
+      GetParam().quantize({in.input(), out.data(), scale, 2, cols});
+      float largest = 0;
+      for (int64_t col = 0; col < cols; ++col) largest = std::max(largest, std::abs(static_cast<float>(in.at(1, col))));
+      EXPECT_EQ(scale[1], largest / 127);
+      for (int64_t col = 0; col < cols; ++col) {
+        ASSERT_EQ(out[cols + col], std::nearbyint(static_cast<float>(in.at(1, col)) / scale[1]));
+      }
+    }
+  }
+}
+
+TEST_P(EachBuild, QuantizesZerosSafelyAndKeepsANan) {
+  const float in[] = {0, -0.0F, 1, NAN};
+  int8_t out[4] = {1, 1};
+  float scale[2];
+  GetParam().quantize({{in, 2}, out, scale, 2, 2});
+  EXPECT_EQ(std::make_tuple(scale[0], out[0], out[1]), std::make_tuple(0, 0, 0));
+  EXPECT_TRUE(std::isnan(scale[1]));
+}
+
 }  // namespace
 }  // namespace flashcomm::kernels

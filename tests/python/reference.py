@@ -23,8 +23,8 @@ def share_of(whole, rank, size, align=1):
 class Product:
     """The sum over ranks of x @ w, plus bias, with the error that the working precision allows in each element."""
 
-    def __init__(self, xs, ws, bias=None):
-        self.dtype = xs[0].dtype
+    def __init__(self, xs, ws, bias=None, dtype=None):
+        self.dtype = dtype or xs[0].dtype
         partials = [x.double() @ w.double() for x, w in zip(xs, ws, strict=True)]
         offset = 0 if bias is None else bias.double()
         self.value = sum(partials) + offset

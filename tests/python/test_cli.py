@@ -141,8 +141,8 @@ def test_an_endless_prompt_file():
 def test_check():
     result = run(*FLASHCOMM, "check", "--tp", "3")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("| shm fused") == 9
-    assert "27 of 27 cases are right" in result.stdout
+    assert result.stdout.count("| shm fused") == 12
+    assert "33 of 33 cases are right" in result.stdout
 
 
 def check_with_a_mean_for_a_sum():

@@ -108,6 +108,30 @@ def test_all_gather_moves_any_dtype_and_shape(place, dtype):
         assert torch.equal(got, whole)
 
 
+def int8_matrix(rows, cols, seed):
+    """Values that reach both ends of int8, a scale for each row, and what they stand for."""
+    values = (randn(rows, cols, seed=seed) * 60).clamp(-128, 127).to(torch.int8)
+    scales = (randn(rows, seed=seed + 1000).abs() + 0.5) / 100
+    return values, scales, values.double() * scales.double()[:, None]
+
+
+@pytest.mark.parametrize("out_dtype", [None, torch.float16, torch.float32], ids=str)
+def test_int8_with_scales_that_differ_between_ranks(place, out_dtype):
+    bias = randn(21, seed=0, dtype=out_dtype or torch.bfloat16)
+    for (tokens, k), fusion in itertools.product([(0, 256), (1, 256), (37, 259), (5, 0), (3, 40)], ["on", "off"]):
+        xs = [int8_matrix(tokens, k, seed=rank) for rank in range(place.size)]
+        ws = [int8_matrix(21, k, seed=50 + rank) for rank in range(place.size)]
+        (x, x_scale, _), (w, w_scale, real_w) = xs[place.rank], ws[place.rank]
+        w = w.t() if tokens != 3 else w.t().contiguous()
+        options = {"bias": bias, "w_scale": w_scale, "out_dtype": out_dtype, "fusion": fusion}
+        expected = Product([x[2] for x in xs], [w[2].t() for w in ws], bias, bias.dtype)
+        check_reducing_ops(place, x, w, expected, align=2, x_scale=x_scale, **options)
+
+        mine, scales = (share_of(whole, place.rank, place.size, 2) for whole in xs[0][:2])
+        got = place.op("all_gather_mm", mine, w, num_tokens=tokens, x_scale=scales, **options)
+        Product([xs[0][2]], [real_w.t()], bias, bias.dtype).check(got)
+
+
 def test_every_rank_gets_the_same_bits(place):
     x, w, bias, _ = reducing_operands(place, 70, [256] * place.size, 300, torch.bfloat16)
     results = place.gather(place.op("mm_all_reduce", x, w, bias=bias, fusion="on").tolist())

@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import flashcomm
 from flashcomm import Config
-from flashcomm.models.heads import deal_heads
+from flashcomm.models.heads import deal_delta_heads, deal_heads
 from ranks import c10d, shm, subgroups
-from tiny_models import CONFIGS, VOCAB, assert_matches, tiny, token_ids
+from tiny_models import CONFIGS, VOCAB, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
 
 each_family = pytest.mark.parametrize("family", list(CONFIGS))
 fc1_on_and_off = pytest.mark.parametrize("fc1", ["on", "off"])
@@ -65,7 +65,7 @@ def test_takes_and_returns_all_that_the_original_does(place, family, fc1):
     assert_matches(model.base_model(ids, return_dict=False)[0], whole.base_model(ids)[0])
     assert_matches(model.get_input_embeddings()(ids), whole.get_input_embeddings()(ids))
     chosen = model(ids, output_hidden_states=[1]).hidden_states
-    assert [states is None for states in chosen] == [True, False, True]
+    assert [states is None for states in chosen][:3] == [True, False, True]
     assert_matches(chosen[1], expected.hidden_states[1])
     with pytest.raises(IndexError):
         model(torch.tensor([[3, VOCAB]]))
@@ -123,7 +123,8 @@ def test_weights_are_really_sharded_and_survive_a_reload(place, family):
     other.load_state_dict(model.state_dict())
     assert_matches(copy.deepcopy(other)(ids).logits, whole(ids).logits)
     assert other.to(torch.bfloat16)(ids).logits.dtype == torch.bfloat16
-    assert_matches(other(ids).logits, whole(ids).logits, tolerance=0.1)
+    exact = whole(ids).logits
+    assert (other(ids).logits - exact).norm() < 2 * (whole.bfloat16()(ids).logits - exact).norm()
     with pytest.raises(RuntimeError, match="only this rank's shards"):
         model.save_pretrained("never-written")
 
@@ -143,6 +144,38 @@ def test_other_heads(place, kind):
     assert_matches(model(token_ids(2, 5))[0], whole(token_ids(2, 5))[0])
 
 
+@pytest.mark.on(shm(2))
+@fc1_on_and_off
+def test_hooks_that_replace_a_blocks_input(place, fc1):
+    whole, model = pair("llama", place, fc1)
+    for layer in (whole.model.layers[0], model.model.layers[0]):
+        for module in (layer, layer.mlp):
+            module.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
+    assert_matches(model(token_ids(1, 7)).logits, whole(token_ids(1, 7)).logits)
+
+
+@pytest.mark.on(shm(2, 3))
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+@fc1_on_and_off
+def test_image_input(place, family, fc1):
+    whole = tiny_with_vision(family)
+    model = flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1=fc1))
+    assert_matches(model(**image_prompt()).logits, whole(**image_prompt()).logits)
+    assert torch.equal(*(each.generate(**image_prompt(), max_new_tokens=4) for each in (model, whole)))
+
+
+@pytest.mark.on(shm(2))
+def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_of_the_state(place):
+    whole, model = pair("qwen3_5_text", place)
+    counts = count_collectives(lambda: model.model(token_ids(1, 5)))
+    assert counts == {"reduce_scatter": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 1}
+    ours, theirs = (each(token_ids(1, 5), use_cache=True).cache for each in (model, whole))
+    assert_matches(
+        ours.get_recurrent_state(0, state_idx=0), theirs.get_recurrent_state(0, state_idx=0).chunk(2, 1)[place.rank]
+    )
+    assert 2 * ours.get_conv_state(0, state_idx=0).numel() == theirs.get_conv_state(0, state_idx=0).numel()
+
+
 class Lora(nn.Module):
     def __init__(self, base):
         super().__init__()
@@ -158,6 +191,10 @@ def test_an_unsupported_model_is_refused_by_name_and_unchanged(place):
     attention = adapted.model.layers[1].self_attn
     attention.o_proj = Lora(attention.o_proj)
     hooked.model.layers[1].mlp.down_proj.register_forward_hook(lambda module, inputs, output: output * 2)
+    repeated, patched, normed = tiny("llama"), tiny("llama"), tiny("llama")
+    repeated.model.layers[1] = repeated.model.layers[0]
+    patched.model.forward = lambda **kwargs: None
+    normed.model.embed_tokens.max_norm = 1.0
     gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
     refused = {
         r"model\.layers\.1\.self_attn\.o_proj is a .*Lora": adapted,
@@ -165,6 +202,10 @@ def test_an_unsupported_model_is_refused_by_name_and_unchanged(place):
         r"GPT2LMHeadModel \(model type 'gpt2'\)": gpt2,
         "does not support Linear": nn.Linear(2, 2),
         "is torch.float64": tiny("llama").double(),
+        "one block in several layers": repeated,
+        "patched forward": patched,
+        "has a max_norm": normed,
+        "already quantised with gptq": tiny("llama", quantization_config={"quant_method": "gptq"}),
         "parallelized already": flashcomm.parallelize(tiny("llama")),
     }
     for message, model in refused.items():
@@ -182,3 +223,10 @@ def test_every_head_reads_its_own_kv_head(heads, kv_heads):
         for share in shares:
             for slot, head in enumerate(share.heads, share.blanks_before):
                 assert share.kv_heads[slot // share.group_size] == head // (heads // kv_heads)
+        delta_shares = deal_delta_heads(heads, kv_heads, ranks)
+        assert [head for share in delta_shares for head in share.counted] == list(range(heads))
+        for share in delta_shares:
+            repeats = len(share.value_heads) // len(share.key_heads)
+            assert [key for key in share.key_heads for _ in range(repeats)] == [
+                head // (heads // kv_heads) for head in share.value_heads
+            ]

@@ -26,15 +26,31 @@ void check_not_capturing() {
               "flashcomm.warmup(group) on all its ranks before the capture");
 }
 
-ascend::Type type_of(const at::Tensor& x) {
-  switch (x.scalar_type()) {
-    case at::kHalf:
-      return ascend::Type::kFloat16;
-    case at::kBFloat16:
-      return ascend::Type::kBFloat16;
-    default:
-      return ascend::Type::kOther;
-  }
+ascend::Type type_of(const Operands& operands) {
+  const at::ScalarType out = operands.out_type();
+  if (out != at::kHalf && out != at::kBFloat16) return ascend::Type::kOther;
+  return operands.quantized() ? ascend::Type::kInt8
+         : out == at::kHalf   ? ascend::Type::kFloat16
+                              : ascend::Type::kBFloat16;
+}
+
+// The arguments that only an int8 call has. torch_npu's queue holds their addresses, not the tensors, but its allocator
+// reuses memory only in stream order, so they need not be kept alive.
+struct Int8Arguments {
+  c10::IValue x_scale, w_scale, out_type;
+};
+
+Int8Arguments for_sharded_op(const Operands& operands, int64_t rows) {
+  if (!operands.quantized()) return {};
+  return {pad_rows(operands.x_scale.unsqueeze(1), rows), operands.w_scale.unsqueeze(0), operands.out_type()};
+}
+
+// Here the type of the weight's scale selects that of the result.
+Int8Arguments for_all_reduce(const Operands& operands) {
+  if (!operands.quantized()) return {};
+  return {operands.x_scale,
+          operands.out_type() == at::kBFloat16 ? operands.w_scale.to(at::kBFloat16) : operands.w_scale,
+          {}};
 }
 
 c10::IValue mode_argument(const Route& route) {
@@ -80,9 +96,9 @@ ascend::Decision AscendBackend::decide(const Call& call, const Operands& operand
   return ascend::decide({.platform = platform_,
                          .ranks = size(),
                          .call = call,
-                         .type = type_of(operands.x),
+                         .type = type_of(operands),
                          .nz_weight = ascend::is_nz(w),
-                         .plain_strides = w.is_contiguous() || (w.stride(0) == 1 && w.stride(1) == w.size(0)),
+                         .plain_strides = ascend::has_plain_strides(w),
                          .ai_cpu_taken = claim_settled_ && !ai_cpu_claim_,
                          .all_reduce_mode = all_reduce_mode_});
 }
@@ -106,28 +122,38 @@ Route AscendBackend::commit_route(const Call& call, const Operands& operands) {
 // The vendor's ops add a bias on every rank, before the sum, where they take one at all. Ours is added afterwards.
 at::Tensor AscendBackend::fused_reduce(const Call& call, const Route& route, const Operands& operands) {
   const std::string hcom = ascend::hccl_comm_name(hccl_, device().index());
+  const int64_t padded_rows = size() * call.local_rows;
+  const Int8Arguments int8 = scatters(call.op) ? for_sharded_op(operands, padded_rows) : for_all_reduce(operands);
   const std::vector<c10::IValue> results =
-      scatters(call.op)
-          ? ascend::call("npu::npu_mm_reduce_scatter_base", {{"input", pad_rows(operands.x, size() * call.local_rows)},
-                                                             {"x2", operands.w},
-                                                             {"hcom", hcom},
-                                                             {"world_size", size()},
-                                                             {"comm_mode", mode_argument(route)}})
-          : ascend::call("npu::npu_mm_all_reduce_base", {{"x1", operands.x.contiguous()},
-                                                         {"x2", operands.w},
-                                                         {"hcom", hcom},
-                                                         {"comm_mode", mode_argument(route)}});
+      scatters(call.op) ? ascend::call("npu::npu_mm_reduce_scatter_base", {{"input", pad_rows(operands.x, padded_rows)},
+                                                                           {"x2", operands.w},
+                                                                           {"hcom", hcom},
+                                                                           {"world_size", size()},
+                                                                           {"x1_scale", int8.x_scale},
+                                                                           {"x2_scale", int8.w_scale},
+                                                                           {"output_dtype", int8.out_type},
+                                                                           {"comm_mode", mode_argument(route)}})
+                        : ascend::call("npu::npu_mm_all_reduce_base", {{"x1", operands.x.contiguous()},
+                                                                       {"pertoken_scale", int8.x_scale},
+                                                                       {"dequant_scale", int8.w_scale},
+                                                                       {"x2", operands.w},
+                                                                       {"hcom", hcom},
+                                                                       {"comm_mode", mode_argument(route)}});
   at::Tensor out = results.front().toTensor();
   add_bias(call, out, operands.bias);
   return out;
 }
 
 at::Tensor AscendBackend::fused_gather(const Call& call, const Route& route, const Operands& operands) {
+  const Int8Arguments int8 = for_sharded_op(operands, call.local_rows);
   const std::vector<c10::IValue> results =
       ascend::call("npu::npu_all_gather_base_mm", {{"input", operands.x.contiguous()},
                                                    {"x2", operands.w},
                                                    {"hcom", ascend::hccl_comm_name(hccl_, device().index())},
                                                    {"world_size", size()},
+                                                   {"x1_scale", int8.x_scale},
+                                                   {"x2_scale", int8.w_scale},
+                                                   {"output_dtype", int8.out_type},
                                                    {"gather_output", route.comm_mode == CommMode::kAiv},  // it insists
                                                    {"comm_mode", mode_argument(route)}});
   at::Tensor out = first_rows(results.front().toTensor(), call.tokens);

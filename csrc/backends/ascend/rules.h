@@ -83,7 +83,8 @@ constexpr Rule kTable[] = {
 
     // Types.
     {kAll, kAll, kAll, kIs16BitOrInt8, 1, 1,
-     "fused ops take float16, bfloat16 or int8 (npu_mm_reduce_scatter_base, npu_mm_all_reduce_base)"},
+     "fused ops take float16, bfloat16, or int8 with a 16-bit result (npu_mm_reduce_scatter_base, "
+     "npu_mm_all_reduce_base)"},
     {kA2A3, kSharded, kAiCpu, kIs16Bit, 1, 1, "int8 needs aiv (npu_mm_reduce_scatter_base, npu_all_gather_base_mm)"},
     {kA5, kAll, kAll, kIs16Bit, 1, 1,
      "on an A5 only 16-bit types are fused (aclnnMatmulReduceScatterV2; npu_mm_all_reduce_base has int8 for A2 only)"},

@@ -22,6 +22,11 @@ Platform local_platform();
 bool is_capturing();
 bool is_nz(const at::Tensor& tensor);
 
+// Whether a matrix is contiguous, or the transpose of a contiguous one.
+inline bool has_plain_strides(const at::Tensor& w) {
+  return w.is_contiguous() || (w.stride(0) == 1 && w.stride(1) == w.size(0));
+}
+
 // Null unless `backend` is a ProcessGroupHCCL.
 void* as_hccl(c10d::Backend& backend);
 // The first call for a group creates its communicator on the current device, and so is collective.

@@ -15,7 +15,9 @@ constexpr int64_t kMostChunks = 8;
 constexpr int64_t kOneStepBytes = int64_t{64} << 10;
 
 int64_t worthwhile_chunks(const Call& call, const Operands& operands) {
-  return std::min(call.tokens * call.cols * operands.x.element_size() / kChunkBytes, kMostChunks);
+  const auto size =
+      static_cast<int64_t>(c10::elementSize(gathers(call.op) ? operands.x.scalar_type() : operands.out_type()));
+  return std::min(call.tokens * call.cols * size / kChunkBytes, kMostChunks);
 }
 
 int64_t chunks_for(const Call& call, const Operands& operands) {
@@ -139,9 +141,12 @@ at::Tensor C10dBackend::gather(const Call& call, const at::Tensor& x) {
 
 at::Tensor C10dBackend::fused_gather(const Call& call, const Route& /*route*/, const Operands& operands) {
   at::Tensor out = new_tensor({call.tokens, call.shard}, operands.out_options());
+  const at::Tensor scales = gather_scales(call, operands);
   const auto multiply = [&](const at::Tensor& x, int64_t first_row) {
     const int64_t rows = real_rows(call.tokens, first_row, x.size(0));
-    if (rows > 0) local_mm(operands.with_x(x), {0, rows, 0, call.shard}, out.narrow(0, first_row, rows));
+    if (rows == 0) return;
+    local_mm(operands.with_x(x.slice(0, 0, rows), scales, first_row), {0, rows, 0, call.shard},
+             out.narrow(0, first_row, rows));
   };
 
   Pipeline pipeline;

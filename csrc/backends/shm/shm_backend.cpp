@@ -48,7 +48,7 @@ at::Tensor ShmBackend::fused_reduce(const Call& call, const Route& /*route*/, co
   const Operands product = operands.without_bias();
   const auto multiply = [&](const Tile& tile, kernels::Output to) { cpu::matmul(product, tile, to); };
   return run_reduction(call, {.partial = Dtype::kFloat32, .produce = multiply, .compute_bound = true},
-                       operands.x.scalar_type(), operands.bias);
+                       operands.out_type(), operands.bias);
 }
 
 at::Tensor ShmBackend::gather(const Call& call, const at::Tensor& x) {
@@ -68,10 +68,12 @@ at::Tensor ShmBackend::gather(const Call& call, const at::Tensor& x) {
 }
 
 at::Tensor ShmBackend::fused_gather(const Call& call, const Route& /*route*/, const Operands& operands) {
-  at::Tensor out = cpu::empty({call.tokens, call.shard}, operands.x.scalar_type());
+  at::Tensor out = cpu::empty({call.tokens, call.shard}, operands.out_type());
+  const at::Tensor scales = gather_scales(call, operands);
   const auto multiply = [&](const std::byte* data, int64_t first_row, int64_t rows) {
     const at::Tensor x = at::from_blob(const_cast<std::byte*>(data), {rows, call.cols}, operands.x.options());
-    cpu::matmul(operands.with_x(x), {0, rows, 0, call.shard}, cpu::output_of(out).from(first_row, 0));
+    cpu::matmul(operands.with_x(x, scales, first_row), {0, rows, 0, call.shard},
+                cpu::output_of(out).from(first_row, 0));
   };
   const at::Tensor share = operands.x.contiguous();
   const int64_t row_bytes = call.cols * share.element_size();

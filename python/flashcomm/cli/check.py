@@ -34,11 +34,15 @@ class _Case(NamedTuple):
     dtype: torch.dtype
     mode: str  # "plain" for a collective, "off" or "on" for fusion, or an Ascend comm_mode
 
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.dtype == torch.int8 else self.dtype
+
 
 def _cases(device: str) -> Iterator[_Case]:
     modes = ("off", "auto", "aiv", "ai_cpu", "ccu", "none") if device == "npu" else ("off", "on")
     yield from (_Case(op, dtype, "plain") for op in _PLAIN_OPS for dtype in _DTYPES)
-    yield from (_Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in _DTYPES)
+    yield from (_Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in (*_DTYPES, torch.int8))
 
 
 def _say(line: str) -> None:
@@ -76,7 +80,7 @@ def _verdict(case: _Case, group: Any, device: str) -> tuple[str, float, str]:
     except RuntimeError as error:
         return f"FAILED: {launch.one_line(error)[:300]}", float("inf"), "-"
     # A device may round after every rank's addition; an fp32 matmul also rounds along K.
-    allowed = max(torch.finfo(case.dtype).eps * (1 + group.size() / 2), 1e-5)
+    allowed = max(torch.finfo(case.out_dtype).eps * (1 + group.size() / 2), 1e-5)
     route = routes[-1]
     how = f"{route.backend} {route.comm_mode or 'fused'}" if route.fused else f"{route.backend} unfused"
     return "" if max(errors) <= allowed else f"FAILED: above {allowed:.1e}", max(errors), how
@@ -86,22 +90,28 @@ def _run_case(case: _Case, tokens: int, group: Any, device: str) -> tuple[float,
     rank, size = group.rank(), group.size()
     generator = torch.Generator().manual_seed(tokens)
     xs, ws, bias = (torch.randn(shape, generator=generator) for shape in [(size, tokens, _K), (size, _N, _K), (_N,)])
-    xs, ws, bias = xs.to(case.dtype), (ws / 16).to(case.dtype), bias.to(case.dtype)
     ctx = flashcomm.build_context(tokens, group, config=flashcomm.Config(fc1="on", align=_ALIGN))
+    gathers, scatters, int8 = "gather" in case.op, "scatter" in case.op, case.dtype == torch.int8
+    spread = 25 if int8 else 1
+    xs, ws, bias = (xs * spread).to(case.dtype), (ws * spread).to(case.dtype), bias.to(case.out_dtype)
+    x_scales, w_scales = ((torch.rand(size, n, generator=generator) + 1) / 128 for n in (tokens, _N))
+    parts = xs.double() * (x_scales[..., None] if int8 else 1)
+    weights = ws.double() * (w_scales[..., None] if int8 else 1)
 
     keywords: dict[str, Any] = {}
-    gathers, scatters = "gather" in case.op, "scatter" in case.op
+    x, x_scale = xs[rank], x_scales[rank]
     if gathers:
-        tensors, keywords["num_tokens"] = [flashcomm.shard_sequence(xs[0], ctx).to(device)], tokens
-        parts, weights = xs[:1].double(), ws[rank : rank + 1].double()
-    else:
-        tensors, parts, weights = [xs[rank].to(device)], xs.double(), ws.double()
+        x, x_scale = (flashcomm.shard_sequence(whole[0], ctx) for whole in (xs, x_scales))
+        parts, weights, keywords["num_tokens"] = parts[:1], weights[rank : rank + 1], tokens
+    tensors = [x.to(device)]
     expected: Tensor = parts.sum(0)
     if case.mode != "plain":
         expected = (parts @ weights.mT).sum(0) + bias
         tensors.append(ws[rank].to(device).t())
         comm_mode = "auto" if case.mode in ("on", "off") else case.mode
         keywords.update(bias=bias.to(device), fusion="off" if case.mode == "off" else "on", comm_mode=comm_mode)
+    if int8:
+        keywords.update(x_scale=x_scale.to(device), w_scale=w_scales[rank].to(device))
     largest = expected.abs().max()
     if scatters:
         expected, keywords["align"] = flashcomm.shard_sequence(expected, ctx), _ALIGN

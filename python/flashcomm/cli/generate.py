@@ -31,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--fc1", metavar="auto|on|off", help="shard the prefill by token (default: auto)")
     parser.add_argument("--fusion", metavar="auto|on|off", help="fuse matmuls with collectives (default: auto)")
+    parser.add_argument("--quantization", metavar="w8a8_dynamic", help="int8 weights and activations (default: none)")
+    parser.add_argument("--ep-size", metavar="N", help="deal the experts out to N sets of ranks (default: 1)")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming the text")
 
 
@@ -68,7 +70,8 @@ def _note(text: str) -> None:
 
 def _prepare(args: argparse.Namespace) -> _Job:
     """Checks all that can be checked before a rank starts, and fetches the model once."""
-    given = {name: value for name in ("fc1", "fusion") if (value := getattr(args, name)) is not None}
+    settings = ("fc1", "fusion", "quantization", "ep_size")
+    given = {name: value for name in settings if (value := getattr(args, name)) is not None}
     config = dataclasses.replace(flashcomm.Config.from_env(), **given)
     prompt = read_prompt(args.prompt, args.prompt_file)
     model = os.path.expanduser(args.model)
@@ -76,9 +79,9 @@ def _prepare(args: argparse.Namespace) -> _Job:
     ids = _tokenize(model, prompt, args.raw, limit)
     if len(ids) + args.max_new_tokens > limit:
         _note(f"The model's context of {limit} tokens leaves room for only {limit - len(ids)} new ones.")
+    folder, room = download(model), min(args.max_new_tokens, limit - len(ids))
     _note(f"Loading {args.model} ...")
-    room = min(args.max_new_tokens, limit - len(ids))
-    return _Job(str(download(model)), config, args.dtype, args.device, ids, room, not args.json)
+    return _Job(str(folder), config, args.dtype, args.device, ids, room, not args.json)
 
 
 def _load_tokenizer(model: str) -> Any:
@@ -125,13 +128,15 @@ class _Clock:
 def _generate(job: _Job) -> dict[str, Any] | None:
     transformers, speaks = import_transformers(), dist.get_rank() == 0
     transformers.logging.set_verbosity_error()
-    if not speaks:
-        transformers.logging.disable_progress_bar()
     started = time.perf_counter()
     model = flashcomm.from_pretrained(job.model, config=job.config, dtype=job.dtype, device=job.device)
+    if not model.can_generate():
+        raise ValueError(f"the checkpoint is a {type(model).__name__}, which cannot generate text")
     tokenizer = _load_tokenizer(job.model) if speaks else None
     flashcomm.warmup()
     loaded = time.perf_counter()
+    if speaks:
+        _note(f"Loaded in {loaded - started:.1f} s.")
 
     printer = None
     if tokenizer and job.stream:

@@ -33,6 +33,10 @@ def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None
             f"{name} is a {kind}, not a plain {expected.__name__}, and flashcomm would skip what it adds; "
             "merge adapters into the weights first"
         )
+    check_unhooked(module, name)
+
+
+def check_unhooked(module: nn.Module, name: str) -> None:
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         raise ValueError(f"{name} has a forward hook or a patched forward, which flashcomm would skip; remove it first")
 
@@ -60,10 +64,16 @@ def planned_sum(like: Tensor, cols: int, ctx: FC1Context) -> PlannedCall:
 class ParallelLayer(nn.Module):
     """A layer that holds one rank's share of its weights."""
 
+    _like: Tensor
+
     def __init__(self, group: GroupLike | Member, config: Config | None) -> None:
         super().__init__()
         self._member = member_of(group)
         self._config = config_or_default(config)
+
+    def _keep_dtype_of(self, weight: Tensor) -> None:
+        """Notes the activations' type, which an int8 weight no longer tells, in a tensor that follows `.to()`."""
+        self.register_buffer("_like", weight.new_empty(0).detach(), persistent=False)
 
     def _shards_tokens(self, ctx: FC1Context | None) -> TypeGuard[FC1Context]:
         if ctx is None or not ctx.enabled:

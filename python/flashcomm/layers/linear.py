@@ -12,11 +12,14 @@ from flashcomm._group import GroupLike, Member, member_of
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, check_sharded
 from flashcomm.layers.base import ParallelLayer, PlannedCall, blank, check_plain, frozen, span_of, split_evenly
+from flashcomm.layers.quantization import KeepsScales, prepare_weight
+from flashcomm.layers.shares import Reader
 
 _Layer = TypeVar("_Layer", bound="ParallelLinear")
 
 
-class ParallelLinear(ParallelLayer):
+class ParallelLinear(ParallelLayer, KeepsScales):
+    weight_scale: Tensor | None
     _split_dim: ClassVar[int]  # of the [out, in] weight
 
     def __init__(
@@ -42,7 +45,9 @@ class ParallelLinear(ParallelLayer):
                 f"{name}: shard_sizes is {list(shard_sizes)}, but must have {self._member.size} entries, "
                 f"with {own} for rank {self._member.rank}"
             )
-        self.weight = frozen(weight)
+        self._keep_dtype_of(weight)
+        self.weight, scale = prepare_weight(weight, self._config)
+        self.register_buffer("weight_scale", scale)
         self.bias = None if bias is None else frozen(bias)
         self.shard_sizes = None if shard_sizes is None else list(shard_sizes)
 
@@ -65,15 +70,12 @@ class ParallelLinear(ParallelLayer):
         sizes = split_evenly(total, member.size) if shard_sizes is None else list(shard_sizes)
         if len(sizes) != member.size or sum(sizes) != total or min(sizes) < 0:
             raise ValueError(f"shard_sizes is {sizes}, but must be {member.size} sizes that add up to {total}")
-        span = span_of(sizes, member.rank)
-        weight = linear.weight.narrow(cls._split_dim, span.start, len(span))
-        bias: Tensor | None = linear.bias
-        if bias is not None:
-            bias = (bias[span.start : span.stop] if cls._split_dim == 0 else bias).clone()
-        return cls(weight.clone(memory_format=torch.contiguous_format), bias, member, shard_sizes=sizes, **options)
+        spans, take = [span_of(sizes, member.rank)], Reader().take
+        bias = None if linear.bias is None else take(linear.bias, spans if cls._split_dim == 0 else None)
+        return cls(take(linear.weight, spans, cls._split_dim), bias, member, shard_sizes=sizes, **options)
 
-    def _rows(self, x: Tensor) -> Tensor:
-        """`x` as a matrix that the weight can multiply."""
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The `x`, `w` and operand keywords of a matmul op."""
         weight = self.weight
         if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
             raise ValueError(
@@ -81,16 +83,25 @@ class ParallelLinear(ParallelLayer):
                 f"its last dimension must be {weight.shape[1]}"
             )
         if x.dtype != weight.dtype and torch.is_autocast_enabled(x.device.type):
-            x = x.to(weight.dtype)
-        return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            x = x.to(self._like.dtype)
+        if x.dim() != 2:
+            x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        if not self._config.quantization:
+            return x, weight.t(), {"bias": self.bias}
+        values, scale = _ops.quantize(x)
+        return values, weight.t(), self._int8_keywords(scale, x.dtype)
 
-    def _op_options(self) -> dict[str, Any]:
-        return {
-            "bias": self.bias,
-            "shard_sizes": self.shard_sizes,
-            "fusion": self._config.fusion,
-            "comm_mode": self._config.comm_mode,
-        }
+    def _int8_keywords(self, x_scale: Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        return {"bias": self.bias, "x_scale": x_scale, "w_scale": self.weight_scale, "out_dtype": dtype}
+
+    def _routing(self) -> dict[str, Any]:
+        return {"shard_sizes": self.shard_sizes, "fusion": self._config.fusion, "comm_mode": self._config.comm_mode}
+
+    def _planned_mm(self, op: str, rows: int, **keywords: Any) -> PlannedCall:
+        if self.weight_scale is not None:
+            keywords |= self._int8_keywords(blank(self.weight_scale, rows, 1)[:, 0], self._like.dtype)
+        x = blank(self.weight, rows, self.weight.shape[1])
+        return PlannedCall(op, x, self.weight.t(), keywords | self._routing())
 
     def extra_repr(self) -> str:
         shape, member = list(self.weight.shape), self._member
@@ -101,7 +112,7 @@ class ColumnParallelLinear(ParallelLinear):
     """A linear layer of which each rank computes some output features.
 
     Args:
-        weight: This rank's rows of the `[out_features, in_features]` weight. It is not copied.
+        weight: This rank's rows of the `[out_features, in_features]` weight. It is not copied, unless to quantise.
         bias: This rank's part of the bias.
         group: A process group or 1-D device mesh; the default is the world.
         shard_sizes: Every rank's number of output features. Give it when they differ.
@@ -126,13 +137,13 @@ class ColumnParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` is whole, or this rank's `[local_tokens, in_features]` if `ctx` is enabled. The result has all tokens."""
-        member = self._member
+        member, (rows, w, operands) = self._member, self._operands(x)
         if self._shards_tokens(ctx):
-            rows, shape = self._rows(x), ctx.shape
             check_sharded(rows, ctx)
-            y = _ops.all_gather_mm(rows, self.weight.t(), member.name, num_tokens=ctx.num_tokens, **self._op_options())
+            y = _ops.all_gather_mm(rows, w, member.name, num_tokens=ctx.num_tokens, **operands, **self._routing())
+            shape = ctx.shape
         else:
-            y, shape = _ops.local_mm(self._rows(x), self.weight.t(), self.bias), x.shape[:-1]
+            y, shape = _ops.local_mm(rows, w, **operands), x.shape[:-1]
         if self.gather_output:
             y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * member.size, member)
         return y.view(*shape, y.shape[1])
@@ -140,17 +151,14 @@ class ColumnParallelLinear(ParallelLinear):
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         if self.gather_output:
             return PlannedCall("all_gather", blank(self.weight, 1, 1), None, {"num_tokens": self._member.size})
-        if not ctx.enabled:
-            return None
-        x = blank(self.weight, ctx.local_tokens, self.weight.shape[1])
-        return PlannedCall("all_gather_mm", x, self.weight.t(), {"num_tokens": ctx.num_tokens, **self._op_options()})
+        return self._planned_mm("all_gather_mm", ctx.local_tokens, num_tokens=ctx.num_tokens) if ctx.enabled else None
 
 
 class RowParallelLinear(ParallelLinear):
     """A linear layer of which each rank multiplies some input features; the ranks' results are summed.
 
     Args:
-        weight: This rank's columns of the `[out_features, in_features]` weight. It is not copied.
+        weight: This rank's columns of the `[out_features, in_features]` weight. It is not copied, unless to quantise.
         bias: The whole bias, on every rank.
         group: A process group or 1-D device mesh; the default is the world.
         shard_sizes: Every rank's number of input features. Give it when they differ.
@@ -177,20 +185,21 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
-        member, rows, w = self._member, self._rows(x), self.weight.t()
+        member, (rows, w, operands) = self._member, self._operands(x)
         if not self.reduce:
-            y = _ops.local_mm(rows, w, self.bias if member.rank == 0 else None)
+            y = _ops.local_mm(rows, w, **(operands if member.rank == 0 else operands | {"bias": None}))
         elif self._shards_tokens(ctx):
             if rows.shape[0] != ctx.num_tokens:
                 raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
-            return _ops.mm_reduce_scatter(rows, w, member.name, member.size, align=ctx.align, **self._op_options())
+            return _ops.mm_reduce_scatter(
+                rows, w, member.name, member.size, align=ctx.align, **operands, **self._routing()
+            )
         else:
-            y = _ops.mm_all_reduce(rows, w, member.name, **self._op_options())
+            y = _ops.mm_all_reduce(rows, w, member.name, **operands, **self._routing())
         return y.view(*x.shape[:-1], y.shape[1])
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         if not self.reduce:
             return None
         op = "mm_reduce_scatter" if ctx.enabled else "mm_all_reduce"
-        x = blank(self.weight, ctx.num_tokens, self.weight.shape[1])
-        return PlannedCall(op, x, self.weight.t(), {"align": ctx.align, **self._op_options()})
+        return self._planned_mm(op, ctx.num_tokens, align=ctx.align)

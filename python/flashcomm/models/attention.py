@@ -1,6 +1,5 @@
 """Attention, split by head."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,19 +9,19 @@ from flashcomm import _ops
 from flashcomm.context import FC1Context
 from flashcomm.models.heads import deal_heads, features
 from flashcomm.models.rewire import Columns, Output, Rewired
-from flashcomm.models.sharder import Sharder
+from flashcomm.models.sharder import Sharder, check_projections
 
 
 class Attention:
     """`q_proj`, `k_proj` and `v_proj` become one `qkv_proj`; what lies between it and `o_proj` stays transformers'."""
 
-    def replaced(self, block: Any) -> Sequence[str]:
-        return "q_proj", "k_proj", "v_proj", "o_proj"
+    def check(self, block: Any, name: str, sharder: Sharder) -> None:
+        check_projections(block, name, "q_proj", "k_proj", "v_proj", "o_proj")
 
     def split(self, block: Any, sharder: Sharder) -> nn.Module:
         width = block.head_dim
         heads, kv_heads = block.o_proj.in_features // width, block.k_proj.out_features // width
-        q_width = block.q_proj.out_features // heads
+        q_width = block.q_proj.out_features // heads  # in Qwen3.5 each head's query is followed by its gate
         shares = deal_heads(heads, kv_heads, sharder.member.size)
         mine = shares[sharder.member.rank]
 

@@ -16,13 +16,13 @@ class _Pass(NamedTuple):
     """One forward pass under FC1. It reaches the layers among the keyword arguments that the decoder hands down."""
 
     ctx: FC1Context
-    embeds: Tensor  # what the decoder builds masks and positions for, and gives its first layer
-    shard: Tensor  # what that layer works on instead
+    embeds: Tensor  # this rank's rows; the decoder itself needs only the whole shape, for masks and positions
 
 
 def connect(decoder: Any, member: Member, config: Config) -> None:
     decoder._flashcomm = member, config, _positional_names(decoder)
     decoder.forward = partial(_decoder_forward, decoder)
+    decoder.layers[0].register_forward_pre_hook(_enter_first_layer, prepend=True, with_kwargs=True)
     for layer in decoder.layers:
         layer._positional_names = _positional_names(layer)[1:]
         layer.forward = partial(_layer_forward, layer)
@@ -49,7 +49,7 @@ def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
             embeds = weight.new_empty(1, 1, 1).expand(*shape, weight.shape[1])  # only its shape and type are read
         else:
             shard = shard_sequence(embeds, ctx)
-        kwargs.update(input_ids=None, inputs_embeds=embeds, flashcomm_pass=_Pass(ctx, embeds, shard))
+        kwargs.update(input_ids=None, inputs_embeds=embeds, flashcomm_pass=_Pass(ctx, shard))
 
     as_dict = kwargs.pop("return_dict", decoder.config.return_dict)
     out = type(decoder).forward(decoder, return_dict=True, **kwargs)
@@ -57,32 +57,36 @@ def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     if ctx.enabled:
         last = out.last_hidden_state
         out.last_hidden_state = gather_sequence(last, ctx)
-
-        def whole(states: Tensor | None) -> Tensor | None:
-            if states is None or states is last:
-                return None if states is None else out.last_hidden_state
-            return gather_sequence(shard if states is embeds else states, ctx)
-
         if out.hidden_states is not None:
-            out.hidden_states = tuple(whole(states) for states in out.hidden_states)
+            out.hidden_states = tuple(
+                out.last_hidden_state if states is last else None if states is None else gather_sequence(states, ctx)
+                for states in out.hidden_states
+            )
+        if getattr(out, "router_logits", None):
+            out.router_logits = tuple(gather_sequence(logits, ctx).flatten(0, -2) for logits in out.router_logits)
     if out.attentions:
-        blocks = [layer.self_attn for layer in decoder.layers]
+        blocks = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
         out.attentions = tuple(whole_attention(b, weights) for b, weights in zip(blocks, out.attentions, strict=False))
     return out.to_tuple() if as_dict is False else out
+
+
+def _enter_first_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    fc1 = kwargs.get("flashcomm_pass")
+    return None if fc1 is None else ((fc1.embeds, *args[1:]), kwargs)
 
 
 def _layer_forward(
     layer: Any, hidden_states: Tensor, *args: Any, flashcomm_pass: _Pass | None = None, **kwargs: Any
 ) -> Tensor:
     """The pre-norm layer that all families share. Under FC1 all of it but the two blocks sees only this rank's rows."""
-    ctx = None
-    if flashcomm_pass is not None:
-        ctx = flashcomm_pass.ctx
-        if hidden_states is flashcomm_pass.embeds:
-            hidden_states = flashcomm_pass.shard
+    ctx = None if flashcomm_pass is None else flashcomm_pass.ctx
     if args:
         kwargs.update(zip(layer._positional_names[: len(args)], args, strict=True))
     kwargs.setdefault("attention_mask", None)
-    mixed, _ = layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), ctx=ctx, **kwargs)
-    hidden_states = hidden_states + mixed
-    return hidden_states + layer.mlp(layer.post_attention_layernorm(hidden_states), ctx)
+    normed = layer.input_layernorm(hidden_states)
+    if hasattr(layer, "self_attn"):
+        hidden_states = hidden_states + layer.self_attn(hidden_states=normed, ctx=ctx, **kwargs)[0]
+    else:
+        hidden_states = hidden_states + layer.linear_attn(hidden_states=normed, ctx=ctx, **kwargs)
+    # By keyword, because a hook may replace all the positional arguments.
+    return hidden_states + layer.mlp(layer.post_attention_layernorm(hidden_states), ctx=ctx)

@@ -1,5 +1,6 @@
 """Dealing grouped heads out to ranks, whatever their counts."""
 
+import math
 from dataclasses import dataclass
 
 from flashcomm.layers.base import span_of, split_evenly
@@ -33,9 +34,39 @@ def _share(heads: range, group: int) -> HeadShare:
     first = heads.start // group
     if not heads:  # the rank still keeps a cache, from which transformers reads the length of the sequence
         return HeadShare(heads, range(first, first + 1), 0, 1)
-    kv_heads = range(first, (heads.stop - 1) // group + 1)
-    served = [min(heads.stop, (kv + 1) * group) - max(heads.start, kv * group) for kv in kv_heads]
-    return HeadShare(heads, kv_heads, max(served) - served[0], max(served) - served[-1])
+    served = _served(heads, group)
+    return HeadShare(heads, range(first, first + len(served)), max(served) - served[0], max(served) - served[-1])
+
+
+def _served(heads: range, group: int) -> list[int]:
+    """How many of `heads` lie in each of the groups that they touch."""
+    starts = range(heads.start // group * group, heads.stop, group)
+    return [min(heads.stop, start + group) - max(heads.start, start) for start in starts]
+
+
+@dataclass(frozen=True)
+class DeltaShare:
+    """One rank's gated-delta value heads, and their key heads, repeated so that each serves equally many."""
+
+    counted: range  # the heads whose results the rank contributes
+    value_heads: range  # the same; but a rank that has none runs one all the same, to keep its cache in step
+    key_heads: list[int]
+
+
+def deal_delta_heads(value_heads: int, key_heads: int, ranks: int) -> list[DeltaShare]:
+    """Keeps each key head on one rank, if there are enough of them."""
+    group = value_heads // key_heads
+    sizes = (
+        [n * group for n in split_evenly(key_heads, ranks)] if key_heads >= ranks else split_evenly(value_heads, ranks)
+    )
+    shares = []
+    for rank in range(ranks):
+        counted = span_of(sizes, rank)
+        heads = counted or range(1)
+        shares.append(
+            DeltaShare(counted, heads, [head // group for head in heads[:: math.gcd(*_served(heads, group))]])
+        )
+    return shares
 
 
 def features(heads: range, width: int, offset: int = 0) -> range:

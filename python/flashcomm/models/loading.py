@@ -1,16 +1,25 @@
-"""`from_pretrained`: a parallel model straight from a checkpoint."""
+"""`from_pretrained`: a parallel model straight from a checkpoint, of which each rank reads only its share."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from flashcomm._group import GroupLike, current_device, member_of
+from flashcomm import _ops
+from flashcomm._group import GroupLike, Member, current_device, member_of
 from flashcomm.config import Config, config_or_default
+from flashcomm.layers.base import frozen
 from flashcomm.models.families import family_of
-from flashcomm.models.plan import parallelize
+from flashcomm.models.plan import DTYPES, shard_model
+from flashcomm.models.sharder import Sharder
+
+if TYPE_CHECKING:
+    from flashcomm.models.checkpoint import Checkpoint
+
+_MESSAGE_BYTES = 1024
 
 
 def from_pretrained(
@@ -21,7 +30,9 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
 ) -> Any:
-    """Loads a transformers language model, sharded over a group. All ranks of the group must call it.
+    """Loads a transformers model from safetensors, sharded over a group. All ranks of the group must call it.
+
+    The model is of the class that the checkpoint names. If one rank cannot load it, all raise.
 
     Args:
         name_or_path: A model on the Hugging Face hub, or a folder.
@@ -31,10 +42,73 @@ def from_pretrained(
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
     """
     member, config = member_of(group), config_or_default(config)
+    target, wanted = current_device(device or member.device_type), _parse_dtype(dtype)
+    return _on_all_ranks_or_none(lambda: _load(name_or_path, member, config, wanted, target), member)
+
+
+def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    if name in ("none", "auto"):
+        return None
+    if getattr(torch, name, None) not in DTYPES:
+        raise ValueError(f"dtype is {dtype!r}, but must be float32, bfloat16 or float16")
+    return getattr(torch, name)
+
+
+def _on_all_ranks_or_none(work: Callable[[], Any], member: Member) -> Any:
+    def share(message: str) -> list[str]:
+        data = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
+        mine = torch.tensor(list(data), dtype=torch.uint8, device=current_device(member.device_type))
+        return [bytes(row).decode(errors="replace").strip() for row in _ops.stack_ranks(mine, member).tolist()]
+
+    try:
+        result = work()
+    except Exception as error:
+        share(str(error).strip() or type(error).__name__)
+        raise
+    for rank, message in enumerate(share("")):
+        if message:
+            raise RuntimeError(f"rank {rank} could not load the model: {message}")
+    return result
+
+
+def _load(
+    name_or_path: str | os.PathLike[str],
+    member: Member,
+    config: Config,
+    dtype: torch.dtype | None,
+    device: torch.device,
+) -> Any:
     hf_config = read_config(name_or_path)
-    loader = import_transformers().AutoModelForCausalLM
-    model = loader.from_pretrained(download(name_or_path), config=hf_config, dtype=dtype or "auto")
-    return parallelize(model, group, config).to(current_device(device or member.device_type))
+    from flashcomm.models.checkpoint import Checkpoint, CheckpointReader
+
+    checkpoint = Checkpoint(download(name_or_path))
+    model = _skeleton(hf_config, checkpoint, dtype)
+    reader = CheckpointReader(checkpoint, model, device)
+    shard_model(model, Sharder(member, config, reader))
+    for module in model.modules():
+        for name, whole in list(module.named_parameters(recurse=False)):
+            if whole.is_meta:
+                setattr(module, name, frozen(reader.take(whole)))
+        if any(buffer.is_meta for buffer in module.buffers(recurse=False)):  # rotary frequencies, which are not stored
+            model._init_weights(module.to_empty(device="cpu", recurse=False))
+            module.to(device)
+    return model
+
+
+def _skeleton(hf_config: Any, checkpoint: "Checkpoint", dtype: torch.dtype | None) -> Any:
+    """The model, with no memory behind its weights."""
+    transformers = import_transformers()
+    named = getattr(transformers, next(iter(hf_config.architectures or []), ""), None)
+    build = named._from_config if named else transformers.AutoModelForCausalLM.from_config
+    dtype = dtype or hf_config.dtype or hf_config.get_text_config().dtype or checkpoint.dtype()
+    if getattr(hf_config, "tie_word_embeddings", False) and checkpoint.holds_own_head():
+        hf_config.tie_word_embeddings = hf_config.get_text_config().tie_word_embeddings = False
+    with torch.device("meta"):
+        model = build(hf_config, dtype=dtype)
+    if model.can_generate() and (checkpoint.folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+    return model.eval()
 
 
 def import_transformers() -> ModuleType:
@@ -53,11 +127,11 @@ def read_config(name_or_path: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(f"the folder '{name}' has no config.json")
     try:
         hf_config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except OSError as error:
-        if Path(name).is_dir():
-            raise
-        cause = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(f"'{name}' is neither a folder nor a model that the hub serves: {cause}") from error
+    except Exception as error:  # the hub's validation errors have no narrower base
+        cause = " ".join(str(error).split()).partition(" If ")[0]
+        if isinstance(error, OSError) and not Path(name).is_dir():
+            raise FileNotFoundError(f"'{name}' is neither a folder nor a model that the hub serves: {cause}") from error
+        raise ValueError(f"cannot read the config.json of '{name}': {cause}") from error
     family_of(hf_config, f"'{name}'")
     return hf_config
 
@@ -70,4 +144,4 @@ def download(name_or_path: str | os.PathLike[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = ["config.json", "generation_config.json", "model*.safetensors", "model.safetensors.index.json"]
-    return Path(snapshot_download(str(name_or_path), allow_patterns=patterns))
+    return Path(snapshot_download(str(name_or_path), allow_patterns=[*patterns, "quant_model_description.json"]))

@@ -1,6 +1,5 @@
-"""The gated MLP, split by intermediate feature."""
+"""The gated MLP, split by intermediate feature, and the mixture of such MLPs."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,14 +7,15 @@ from torch import Tensor, nn
 
 from flashcomm.context import FC1Context
 from flashcomm.layers.base import span_of, split_evenly
-from flashcomm.models.sharder import Sharder
+from flashcomm.layers.moe import check_block, split_block
+from flashcomm.models.sharder import Sharder, check_projections
 
 
 class GatedMLP:
     """`gate_proj` and `up_proj` become one `gate_up_proj`."""
 
-    def replaced(self, block: Any) -> Sequence[str]:
-        return "gate_proj", "up_proj", "down_proj"
+    def check(self, block: Any, name: str, sharder: Sharder) -> None:
+        check_projections(block, name, "gate_proj", "up_proj", "down_proj")
 
     def split(self, block: Any, sharder: Sharder) -> nn.Module:
         sizes = split_evenly(block.down_proj.in_features, sharder.member.size)
@@ -29,3 +29,13 @@ class GatedMLP:
 def _forward(block: Any, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
     gate, up = block.gate_up_proj(x, ctx).tensor_split(2, dim=-1)
     return block.down_proj(block.act_fn(gate) * up, ctx)
+
+
+class SparseMoE:
+    """The block becomes a `ParallelMoE` around the same router."""
+
+    def check(self, block: Any, name: str, sharder: Sharder) -> None:
+        check_block(block, name, sharder.member, sharder.config)
+
+    def split(self, block: Any, sharder: Sharder) -> nn.Module:
+        return split_block(block, *sharder)

@@ -1,5 +1,8 @@
 """`parallelize`: checks a whole model, and only then shards it."""
 
+import dataclasses
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -10,12 +13,13 @@ from flashcomm.config import Config, config_or_default
 from flashcomm.layers.base import check_plain, span_of, split_evenly
 from flashcomm.layers.embedding import VocabParallelEmbedding
 from flashcomm.layers.linear import ColumnParallelLinear
+from flashcomm.layers.shares import Reader
 from flashcomm.models.decoder import connect
 from flashcomm.models.families import family_of
 from flashcomm.models.sharder import Block, Sharder
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def parallelize(model: _Model, group: GroupLike = None, config: Config | None = None) -> _Model:
@@ -29,12 +33,12 @@ def parallelize(model: _Model, group: GroupLike = None, config: Config | None = 
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
     """
-    shard_model(model, Sharder(member_of(group), config_or_default(config)))
+    shard_model(model, Sharder(member_of(group), config_or_default(config), Reader()))
     return model
 
 
 def shard_model(model: Any, sharder: Sharder) -> None:
-    decoder, blocks = _check(model, sharder.member.size)
+    decoder, blocks = _check(model, sharder)
     _split_vocabulary(model, decoder, sharder)
     for layer, name, block in blocks:
         setattr(layer, name, block.split(getattr(layer, name), sharder))
@@ -43,14 +47,15 @@ def shard_model(model: Any, sharder: Sharder) -> None:
     for module in model.modules():
         module.training = model.training
         if hasattr(module, "save_pretrained") and any(inner is decoder for inner in module.modules()):
-            module.save_pretrained = _refuse_to_save
+            module.save_pretrained = partial(_refuse, "save_pretrained")
+            module.resize_token_embeddings = partial(_refuse, "resize_token_embeddings")
     if hasattr(model, "generate"):
         from flashcomm.models.generation import keep_in_step
 
         keep_in_step(model, sharder.member)
 
 
-def _check(model: Any, ranks: int) -> tuple[Any, list[tuple[nn.Module, str, Block]]]:
+def _check(model: Any, sharder: Sharder) -> tuple[Any, list[tuple[nn.Module, str, Block]]]:
     """The model's decoder and the blocks to split, or an error that names what stands in the way."""
     title = type(model).__name__
     decoder_class, block_kinds = family_of(getattr(model, "config", None), title)
@@ -61,30 +66,45 @@ def _check(model: Any, ranks: int) -> tuple[Any, list[tuple[nn.Module, str, Bloc
     if hasattr(decoder, "_flashcomm"):
         raise ValueError(f"this {title} is parallelized already")
 
-    replaced: list[nn.Module] = [model.lm_head] if hasattr(model, "lm_head") else []
-    blocks = []
-    for layer in decoder.layers:
-        if _class_name(layer) is None or "forward" in vars(layer):
-            raise ValueError(f"flashcomm does not support {names[layer]}: it is not transformers' own, or is patched")
-        for name, module in layer.named_children():
-            if name.endswith("layernorm"):
-                continue
-            block = block_kinds.get(_class_name(module) or "")
-            if block is None or "forward" in vars(module):
-                raise ValueError(f"flashcomm does not support {names[module]}, a {type(module).__name__}, or its patch")
-            replaced += [module.get_submodule(inner) for inner in block.replaced(module)]
-            blocks.append((layer, name, block))
-    for module in replaced:
-        check_plain(module, nn.Linear, names[module])
-    check_plain(decoder.embed_tokens, nn.Embedding, names[decoder.embed_tokens])
+    if "forward" in vars(decoder) or "generate" in vars(model):
+        raise ValueError(f"this {title} has a patched forward or generate, which flashcomm would replace")
 
+    blocks = [block for layer in decoder.layers for block in _check_layer(layer, names[layer], block_kinds, sharder)]
+    if len({getattr(layer, name) for layer, name, _ in blocks}) < len(blocks):
+        raise ValueError(f"this {title} uses one block in several layers; give each layer a copy of its own")
+    if hasattr(model, "lm_head"):
+        check_plain(model.lm_head, nn.Linear, "lm_head")
+    _check_embedding(decoder.embed_tokens, names[decoder.embed_tokens], sharder.member.size)
     for name, parameter in model.named_parameters():
-        if parameter.dtype not in _DTYPES or type(parameter) is not nn.Parameter:
+        if parameter.dtype not in DTYPES or type(parameter) is not nn.Parameter:
             kind = parameter.dtype if type(parameter) is nn.Parameter else f"a {type(parameter).__name__}"
             raise ValueError(f"{name} is {kind}, but flashcomm needs plain float32, bfloat16 or float16 weights")
-    if decoder.embed_tokens.num_embeddings < ranks:
-        raise ValueError(f"a vocabulary of {decoder.embed_tokens.num_embeddings} cannot be split over {ranks} ranks")
     return decoder, blocks
+
+
+def _check_layer(
+    layer: nn.Module, title: str, block_kinds: dict[str, Block], sharder: Sharder
+) -> Iterator[tuple[nn.Module, str, Block]]:
+    if _class_name(layer) is None or "forward" in vars(layer):
+        raise ValueError(f"flashcomm does not support {title}: it is not transformers' own, or its forward is patched")
+    for name, module in layer.named_children():
+        if name.endswith("layernorm"):
+            continue
+        block = block_kinds.get(_class_name(module) or "")
+        if block is None or "forward" in vars(module):
+            raise ValueError(
+                f"flashcomm does not support {title}.{name}: it is a {type(module).__name__}, or is patched"
+            )
+        block.check(module, f"{title}.{name}", sharder)
+        yield layer, name, block
+
+
+def _check_embedding(embedding: nn.Embedding, name: str, ranks: int) -> None:
+    check_plain(embedding, nn.Embedding, name)
+    if embedding.max_norm is not None:
+        raise ValueError(f"{name} has a max_norm, which flashcomm would skip")
+    if embedding.num_embeddings < ranks:
+        raise ValueError(f"a vocabulary of {embedding.num_embeddings} cannot be split over {ranks} ranks")
 
 
 def _class_name(module: nn.Module) -> str | None:
@@ -93,23 +113,23 @@ def _class_name(module: nn.Module) -> str | None:
 
 
 def _split_vocabulary(model: Any, decoder: Any, sharder: Sharder) -> None:
-    member, config = sharder.member, sharder.config
+    member, take = sharder.member, sharder.reader.take
+    config = dataclasses.replace(sharder.config, quantization=None)
     whole = decoder.embed_tokens.weight
     span = span_of(split_evenly(len(whole), member.size), member.rank)
-    decoder.embed_tokens = VocabParallelEmbedding(sharder.take(whole, [span]), span, len(whole), member, config)
+    decoder.embed_tokens = VocabParallelEmbedding(take(whole, [span]), span, len(whole), member, config)
     if hasattr(model, "lm_head"):
         head, tied = model.lm_head, model.lm_head.weight is whole
         sizes = split_evenly(head.out_features, member.size)
         spans = [span_of(sizes, member.rank)]
-        weight = decoder.embed_tokens.weight if tied else sharder.take(head.weight, spans)
-        bias = None if head.bias is None else sharder.take(head.bias, spans)
+        weight = decoder.embed_tokens.weight if tied else take(head.weight, spans)
+        bias = None if head.bias is None else take(head.bias, spans)
         model.lm_head = ColumnParallelLinear(weight, bias, member, shard_sizes=sizes, gather_output=True, config=config)
         if tied:
             model.lm_head.weight = weight
 
 
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
-        "a parallelized model holds only this rank's shards, so save_pretrained would write a broken checkpoint; "
-        "save the model before parallelize, or torch.save each rank's state_dict()"
+        f"a parallelized model holds only this rank's shards, so {method} cannot work; call it before parallelize"
     )

@@ -1,0 +1,48 @@
+// The conditions are those of op-plugin's torch_npu-npu_dynamic_quant.md and torch_npu-npu_quant_matmul.md.
+#include "backends/ascend/int8.h"
+
+#include "backends/ascend/torch_npu.h"
+
+namespace flashcomm::ascend {
+namespace {
+
+constexpr int64_t kLongestRow = 65535;
+
+bool on_known_chip(const at::Tensor& tensor) {
+  if (!tensor.device().is_privateuseone() || c10::get_privateuse1_backend() != "npu") return false;
+  static const Chip chip = local_platform().chip;
+  return chip != Chip::kUnknown;
+}
+
+bool is_16_bit(at::ScalarType type) {
+  return type == at::kHalf || type == at::kBFloat16;
+}
+
+}  // namespace
+
+bool takes_quantize(const at::Tensor& x) {
+  return on_known_chip(x) && is_16_bit(x.scalar_type());
+}
+
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
+  const std::vector<c10::IValue> results = call("npu::npu_dynamic_quant", {{"input", x.contiguous()}});
+  return {results[0].toTensor(), results[1].toTensor()};
+}
+
+bool takes_int8_mm(const Operands& operands) {
+  const at::Tensor& w = operands.w;
+  return on_known_chip(w) && is_16_bit(operands.out_type()) && has_plain_strides(w) && w.size(0) > 0 &&
+         w.size(0) <= kLongestRow && (w.size(1) <= kLongestRow || !w.is_contiguous());
+}
+
+at::Tensor int8_mm(const Operands& operands) {
+  return call("npu::npu_quant_matmul", {{"x1", operands.x.contiguous()},
+                                        {"x2", operands.w},
+                                        {"scale", operands.w_scale},
+                                        {"pertoken_scale", operands.x_scale},
+                                        {"output_dtype", operands.out_type()}})
+      .front()
+      .toTensor();
+}
+
+}  // namespace flashcomm::ascend

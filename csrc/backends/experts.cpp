@@ -1,0 +1,75 @@
+#include "backends/experts.h"
+
+#include <ATen/ops/silu.h>
+
+#include <numeric>
+#include <span>
+
+#include "backends/cpu.h"
+#include "backends/local_mm.h"
+
+namespace flashcomm {
+namespace {
+
+// The (token, choice) pairs that fall to these experts, sorted by expert.
+struct Assignments {
+  at::Tensor slots;             // indices into the flattened choices
+  at::Tensor tokens;            // the rows of x
+  std::vector<int64_t> starts;  // where each expert's begin, and where the last one's end
+};
+
+Assignments assign(const at::Tensor& choices, int64_t first, int64_t count) {
+  const at::Tensor on_host = choices.cpu().contiguous();
+  const std::span chosen(on_host.const_data_ptr<int64_t>(), on_host.numel());
+  const auto is_here = [&](int64_t expert) { return expert >= first && expert < first + count; };
+
+  std::vector<int64_t> starts(count + 1);
+  for (const int64_t expert : chosen) {
+    if (is_here(expert)) ++starts[expert - first + 1];
+  }
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+
+  const at::Tensor table = cpu::empty({2, starts.back()}, at::kLong);
+  auto entries = table.accessor<int64_t, 2>();
+  std::vector<int64_t> next = starts;
+  for (int64_t slot = 0; slot < std::ssize(chosen); ++slot) {
+    if (!is_here(chosen[slot])) continue;
+    const int64_t position = next[chosen[slot] - first]++;
+    entries[0][position] = slot;
+    entries[1][position] = slot / choices.size(1);
+  }
+  const at::Tensor on_device = table.to(choices.device());
+  return {on_device[0], on_device[1], std::move(starts)};
+}
+
+at::Tensor expert_mm(const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& weights,
+                     const at::Tensor& scales, int64_t expert, at::ScalarType type) {
+  return local_mm({x, weights[expert].t(), {}, x_scale, scales.defined() ? scales[expert] : at::Tensor(), type});
+}
+
+}  // namespace
+
+at::Tensor run_experts(const Experts& experts, const at::Tensor& x, const at::Tensor& x_scale,
+                       const at::Tensor& choices, const at::Tensor& weights, at::ScalarType type) {
+  at::Tensor total = x.new_zeros(x.sizes(), at::kFloat);
+  const int64_t count = experts.down.size(0), inner = experts.down.size(2);
+  const auto [slots, tokens, starts] = assign(choices, experts.first, count);
+  if (starts.back() == 0 || inner == 0) return total;
+  const at::Tensor shares = weights.reshape({-1, 1}).index_select(0, slots).to(at::kFloat);
+
+  for (int64_t expert = 0; expert < count; ++expert) {
+    const int64_t begin = starts[expert], end = starts[expert + 1];
+    if (begin == end) continue;
+    const at::Tensor rows = tokens.slice(0, begin, end);
+    at::Tensor scale = x_scale.defined() ? x_scale.index_select(0, rows) : at::Tensor();
+    const at::Tensor both =
+        expert_mm(x.index_select(0, rows), scale, experts.gate_up, experts.gate_up_scale, expert, type);
+    at::Tensor hidden = at::silu(both.slice(1, 0, inner)).mul(both.slice(1, inner));
+    if (scale.defined()) std::tie(hidden, scale) = quantize(hidden);
+    const at::Tensor result = expert_mm(hidden, scale, experts.down, experts.down_scale, expert, type);
+    total.index_add_(0, rows, result.to(at::kFloat).mul_(shares.slice(0, begin, end)));
+  }
+  return total;
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,78 @@
+// The private ops of the layers that talk to no other rank. On meta tensors each gives only the shape of its result.
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/library.h>
+
+#include "backends/experts.h"
+#include "backends/local_mm.h"
+#include "ops/ops.h"
+
+namespace flashcomm {
+namespace {
+
+using at::Tensor;
+using Optional = const std::optional<Tensor>&;
+
+Tensor checked_local_mm(const Tensor& x, const Tensor& w, Optional bias, Optional x_scale, Optional w_scale,
+                        std::optional<at::ScalarType> out_dtype) {
+  const MmArguments args{x, w, bias, x_scale, w_scale, out_dtype, {}, "auto", "auto"};
+  const at::ScalarType type = check_mm("linear", args);
+  if (x.is_meta()) return at::empty_symint({x.sym_size(0), w.sym_size(1)}, x.options().dtype(type));
+  const c10::DeviceGuard on_device(x.device());
+  return local_mm(ops::operands_of(args));
+}
+
+std::tuple<Tensor, Tensor> checked_quantize(const Tensor& x) {
+  check_summand("quantize", x);
+  if (x.is_meta()) {
+    return {at::empty_symint(x.sym_sizes(), x.options().dtype(at::kChar)),
+            at::empty_symint({x.sym_size(0)}, x.options().dtype(at::kFloat))};
+  }
+  const c10::DeviceGuard on_device(x.device());
+  return quantize(x);
+}
+
+Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices, const Tensor& weights,
+                       const Tensor& gate_up, Optional gate_up_scale, const Tensor& down, Optional down_scale,
+                       int64_t first, at::ScalarType type) {
+  if (x.is_meta()) return at::empty_symint(x.sym_sizes(), x.options().dtype(at::kFloat));
+  const Experts experts{gate_up, gate_up_scale.value_or(Tensor()), down, down_scale.value_or(Tensor()), first};
+  check_experts(experts, x, x_scale.value_or(Tensor()), choices, weights);
+  const c10::DeviceGuard on_device(x.device());
+  return run_experts(experts, x, x_scale.value_or(Tensor()), choices, weights, type);
+}
+
+void implement(torch::Library& library) {
+  library.impl("_local_mm", checked_local_mm);
+  library.impl("_quantize", checked_quantize);
+  library.impl("_experts", checked_experts);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
+  library.def(
+      "_local_mm(Tensor x, Tensor w, Tensor? bias=None, Tensor? x_scale=None, Tensor? w_scale=None, "
+      "ScalarType? out_dtype=None) -> Tensor");
+  library.def("_quantize(Tensor x) -> (Tensor, Tensor)");
+  library.def(
+      "_experts(Tensor x, Tensor? x_scale, Tensor choices, Tensor weights, Tensor gate_up, Tensor? gate_up_scale, "
+      "Tensor down, Tensor? down_scale, int first, ScalarType dtype) -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
+  implement(library);
+}
+
+TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
+  implement(library);
+}
+
+TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
+  for (const char* name : {"_local_mm", "_quantize", "_experts"}) {
+    library.impl(name, torch::autograd::autogradNotImplementedFallback());
+  }
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,174 @@
+"""`from_pretrained`: every layout of a checkpoint, every way that one can be broken, and the memory that it takes."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import flashcomm
+from flashcomm import Config
+from flashcomm._group import Member
+from flashcomm.layers.shares import Reader
+from flashcomm.models.plan import shard_model
+from flashcomm.models.sharder import Sharder
+from ranks import World, shm
+from tiny_models import CONFIGS, PLAIN_EXPERTS, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def edit_config(folder, **values):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    for family in CONFIGS:
+        tiny(family).save_pretrained(root / family)
+        tiny(family).save_pretrained(root / f"{family}-indexed", max_shard_size="20KB")
+    for family in ("qwen3_5_text", "qwen3_5_moe_text"):
+        tiny_with_vision(family).save_pretrained(root / f"{family}-vision")
+    # As Qwen3.5-MoE is published: stacked experts, and a multi-token-prediction head that transformers leaves out.
+    published = shutil.copytree(root / "qwen3_5_moe_text-vision", root / "published")
+    tensors = tiny_with_vision("qwen3_5_moe_text").state_dict() | {"mtp.fc.weight": torch.ones(2, 2)}
+    assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
+    save_file(tensors, published / "model.safetensors")
+    tiny("llama").bfloat16().save_pretrained(root / "bfloat16")
+    edit_config(shutil.copytree(root / "llama", root / "wrongly-tied"), tie_word_embeddings=True)
+    return root
+
+
+@pytest.mark.on(shm(3, 8))
+@pytest.mark.parametrize("family", list(CONFIGS))
+def test_single_and_indexed_checkpoints(place, family, saved):
+    ids, whole = token_ids(2, 6), tiny(family)
+    for folder, config in [(family, Config(fc1="on")), (f"{family}-indexed", Config(ep_size=place.size))]:
+        model = flashcomm.from_pretrained(saved / folder, config=config)
+        assert type(model) is type(whole)
+        assert not model.training
+        assert_matches(model(ids).logits, whole(ids).logits)
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("folder", ["qwen3_5_text-vision", "qwen3_5_moe_text-vision", "published"])
+def test_checkpoints_with_a_vision_tower(place, folder, saved):
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(saved / folder, **PLAIN_EXPERTS)
+    model = flashcomm.from_pretrained(saved / folder, config=Config(fc1="on"))
+    assert_matches(model(**image_prompt()).logits, whole(**image_prompt()).logits)
+
+
+@pytest.mark.on(shm(2))
+def test_types_ties_and_quantisation(place, saved):
+    assert flashcomm.from_pretrained(saved / "bfloat16").dtype == torch.bfloat16
+    assert flashcomm.from_pretrained(saved / "bfloat16", dtype="Float16").dtype == torch.float16
+    with pytest.raises(ValueError, match=r"dtype is torch\.int8"):
+        flashcomm.from_pretrained(saved / "llama", dtype=torch.int8)
+    ids, config = token_ids(1, 5), Config(quantization="w8a8_dynamic")
+    assert_matches(flashcomm.from_pretrained(saved / "wrongly-tied")(ids).logits, tiny("llama")(ids).logits)
+    loaded = flashcomm.from_pretrained(saved / "qwen3_moe", config=config)
+    assert torch.equal(loaded(ids).logits, flashcomm.parallelize(tiny("qwen3_moe"), config=config)(ids).logits)
+
+
+SHARD, EXPERT = "model-00002-of-*.safetensors", "model.layers.1.mlp.experts.4.up_proj.weight"
+DAMAGE = {
+    r"model-00002-of-\d+.safetensors' is missing": lambda folder: next(folder.glob(SHARD)).unlink(),
+    r"model-00002-of-\d+.safetensors' is truncated": lambda folder: (file := next(folder.glob(SHARD))).write_bytes(
+        file.read_bytes()[:-9]
+    ),
+    "model.safetensors.index.json' is damaged": lambda folder: (folder / "model.safetensors.index.json").write_text(
+        "{"
+    ),
+    "has neither model.safetensors": lambda folder: (folder / "model.safetensors").unlink(),
+    "has no tensor 'model.norm.weight'": lambda folder: edit_tensors(folder, lambda t: t.pop("model.norm.weight")),
+    f"has no tensor '{EXPERT}'": lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(EXPERT)),
+    "already quantised, as I8": lambda folder: edit_tensors(folder, lambda t: t.update({EXPERT: t[EXPERT].char()})),
+    r"is \[101, 36\], but config.json makes it \[99, 36\]": lambda folder: edit_config(folder, vocab_size=99),
+    "already quantised with awq": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
+    "already quantised with w8a8s": lambda folder: edit_config(folder, quantize="w8a8s"),
+    "cannot read the config.json.*hidden_size": lambda folder: edit_config(folder, hidden_size="36"),
+}
+
+
+@pytest.mark.on(shm(2))
+def test_damage_on_one_ranks_disk_is_named_on_every_rank(place, saved, tmp_path):
+    for number, (message, damage) in enumerate(DAMAGE.items()):
+        source = saved / ("qwen3_moe-indexed" if message.startswith("model") else "qwen3_moe")
+        folder = shutil.copytree(source, tmp_path / f"{place.rank}-{number}")
+        if place.rank == 1:
+            damage(folder)
+        with pytest.raises((OSError, ValueError, RuntimeError), match=message):
+            flashcomm.from_pretrained(folder)
+
+
+def status_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def load_and_measure(folder, small_folder, quantization):
+    """How far the peak of resident memory rose, file pages included, and what the model then holds."""
+    config = Config(quantization=quantization)
+    flashcomm.from_pretrained(small_folder, config=config)  # imports and set-up
+    Path("/proc/self/clear_refs").write_text("5")
+    before = status_bytes("VmRSS")
+    model = flashcomm.from_pretrained(folder, config=config)
+    return status_bytes("VmHWM") - before, sum(tensor.nbytes for tensor in model.state_dict().values())
+
+
+@pytest.fixture(scope="module")
+def two_gigabytes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=16, vocab_size=8192, architectures=["LlamaForCausalLM"]
+    )
+    with torch.device("meta"):
+        shapes = transformers.LlamaForCausalLM(config).state_dict()
+    tensors = {name: torch.full(like.shape, 0.01, dtype=torch.bfloat16) for name, like in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    config.save_pretrained(folder)
+    assert (folder / "model.safetensors").stat().st_size > 2e9
+    largest = max(tensor.nbytes for tensor in tensors.values())
+    del tensors
+    yield folder, largest
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize(("ranks", "quantization"), [(2, None), (4, None), (2, "w8a8_dynamic")])
+def test_peak_memory_is_a_ranks_share(two_gigabytes, saved, ranks, quantization):
+    folder, largest = two_gigabytes
+    with World(ranks) as world:
+        for peak, share in world.run(load_and_measure, folder, saved / "llama", quantization):
+            print(f"peak {peak >> 20} MiB for a share of {share >> 20} MiB; the largest tensor is {largest >> 20} MiB")
+            assert share < 1.01 * (folder / "model.safetensors").stat().st_size / ranks
+            assert peak <= 1.2 * share + largest
+
+
+@pytest.mark.parametrize(("ranks", "ep_size"), [(8, 1), (8, 8), (3, 1)])
+def test_the_published_sizes_of_qwen3_5_35b_a3b(ranks, ep_size):
+    heads = {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    }
+    experts = {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+    config = transformers.Qwen3_5MoeTextConfig(**heads, **experts, hidden_size=2048, head_dim=256, num_hidden_layers=4)
+    with torch.device("meta"):
+        model = transformers.Qwen3_5MoeForCausalLM(config)
+    whole = model.num_parameters()
+    shard_model(model, Sharder(Member("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
+    assert model.num_parameters() < 1.02 * whole / ranks
+    if ranks == 8:
+        delta, attention = model.model.layers[0].linear_attn, model.model.layers[3].self_attn
+        assert delta.in_proj.weight.shape == (2 * 256 + 2 * 512 + 2 * 4, 2048)
+        assert attention.qkv_proj.weight.shape == (2 * 2 * 256 + 2 * 256, 2048)
