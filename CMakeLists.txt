@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25...4.1)
 project(flashcomm LANGUAGES CXX)
 
 option(FLASHCOMM_TESTS "Build the gtest suite" OFF)
+option(FLASHCOMM_CORE_ONLY "Build only what needs neither torch nor Python, as a cross build must" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -11,10 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
-include(cmake/Torch.cmake)
 include(cmake/Kernels.cmake)
 
 # Everything that needs no torch: it compiles in seconds, and gtest covers it directly.
@@ -25,11 +23,24 @@ add_library(flashcomm_core STATIC
   csrc/backends/shm/segment.cpp
   csrc/common/call.cpp
   csrc/common/host.cpp
+  csrc/common/tuning.cpp
   csrc/group/thread_turns.cpp
   csrc/kernels/kernels.cpp)
 target_include_directories(flashcomm_core PUBLIC csrc)
 target_link_libraries(flashcomm_core PUBLIC Threads::Threads)
 flashcomm_add_kernels(flashcomm_core)
+
+if(FLASHCOMM_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(FLASHCOMM_CORE_ONLY)
+  return()
+endif()
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+include(cmake/Torch.cmake)
 
 # An OBJECT library, because a STATIC one would drop the op registrations.
 add_library(flashcomm_ops OBJECT
@@ -61,8 +72,3 @@ target_include_directories(_C SYSTEM BEFORE PRIVATE "${torch_include}")
 file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${TORCH_RELEASE}\"\n")
 install(TARGETS _C DESTINATION flashcomm)
 install(FILES "${CMAKE_BINARY_DIR}/_build.py" DESTINATION flashcomm)
-
-if(FLASHCOMM_TESTS)
-  enable_testing()
-  add_subdirectory(tests/cpp)
-endif()

@@ -7,7 +7,7 @@ export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-cpp test-python test-ascend test-package lint format clean
+.PHONY: install demo test test-cpp test-python test-ascend test-aarch64 test-package bench lint format clean
 
 install: build/installed
 
@@ -29,6 +29,20 @@ test-ascend: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910B3 $(ON_NPU) tests/ascend
 	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) tests/ascend/test_routes.py tests/ascend/test_blocks.py
 	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) tests/ascend/test_routes.py tests/ascend/test_blocks.py
+
+# The NEON kernels and the shm protocol under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: $(VENV)/.tools
+	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_TESTS=ON -DFLASHCOMM_CORE_ONLY=ON \
+		--toolchain cmake/aarch64-qemu.cmake
+	cmake --build build/aarch64
+	ctest --test-dir build/aarch64 --output-on-failure
+
+# DeepSpeed comes without its dependencies, one of which is an unpinned torch.
+bench: install
+	$(EDITABLE) '.[bench]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel
+	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
+	flashcomm bench ops --json build/ops.json --plot build/ops.png
+	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --json build/model.json --plot build/model.png
 
 # Builds a wheel from an sdist and installs it outside the checkout, so it takes as long as a first build.
 test-package: install $(VENV)/.dev

@@ -1,10 +1,12 @@
 import dataclasses
 import inspect
+import os
 
 import pytest
 
 from ranks import RankError, World, c10d, run_test, shm, subgroups
 
+os.environ["FLASHCOMM_PROFILE"] = "off"  # a profile in the user's home must not change the routes under test
 _worlds = {}
 
 

@@ -4,8 +4,10 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
+#include <sys/mman.h>
 
 #include <cstring>
+#include <memory>
 
 namespace flashcomm::cpu {
 namespace {
@@ -13,6 +15,8 @@ namespace {
 // Below these, waking a second thread costs more than it saves.
 constexpr int64_t kElementsPerThread = int64_t{1} << 15;
 constexpr int64_t kProductsPerThread = int64_t{1} << 16;
+
+constexpr size_t kHugePage = size_t{2} << 20;
 
 // The side of the panels in which 16-bit operands are widened for ATen.
 constexpr int64_t kPanel = 512;
@@ -25,7 +29,8 @@ at::ScalarType scalar_type_of(Dtype dtype) {
 
 // Our kernel reads the weight once and packs nothing, so it wins until ATen's packing pays for itself.
 int64_t most_kernel_rows(Dtype dtype) {
-  return dtype == Dtype::kFloat32 || kernels::has_native_matmul(dtype) ? 48 : 96;
+  if (dtype == Dtype::kFloat32) return 64;
+  return kernels::has_native_matmul(dtype) ? 24 : 192;
 }
 
 void kernel_matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
@@ -115,7 +120,13 @@ Dtype dtype_of(const at::Tensor& tensor) {
 }
 
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) {
-  return at::Tensor(at::detail::empty_cpu(sizes, type));
+  at::Tensor tensor(at::detail::empty_cpu(sizes, type));
+  if (tensor.nbytes() >= 2 * kHugePage) {  // faulting in fresh small pages would cost more than the sum that fills them
+    void* start = tensor.mutable_data_ptr();
+    size_t bytes = tensor.nbytes();
+    if (std::align(kHugePage, kHugePage, start, bytes)) madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return tensor;
 }
 
 kernels::Input input_of(const at::Tensor& matrix) {
@@ -170,6 +181,20 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
         kernels::best().quantize({in.from(begin, 0), out + begin * cols, scale + begin, end - begin, cols});
       });
   return {values, scales};
+}
+
+at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset) {
+  at::Tensor out = empty(x.sizes(), x.scalar_type());
+  if (x.numel() == 0) return out;
+  const at::Tensor dense = x.contiguous(), factors = weight.contiguous();
+  const int64_t cols = weight.numel();
+  const kernels::Input in{dense.const_data_ptr(), cols, dtype_of(x)};
+  const kernels::Output to{out.mutable_data_ptr(), cols, in.dtype};
+  at::parallel_for(0, x.numel() / cols, ceil_div(kElementsPerThread, cols), [&](int64_t begin, int64_t end) {
+    kernels::best().rms_norm(
+        {in.from(begin, 0), factors.const_data_ptr(), to.from(begin, 0), end - begin, cols, epsilon, offset});
+  });
+  return out;
 }
 
 }  // namespace flashcomm::cpu

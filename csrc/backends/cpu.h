@@ -11,7 +11,7 @@ namespace flashcomm::cpu {
 
 Dtype dtype_of(const at::Tensor& tensor);
 
-// at::empty without the trip through the dispatcher.
+// at::empty without the trip through the dispatcher, and with huge pages for a large tensor.
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type);
 
 // `matrix` is 2-D with adjacent columns.
@@ -27,5 +27,8 @@ void copy(void* to, const void* from, int64_t bytes);
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out);
 
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
+
+// Over the last dimension of x, which `weight` matches in size and type.
+at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset);
 
 }  // namespace flashcomm::cpu

@@ -41,6 +41,8 @@ struct Call {
   bool uneven_shards = false;  // shard_sizes was given, and its entries differ
   Fusion fusion = Fusion::kAuto;
   CommMode comm_mode = CommMode::kAuto;
+  int64_t all_shards = 0;  // the sum of shard_sizes, if it was given
+  int32_t chunks = 0;      // how many a fused c10d route should use, if a profile says
 };
 
 struct Route {

@@ -11,6 +11,7 @@ Host& host() {
   static Host instance{
       .warn = [](const std::string& message) { std::cerr << "flashcomm: " + message + "\n"; },
       .check_interrupt = [] {},
+      .load_tuning = [](const std::string&, int, const std::string&) { return Tuning{}; },
   };
   return instance;
 }

@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "common/tuning.h"
+
 namespace flashcomm {
 
 struct Host {
@@ -10,6 +12,8 @@ struct Host {
   void (*warn)(const std::string& message);
   // Called now and then during a long wait; throws to end it. The default does nothing.
   void (*check_interrupt)();
+  // The profile for a group, asked of its rank 0 at set-up. The default has none.
+  Tuning (*load_tuning)(const std::string& backend, int group_size, const std::string& device);
 };
 
 Host& host();

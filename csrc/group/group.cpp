@@ -66,6 +66,7 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   Route route;
   try {
     call = check();
+    choice_.tuning.apply(call, name_of(operands.x.scalar_type()));
     route = backend.commit_route(call, operands);
   } catch (...) {
     backend.skip(signature.number);
@@ -97,11 +98,26 @@ void Group::warm_up() {
   backend().warm_up();
 }
 
-Explanation Group::explain(const Call& call, const Operands& operands) const {
+Explanation Group::explain(Call call, const Operands& operands) const {
   const std::scoped_lock lock(mutex_);
   const Choice preview = choice_.backend ? Choice{} : preview_backend(transport_, device_);
   const Choice& choice = choice_.backend ? choice_ : preview;
-  return {choice.backend->name(), choice.reason, choice.backend->route(call, operands)};
+  const bool tuned = choice.tuning.apply(call, name_of(operands.x.scalar_type()));
+  Route route = choice.backend->route(call, operands);
+  if (tuned && route.fused == (call.fusion == Fusion::kOn)) route.reason = "the tuned profile found it the faster";
+  return {choice.backend->name(), choice.reason, route};
+}
+
+int64_t Group::tuned_fc1_min_tokens() const {
+  const std::scoped_lock lock(mutex_);
+  return choice_.tuning.fc1_min_tokens;
+}
+
+void Group::retune(Tuning tuning) {
+  const Turn turn(*this);
+  backend();
+  const std::scoped_lock lock(mutex_);
+  choice_.tuning = std::move(tuning);
 }
 
 }  // namespace flashcomm

@@ -30,7 +30,10 @@ class Group {
   at::Tensor run(c10::function_ref<Call()> check, const Operands& operands);
   void warm_up();
   // Not collective.
-  Explanation explain(const Call& call, const Operands& operands) const;
+  Explanation explain(Call call, const Operands& operands) const;
+  int64_t tuned_fc1_min_tokens() const;
+  // Replaces the tuning. All ranks must pass the same, between the same two calls.
+  void retune(Tuning tuning);
 
  private:
   class Turn;
@@ -48,7 +51,7 @@ class Group {
   ThreadTurns threads_;
   uint64_t calls_ = 0;
 
-  // Each is written once, under the mutex.
+  // These are written under the mutex.
   mutable std::mutex mutex_;
   Choice choice_;
   std::string cause_;

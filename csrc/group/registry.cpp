@@ -28,15 +28,20 @@ Owner find_owner(std::string_view name) {
   }
 }
 
-Group& group_of(const Owner& owner, at::Device device) {
-  static std::mutex mutex;
-  // Never destroyed: at exit, c10d's own state may already be gone.
-  static auto& entries = *new std::list<Entry>();
+std::mutex mutex;
+// Never destroyed: at exit, c10d's own state may already be gone.
+auto& entries = *new std::list<Entry>();
 
-  const std::scoped_lock lock(mutex);
+Group* existing_group(const Owner& owner, at::DeviceType device_type) {
   for (Entry& entry : entries) {
-    if (entry.owner._unsafe_get_target() == owner.get() && entry.device_type == device.type()) return entry.group;
+    if (entry.owner._unsafe_get_target() == owner.get() && entry.device_type == device_type) return &entry.group;
   }
+  return nullptr;
+}
+
+Group& group_of(const Owner& owner, at::Device device) {
+  const std::scoped_lock lock(mutex);
+  if (Group* group = existing_group(owner, device.type())) return *group;
   entries.remove_if([](const Entry& entry) { return entry.owner.expired(); });
   const auto devices = owner->getDeviceTypes();
   TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
@@ -49,6 +54,12 @@ Group& group_of(const Owner& owner, at::Device device) {
 std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device) {
   const auto owner = std::make_shared<Owner>(find_owner(name));
   return {owner, &group_of(*owner, device)};
+}
+
+std::shared_ptr<Group> find_group(std::string_view name, at::DeviceType device_type) {
+  const auto owner = std::make_shared<Owner>(find_owner(name));
+  const std::scoped_lock lock(mutex);
+  return {owner, existing_group(*owner, device_type)};
 }
 
 }  // namespace flashcomm

@@ -10,4 +10,7 @@ namespace flashcomm {
 // The group that c10d knows by `name`, for tensors on `device`. The pointer keeps the c10d group alive.
 std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device);
 
+// The same, but null if the group has not been used with such a device.
+std::shared_ptr<Group> find_group(std::string_view name, at::DeviceType device_type);
+
 }  // namespace flashcomm

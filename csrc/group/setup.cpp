@@ -7,6 +7,7 @@
 #include "backends/ascend/ascend_backend.h"
 #include "backends/c10d/c10d_backend.h"
 #include "backends/shm/shm_backend.h"
+#include "common/host.h"
 #include "common/words.h"
 
 namespace flashcomm {
@@ -106,9 +107,7 @@ Choice c10d_because(const Transport& transport, const std::string& reason, at::D
   return {std::make_unique<C10dBackend>(transport, device), reason + ", so " + transport.name() + " carries the data"};
 }
 
-}  // namespace
-
-Choice set_up_backend(Transport transport, at::Device device) {
+Choice connect(const Transport& transport, at::Device device) {
   if (!device.is_cpu()) {
     Choice choice = preview_backend(transport, device);
     if (auto* ascend = dynamic_cast<AscendBackend*>(choice.backend.get())) ascend->connect();
@@ -120,6 +119,22 @@ Choice set_up_backend(Transport transport, at::Device device) {
   if (shm.backend) return shm;
   TORCH_CHECK(wish == Wish::kAuto, "flashcomm: FLASHCOMM_BACKEND is 'shm', but ", shm.reason);
   return c10d_because(transport, shm.reason);
+}
+
+Tuning share_tuning(const Transport& transport, const char* backend, at::Device device) {
+  Tuning tuning = transport.rank() == 0 ? host().load_tuning(backend, transport.size(), device.str()) : Tuning{};
+  const auto [threshold, routes] =
+      transport.share(std::array{tuning.fc1_min_tokens, std::ssize(tuning.routes)}, device)[0];
+  tuning.routes.resize(routes);
+  return {threshold, transport.of_rank_0(tuning.routes, device)};
+}
+
+}  // namespace
+
+Choice set_up_backend(Transport transport, at::Device device) {
+  Choice choice = connect(transport, device);
+  choice.tuning = share_tuning(transport, choice.backend->name(), device);
+  return choice;
 }
 
 Choice preview_backend(Transport transport, at::Device device) {

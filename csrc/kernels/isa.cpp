@@ -25,6 +25,14 @@ void with_type(Dtype dtype, const Body& body) {
   }
 }
 
+// Calls `step(col, count)` for each vector of a row. Only the last may be short.
+template <typename Step>
+inline void along_row(int64_t cols, const Step& step) {
+  int64_t col = 0;
+  for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
+  if (col < cols) step(col, cols - col);
+}
+
 // `kParts` is the number of parts where that is worth a build of its own, and otherwise 0.
 template <typename In, typename Out, int kParts>
 void sum_rows(const Sum& args) {
@@ -33,15 +41,12 @@ void sum_rows(const Sum& args) {
   for (int64_t row = 0; row < args.rows; ++row) {
     const In* in = static_cast<const In*>(args.first_part.data) + row * args.first_part.stride;
     Out* out = static_cast<Out*>(args.out.data) + row * args.out.stride;
-    const auto step = [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+    along_row(cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
       Vec total = load(in + col, count);
       for (int64_t part = 1; part < parts; ++part) total += load(in + part * part_stride + col, count);
       if (bias != nullptr) total += load(bias + col, count);
       store(out + col, total, count);
-    };
-    int64_t col = 0;
-    for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
-    if (col < cols) step(col, cols - col);
+    });
   }
 }
 
@@ -148,14 +153,9 @@ void matmul(const Matmul& args) {
 
 template <typename In>
 void quantize_row(const In* in, int64_t cols, int8_t* out, float& scale) {
-  const auto each_step = [cols](const auto& step) {
-    int64_t col = 0;
-    for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
-    if (col < cols) step(col, cols - col);
-  };
   // Compared as integers, a NaN is the largest magnitude, and so reaches the scale.
   Ints largest = {};
-  each_step([&](int64_t col, int64_t count) {
+  along_row(cols, [&](int64_t col, int64_t count) {
     const Ints magnitude = Ints(load(in + col, count)) & 0x7fffffff;
     largest = magnitude > largest ? magnitude : largest;
   });
@@ -164,7 +164,7 @@ void quantize_row(const In* in, int64_t cols, int8_t* out, float& scale) {
   scale = read<float>(&bits) / 127;
 
   const float divisor = scale > 0 ? scale : 1;
-  each_step([&](int64_t col, int64_t count) {
+  along_row(cols, [&](int64_t col, int64_t count) {
     constexpr float kRounder = 0x1.8p23F;  // adding it rounds to the nearest even whole number
     Vec value = load(in + col, count) / divisor;
     value = value < 127 ? value : 127;
@@ -182,13 +182,34 @@ void quantize(const Quantize& args) {
   });
 }
 
+void rms_norm(const RmsNorm& args) {
+  with_type(args.in.dtype, [&]<typename T>(T) {
+    const auto* weight = static_cast<const T*>(args.weight);
+    const float offset = args.offset;
+    for (int64_t row = 0; row < args.rows; ++row) {
+      const T* in = static_cast<const T*>(args.in.data) + row * args.in.stride;
+      T* out = static_cast<T*>(args.out.data) + row * args.out.stride;
+      Vec squares = {};
+      along_row(args.cols, [&](int64_t col, int64_t count) {
+        const Vec value = load(in + col, count);
+        squares += value * value;
+      });
+      const float mean = add_lanes(squares, Vec{}, Vec{}, Vec{})[0] / static_cast<float>(args.cols);
+      const float factor = 1 / __builtin_sqrtf(mean + args.epsilon);
+      along_row(args.cols, [&](int64_t col, int64_t count) {
+        store(out + col, load(in + col, count) * factor * (load(weight + col, count) + offset), count);
+      });
+    }
+  });
+}
+
 }  // namespace
 
 #define FLASHCOMM_QUOTE(name) #name
 #define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
 
 Kernels FLASHCOMM_ISA() {
-  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, matmul, quantize};
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, matmul, quantize, rms_norm};
 }
 
 }  // namespace flashcomm::kernels

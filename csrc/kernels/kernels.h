@@ -59,11 +59,23 @@ struct Quantize {
   int64_t cols = 0;
 };
 
+// out = in / sqrt(mean(in^2) + epsilon) * (offset + weight) for each row, in fp32 and rounded once.
+struct RmsNorm {
+  Input in;
+  const void* weight = nullptr;  // [cols] of in's type
+  Output out;                    // of in's type
+  int64_t rows = 0;
+  int64_t cols = 0;
+  float epsilon = 0;
+  float offset = 0;
+};
+
 struct Kernels {
   const char* name;
   void (*sum)(const Sum&);
   void (*matmul)(const Matmul&);
   void (*quantize)(const Quantize&);
+  void (*rms_norm)(const RmsNorm&);
 };
 
 // The builds that this CPU can run, fastest first.

@@ -123,8 +123,6 @@ TORCH_LIBRARY(flashcomm, library) {
   library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
               ", int align=1) -> str[]",
               &explain);
-  library.def("_warmup(str group_name, Device device) -> ()",
-              [](string_view group, at::Device device) { resolve_group(group, device)->warm_up(); });
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {

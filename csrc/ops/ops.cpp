@@ -35,6 +35,7 @@ Call describe_mm(const Group& group, Op op, const MmArguments& args, const Rows&
   call.shard = args.w.size(gathers(op) ? 1 : 0);
   if (args.shard_sizes) {
     check_shard_sizes(op, *args.shard_sizes, call.shard, group.rank(), group.size());
+    call.all_shards = c10::sum_integers(*args.shard_sizes);
     call.uneven_shards = std::ranges::count(*args.shard_sizes, call.shard) != group.size();
   }
   call.fusion = parse_fusion(args.fusion);

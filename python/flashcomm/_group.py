@@ -1,12 +1,14 @@
 """Process groups as plain data."""
 
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Member(NamedTuple):
@@ -36,13 +38,16 @@ def member_of(group: GroupLike | Member) -> Member:
     return Member(group.group_name, group.rank(), group.size(), _device_type_of(group.group_name))
 
 
+def constant_when_traced(function: _Function) -> _Function:
+    """What torch.compiler.assume_constant_result does, without the second that importing dynamo costs."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_traced
 def _device_type_of(group_name: str) -> str:
     backends = dist.get_backend_config(dist.distributed_c10d._resolve_process_group(group_name))  # type: ignore[arg-type]
     return "npu" if "hccl" in backends else "cuda" if "nccl" in backends else "cpu"
-
-
-# What torch.compiler.assume_constant_result does, without the second that importing dynamo costs.
-_device_type_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def current_device(device: torch.device | str) -> torch.device:

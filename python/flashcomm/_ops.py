@@ -9,8 +9,10 @@ from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.nn.functional import pad
 
-import flashcomm._native  # noqa: F401  (registers the ops)
 from flashcomm._group import GroupLike, Member, current_device, member_of
+from flashcomm._native import _C
+
+_TEXT_BYTES = 1024
 
 mm_reduce_scatter = torch.ops.flashcomm.mm_reduce_scatter.default
 mm_all_reduce = torch.ops.flashcomm.mm_all_reduce.default
@@ -20,6 +22,7 @@ all_gather = torch.ops.flashcomm.all_gather.default
 all_reduce = torch.ops.flashcomm.all_reduce.default
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
+rms_norm = torch.ops.flashcomm._rms_norm.default
 experts = torch.ops.flashcomm._experts.default
 
 # Without an effect, the compiler takes a collective for a pure function, which it may drop or merge on one rank alone.
@@ -30,6 +33,13 @@ for _collective in (mm_reduce_scatter, mm_all_reduce, all_gather_mm, reduce_scat
 def stack_ranks(x: Tensor, group: Member) -> Tensor:
     """Every rank's `x`, along a new first dimension."""
     return all_gather(x.unsqueeze(0), group.name, num_tokens=group.size)
+
+
+def share_text(text: str, group: Member) -> list[str]:
+    """The start of every rank's `text`."""
+    data = text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES)
+    mine = torch.tensor(list(data), dtype=torch.uint8, device=current_device(group.device_type))
+    return [bytes(row).decode(errors="replace").strip() for row in stack_ranks(mine, group).tolist()]
 
 
 def gather_together(shards: Sequence[Tensor | None], group: Member, num_tokens: int) -> list[Any]:
@@ -65,4 +75,4 @@ def warmup(group: GroupLike = None, *, device: torch.device | str | None = None)
     the current device of an HCCL or NCCL group, and otherwise the CPU.
     """
     member = member_of(group)
-    torch.ops.flashcomm._warmup(member.name, current_device(device or member.device_type))
+    _C.warm_up(member.name, str(current_device(device or member.device_type)))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _SWITCH = ("auto", "on", "off")
-_COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
-_SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
+COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
+SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 _BOUNDS = {"fc1_min_tokens": (0, 1 << 62), "align": (1, 1 << 20), "ep_size": (1, 1 << 20)}
 
 
@@ -45,7 +45,7 @@ class Config:
         for field in _FIELDS:
             variable = "FLASHCOMM_" + field.upper()
             text = os.environ.get(variable, "")
-            if _clean(text):
+            if clean(text):
                 values[field] = _parse(field, text, variable)
         return cls(**values)
 
@@ -61,17 +61,17 @@ def config_or_default(config: Config | None) -> Config:
     return config
 
 
-def _clean(value: object) -> str:
+def clean(value: object) -> str:
     return str(value).strip(" \t\r\n\ufeff\u00a0\"'").lower()
 
 
 def _parse(field: str, value: object, name: str) -> Any:
     """The clean form of a field's value. Errors call it `name`."""
-    text = _clean(value)
+    text = clean(value)
     if field in ("fc1", "fusion"):
-        return _choice(name, value, _SYNONYMS.get(text, text), _SWITCH)
+        return _choice(name, value, SYNONYMS.get(text, text), _SWITCH)
     if field == "comm_mode":
-        return _choice(name, value, text, _COMM_MODES)
+        return _choice(name, value, text, COMM_MODES)
     if text == "none" and field != "ep_size":
         return None
     if field == "quantization":

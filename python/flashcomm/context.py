@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, Member, member_of
+from flashcomm._group import GroupLike, Member, constant_when_traced, member_of
+from flashcomm._native import _C
 from flashcomm.config import Config, config_or_default
 
 _CPU_MIN_TOKENS = 256
@@ -17,6 +18,7 @@ _CPU_MIN_TOKENS = 256
 _DEVICE_MIN_TOKENS = 8192
 _DEVICE_MIN_RANKS = 8
 _DEVICE_ALIGN = 16
+_NEVER = (1 << 63) - 1
 
 
 class FC1Context(NamedTuple):
@@ -50,6 +52,8 @@ def build_context(
 ) -> FC1Context:
     """Decides whether a forward pass uses FC1. It talks to no other rank, so all must pass the same values.
 
+    A tuned profile counts from the time when the group is set up, by `warmup` or by its first op.
+
     Args:
         tokens: A token count, or a leading shape such as `(batch, length)`.
         group: A process group or 1-D device mesh; the default is the world.
@@ -69,9 +73,9 @@ def build_context(
         raise ValueError(f"dp_size is {dp_size} and cp_size is {cp_size}, but both must be 1 or more")
 
     count = math.prod(shape)
-    on_cpu = (member.device_type if device is None else torch.device(device).type) == "cpu"
-    enabled, reason = _decide(count, member.size, is_prefill, dp_size * cp_size > 1, on_cpu, config)
-    align = config.align or (1 if on_cpu else _DEVICE_ALIGN)
+    device_type = member.device_type if device is None else torch.device(device).type
+    enabled, reason = _decide(count, member, is_prefill, dp_size * cp_size > 1, device_type, config)
+    align = config.align or (1 if device_type == "cpu" else _DEVICE_ALIGN)
     local = padded = count
     if enabled:
         unit = member.size * align
@@ -82,23 +86,38 @@ def build_context(
     )
 
 
-def _decide(tokens: int, size: int, is_prefill: bool, dp_or_cp: bool, on_cpu: bool, config: Config) -> tuple[bool, str]:
+def _decide(
+    tokens: int, group: Member, is_prefill: bool, dp_or_cp: bool, device_type: str, config: Config
+) -> tuple[bool, str]:
     if config.fc1 != "auto":
         return config.fc1 == "on", f"fc1 is {config.fc1}"
     if not is_prefill:
         return False, "auto never shards a decode step"
-    if size == 1:
+    if group.size == 1:
         return False, "one rank has nothing to shard"
-    threshold = config.fc1_min_tokens
-    if threshold is None:
-        if dp_or_cp:
-            return False, "auto leaves FC1 off under data or context parallelism"
-        if not on_cpu and size < _DEVICE_MIN_RANKS:
-            return False, f"auto wants {_DEVICE_MIN_RANKS} ranks or more on an accelerator"
-        threshold = _CPU_MIN_TOKENS if on_cpu else _DEVICE_MIN_TOKENS
+    if config.fc1_min_tokens is not None:
+        return _from_threshold(tokens, config.fc1_min_tokens, "fc1_min_tokens")
+    if dp_or_cp:
+        return False, "auto leaves FC1 off under data or context parallelism"
+    tuned = _tuned_min_tokens(group.name, device_type)
+    if tuned == _NEVER:
+        return False, "the tuned profile found no length at which FC1 gains"
+    if tuned >= 0:
+        return _from_threshold(tokens, tuned, "the tuned profile")
+    if device_type != "cpu" and group.size < _DEVICE_MIN_RANKS:
+        return False, f"auto wants {_DEVICE_MIN_RANKS} ranks or more on an accelerator"
+    return _from_threshold(tokens, _CPU_MIN_TOKENS if device_type == "cpu" else _DEVICE_MIN_TOKENS, "the default")
+
+
+def _from_threshold(tokens: int, threshold: int, source: str) -> tuple[bool, str]:
     if tokens < threshold:
-        return False, f"the prefill has fewer than {threshold} tokens"
-    return True, f"the prefill has {threshold} tokens or more"
+        return False, f"the prefill has fewer than {threshold} tokens ({source})"
+    return True, f"the prefill has {threshold} tokens or more ({source})"
+
+
+@constant_when_traced
+def _tuned_min_tokens(group_name: str, device_type: str) -> int:
+    return _C.tuned_fc1_min_tokens(group_name, device_type)
 
 
 def pad_sequence(x: Tensor, ctx: FC1Context) -> Tensor:

@@ -19,7 +19,7 @@ def run(*command):
 
 def test_check():
     table = run(sys.executable, "-m", "flashcomm", "check", "--tp", "2", "--device", "npu")
-    assert "81 of 81 cases are right" in table
+    assert "84 of 84 cases are right" in table
     assert "| ascend ai_cpu" in table
 
 

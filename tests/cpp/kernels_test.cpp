@@ -165,6 +165,23 @@ TEST_P(EachBuild, MultipliesInt8Exactly) {
   }
 }
 
+TEST_P(EachBuild, NormalisesEachRow) {
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t cols : {1, 16, 83}) {
+      const Matrix in(dtype, 2, cols), weight(dtype, 1, cols);
+      Matrix out(dtype, 2, cols);
+      GetParam().rms_norm({in.input(), weight.input().data, out.output(), 2, cols, 0.25F, 1});
+      double squares = 0;
+      for (int64_t col = 0; col < cols; ++col) squares += in.at(1, col) * in.at(1, col);
+      for (int64_t col = 0; col < cols; ++col) {
+        const double exact =
+            in.at(1, col) / std::sqrt(squares / static_cast<double>(cols) + 0.25) * (1 + weight.at(0, col));
+        ASSERT_NEAR(out.at(1, col), exact, std::abs(exact) * half_ulp(dtype) + 1e-6);
+      }
+    }
+  }
+}
+
 TEST_P(EachBuild, QuantizesEachRow) {
   for (const Dtype dtype : kDtypes) {
     for (const int64_t cols : {1, 16, 83}) {

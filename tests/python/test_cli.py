@@ -142,7 +142,7 @@ def test_check():
     result = run(*FLASHCOMM, "check", "--tp", "3")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("| shm fused") == 12
-    assert "33 of 33 cases are right" in result.stdout
+    assert "36 of 36 cases are right" in result.stdout
 
 
 def check_with_a_mean_for_a_sum():

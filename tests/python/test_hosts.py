@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,26 +13,7 @@ from namespaces import PYTHON, run_isolated
 from ranks import Place
 from test_contract import check_all_gather_mm, check_reducing_ops, reducing_operands
 
-# Two hosts joined by a veth pair, each with its own network and /dev/shm, under one host name.
-TWO_HOSTS = """
-mount -t tmpfs tmpfs /run
-ip link add eth0 type veth peer name eth1
-for host in 0 1; do
-  ip netns add host$host
-  ip link set eth$host netns host$host
-  ip -n host$host address add 10.77.0.$((host + 1))/24 dev eth$host
-  ip -n host$host link set eth$host up
-  ip -n host$host link set lo up
-done
-launch() {
-  GLOO_SOCKET_IFNAME=eth$1 ip netns exec host$1 bash -c 'mount -t tmpfs tmpfs /dev/shm && exec "$@"' - \
-    $2 -m torch.distributed.run --nnodes 2 --node-rank $1 --nproc-per-node $(($1 + 1)) \
-    --master-addr 10.77.0.1 --master-port 29500 "${@:3}"
-}
-launch 1 "$@" & other=$!
-launch 0 "$@"
-wait $other
-"""
+TWO_HOSTS = Path(__file__).parents[2] / "benchmarks/two_hosts.sh"
 
 ONE_HOST = """
 ip link set lo up
@@ -42,7 +24,7 @@ test -z "$(ls /dev/shm)"
 
 
 def test_two_hosts_agree_on_c10d():
-    report = json.loads(run_isolated(["--net"], TWO_HOSTS, PYTHON, __file__, "1"))
+    report = json.loads(run_isolated([], 'PYTHON=$1 RANKS="1 2" "${@:2}"', PYTHON, TWO_HOSTS, __file__, "1"))
     assert [rank["backend"] for rank in report] == ["c10d"] * 3
     assert all("rank 1 cannot open the segment" in rank["reason"] for rank in report)
 

@@ -44,7 +44,11 @@ def saved(tmp_path_factory):
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
     save_file(tensors, published / "model.safetensors")
     tiny("llama").bfloat16().save_pretrained(root / "bfloat16")
-    edit_config(shutil.copytree(root / "llama", root / "wrongly-tied"), tie_word_embeddings=True)
+    edit_config(shutil.copytree(root / "published", root / "text-only"), architectures=["Qwen3_5MoeForCausalLM"])
+    retrained = tiny("qwen2", vocab_size=3000, tie_word_embeddings=False)
+    retrained.lm_head.weight.copy_(retrained.model.embed_tokens.weight)[1500] *= 9
+    retrained.save_pretrained(root / "one-row-untied")
+    edit_config(root / "one-row-untied", tie_word_embeddings=True)
     return root
 
 
@@ -74,7 +78,11 @@ def test_types_ties_and_quantisation(place, saved):
     with pytest.raises(ValueError, match=r"dtype is torch\.int8"):
         flashcomm.from_pretrained(saved / "llama", dtype=torch.int8)
     ids, config = token_ids(1, 5), Config(quantization="w8a8_dynamic")
-    assert_matches(flashcomm.from_pretrained(saved / "wrongly-tied")(ids).logits, tiny("llama")(ids).logits)
+    for folder in ("one-row-untied", "text-only"):
+        whole = transformers.AutoModelForCausalLM.from_pretrained(saved / folder, **PLAIN_EXPERTS)
+        assert_matches(flashcomm.from_pretrained(saved / folder)(ids).logits, whole(ids).logits)
+    with pytest.raises(ValueError, match=r"rank 0 has .*ep_size=1\) and rank 1 has .*ep_size=2\)"):
+        flashcomm.from_pretrained(saved / "qwen3_moe", config=Config(ep_size=1 + place.rank))
     loaded = flashcomm.from_pretrained(saved / "qwen3_moe", config=config)
     assert torch.equal(loaded(ids).logits, flashcomm.parallelize(tiny("qwen3_moe"), config=config)(ids).logits)
 

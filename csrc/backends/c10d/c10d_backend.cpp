@@ -21,7 +21,7 @@ int64_t worthwhile_chunks(const Call& call, const Operands& operands) {
 }
 
 int64_t chunks_for(const Call& call, const Operands& operands) {
-  return std::max<int64_t>(worthwhile_chunks(call, operands), 2);
+  return call.chunks > 0 ? call.chunks : std::max<int64_t>(worthwhile_chunks(call, operands), 2);
 }
 
 int64_t chunk_size(int64_t total, int64_t chunks) {

@@ -14,8 +14,6 @@ class C10dBackend : public Backend {
       : Backend(transport.rank(), transport.size()), transport_(transport), device_(device) {}
 
   const char* name() const override { return "c10d"; }
-  // NCCL creates its communicator at the first collective.
-  void warm_up() override { transport_.share(char{}, device_); }
   void abort(const std::string& /*cause*/) override { transport_.hang_up(); }
 
  protected:

@@ -46,6 +46,16 @@ class Transport {
     return all;
   }
 
+  // Rank 0's `items`. All ranks pass as many.
+  template <typename T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> of_rank_0(const std::vector<T>& items, at::Device device) const {
+    std::vector<T> all(size() * items.size());
+    if (!items.empty()) share_bytes(items.data(), items.size() * sizeof(T), all.data(), device);
+    all.resize(items.size());
+    return all;
+  }
+
  private:
   void share_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const;
 

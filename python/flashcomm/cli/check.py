@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import logging
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,18 +11,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 import flashcomm
-from flashcomm.cli import doctor, launch
+from flashcomm import _ops
+from flashcomm.cli import arguments, doctor, launch
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FUSED_OPS = ("mm_reduce_scatter", "mm_all_reduce", "all_gather_mm")
 _PLAIN_OPS = ("reduce_scatter", "all_reduce", "all_gather")
-_TOKENS = (1, 131)
+_TOKENS = (1, 131, 1031)
 _K, _N, _ALIGN = 256, 96, 16
 _ROW = "| {:<17} | {:<8} | {:<9} | {:<14} | {:<7} | {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    launch.add_rank_arguments(parser)
+    arguments.add_ranks(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,7 +43,7 @@ class _Case(NamedTuple):
 
 def _cases(device: str) -> Iterator[_Case]:
     modes = ("off", "auto", "aiv", "ai_cpu", "ccu", "none") if device == "npu" else ("off", "on")
-    yield from (_Case(op, dtype, "plain") for op in _PLAIN_OPS for dtype in _DTYPES)
+    yield from (_Case(op, dtype, "plain") for op in ("quantize", *_PLAIN_OPS) for dtype in _DTYPES)
     yield from (_Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in (*_DTYPES, torch.int8))
 
 
@@ -56,6 +58,7 @@ def _check_all(device: str) -> int:
         _say(f"- {name}: {value}")
     _say("\n" + _ROW.format("op", "type", "mode", "route", "error", "result") + "\n" + _ROW.format(*["---"] * 6))
 
+    logging.getLogger("flashcomm").disabled = dist.get_rank() != 0
     side = dist.new_group(backend="gloo")  # verdicts travel by a route that is not under test
     # An A5 communicator keeps one comm_mode, whereas an A2 fuses on one communicator only.
     group_per_mode = device == "npu" and torch.get_device_module(device).get_device_name().startswith("Ascend950")
@@ -76,6 +79,8 @@ def _check_all(device: str) -> int:
 def _verdict(case: _Case, group: Any, device: str) -> tuple[str, float, str]:
     """What went wrong, if anything; the error; and the route."""
     try:
+        if case.op == "quantize":
+            return _quantize_verdict(case.dtype, device)
         errors, routes = zip(*(_run_case(case, tokens, group, device) for tokens in _TOKENS), strict=True)
     except RuntimeError as error:
         return f"FAILED: {launch.one_line(error)[:300]}", float("inf"), "-"
@@ -84,6 +89,14 @@ def _verdict(case: _Case, group: Any, device: str) -> tuple[str, float, str]:
     route = routes[-1]
     how = f"{route.backend} {route.comm_mode or 'fused'}" if route.fused else f"{route.backend} unfused"
     return "" if max(errors) <= allowed else f"FAILED: above {allowed:.1e}", max(errors), how
+
+
+def _quantize_verdict(dtype: torch.dtype, device: str) -> tuple[str, float, str]:
+    """W8A8's rounding of activations, with an all-zero row."""
+    x = (torch.randn(5, _K, generator=torch.Generator().manual_seed(0)) * torch.arange(5)[:, None]).to(dtype)
+    values, scales = (part.cpu() for part in _ops.quantize(x.to(device)))
+    error = float((values * scales[:, None] - x).abs().max() / x.abs().max())
+    return "" if error <= 1 / 127 else "FAILED: above one step", error, "local"
 
 
 def _run_case(case: _Case, tokens: int, group: Any, device: str) -> tuple[float, flashcomm.Route]:

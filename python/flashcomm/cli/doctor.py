@@ -5,12 +5,12 @@ import os
 import platform
 import shutil
 from importlib import metadata
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import flashcomm
+from flashcomm._hardware import cpu_flags, device_name
 from flashcomm._native import _C, TORCH_VERSION
 
 _SETTINGS = ("FLASHCOMM_", "HCCL_BUFFSIZE", "HCCL_DETERMINISTIC", "TASK_QUEUE_ENABLE")
@@ -35,7 +35,6 @@ def run(args: argparse.Namespace) -> int:
 
 def versions() -> dict[str, str]:
     """The software and the hardware."""
-    model, features = cpu_info()
     fastest, *others = _C.cpu_kernels()
     settings = [f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)]
     return {
@@ -45,8 +44,8 @@ def versions() -> dict[str, str]:
         "transformers": _version_of("transformers"),
         "torch_npu": _version_of("torch_npu"),
         **_npu_versions(),
-        "cpu": f"{model}, {len(os.sched_getaffinity(0))} usable",
-        "cpu features": " ".join(features) or "none that flashcomm uses",
+        "cpu": f"{device_name('cpu')}, {len(os.sched_getaffinity(0))} usable",
+        "cpu features": " ".join(flag for flag in _FEATURES if flag in cpu_flags()) or "none that flashcomm uses",
         "cpu kernels": fastest + (f" (also {', '.join(others)})" if others else ""),
         "settings": " ".join(settings) or "defaults",
     }
@@ -66,14 +65,6 @@ def _npu_versions() -> dict[str, str]:
         "CANN": npu.utils.get_cann_version("CANN") or "unknown",
         "ops-transformer": npu.utils.get_cann_version("ops_transformer") or "unknown",
     }
-
-
-def cpu_info() -> tuple[str, list[str]]:
-    """The CPU's name, and those of its features that matter here."""
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    fields = {key.strip(): value.strip() for key, _, value in lines}
-    flags = (fields.get("flags") or fields.get("Features", "")).split()
-    return f"{fields.get('model name', 'unnamed')} ({platform.machine()})", [f for f in _FEATURES if f in flags]
 
 
 def _version_of(package: str) -> str:

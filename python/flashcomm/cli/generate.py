@@ -12,27 +12,21 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
-from flashcomm.cli import launch
+from flashcomm.bench.timing import TokenClock
+from flashcomm.cli import arguments, launch
 from flashcomm.cli.prompt import read_prompt
 from flashcomm.models.loading import download, import_transformers, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a model on the Hugging Face hub, or a folder")
-    launch.add_rank_arguments(parser)
+    arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size")
+    arguments.add_ranks(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16 text; - for standard input")
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the chat template")
-    dtypes = ["float32", "bfloat16", "float16"]
-    parser.add_argument("--dtype", type=launch.word, choices=dtypes, help="default: the checkpoint's")
-    parser.add_argument(
-        "--max-new-tokens", type=launch.whole_number(1, 1 << 30), default=128, metavar="N", help="default: 128"
-    )
-    parser.add_argument("--fc1", metavar="auto|on|off", help="shard the prefill by token (default: auto)")
-    parser.add_argument("--fusion", metavar="auto|on|off", help="fuse matmuls with collectives (default: auto)")
-    parser.add_argument("--quantization", metavar="w8a8_dynamic", help="int8 weights and activations (default: none)")
-    parser.add_argument("--ep-size", metavar="N", help="deal the experts out to N sets of ranks (default: 1)")
+    most = arguments.whole_number(1, 1 << 30)
+    parser.add_argument("--max-new-tokens", type=most, default=128, metavar="N", help="default: 128")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming the text")
 
 
@@ -70,11 +64,7 @@ def _note(text: str) -> None:
 
 def _prepare(args: argparse.Namespace) -> _Job:
     """Checks all that can be checked before a rank starts, and fetches the model once."""
-    settings = ("fc1", "fusion", "quantization", "ep_size")
-    given = {name: value for name in settings if (value := getattr(args, name)) is not None}
-    config = dataclasses.replace(flashcomm.Config.from_env(), **given)
-    prompt = read_prompt(args.prompt, args.prompt_file)
-    model = os.path.expanduser(args.model)
+    config, prompt, model = arguments.config_of(args), read_prompt(args.prompt, args.prompt_file), args.model
     limit = read_config(model).get_text_config().max_position_embeddings
     ids = _tokenize(model, prompt, args.raw, limit)
     if len(ids) + args.max_new_tokens > limit:
@@ -108,23 +98,6 @@ def _tokenize(model: str, prompt: str, raw: bool, limit: int) -> list[int]:
     return ids
 
 
-class _Clock:
-    """A streamer that notes when each token arrives, and passes it on."""
-
-    def __init__(self, inner: Any) -> None:
-        self.inner = inner
-        self.times: list[float] = []  # the first is the prompt's
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-        if self.inner:
-            self.inner.put(tokens)
-
-    def end(self) -> None:
-        if self.inner:
-            self.inner.end()
-
-
 def _generate(job: _Job) -> dict[str, Any] | None:
     transformers, speaks = import_transformers(), dist.get_rank() == 0
     transformers.logging.set_verbosity_error()
@@ -142,7 +115,7 @@ def _generate(job: _Job) -> dict[str, Any] | None:
     if tokenizer and job.stream:
         sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
         printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    clock = _Clock(printer)
+    clock = TokenClock(printer)
     ids = torch.tensor([job.prompt_ids], device=model.device)
     with torch.inference_mode():
         options = {"max_new_tokens": job.max_new_tokens, "do_sample": False, "num_beams": 1, "streamer": clock}
@@ -150,7 +123,6 @@ def _generate(job: _Job) -> dict[str, Any] | None:
     if tokenizer is None:
         return None
 
-    start, first, last = clock.times[0], clock.times[1], clock.times[-1]
     explanation = flashcomm.explain(model, ids.shape)
     return {
         "text": tokenizer.decode(new_ids, skip_special_tokens=True),
@@ -160,6 +132,6 @@ def _generate(job: _Job) -> dict[str, Any] | None:
         "backend": next(iter(explanation.routes.values())).backend,
         "fc1": explanation.context is not None and explanation.context.enabled,
         "load_seconds": loaded - started,
-        "time_to_first_token_seconds": first - start,
-        "tokens_per_second": (len(new_ids) - 1) / (last - first) if len(new_ids) > 1 else None,
+        "time_to_first_token_seconds": clock.to_first_token,
+        "tokens_per_second": 1 / clock.per_token if clock.per_token else None,
     }

@@ -2,9 +2,13 @@
 
 import argparse
 import contextlib
+import importlib.util
 import multiprocessing
 import os
+import pickle
 import signal
+import subprocess
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -16,7 +20,6 @@ import torch
 import torch.distributed as dist
 
 _BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
-MOST_RANKS = 64
 
 
 class CommandError(Exception):
@@ -25,27 +28,6 @@ class CommandError(Exception):
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
-
-
-def word(text: str) -> str:
-    """An argument type: a choice as people type it."""
-    return text.strip().lower()
-
-
-def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.strip().isdecimal() or not lowest <= int(text) <= highest:
-            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {lowest} to {highest}")
-        return int(text)
-
-    return parse
-
-
-def add_rank_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--tp", type=whole_number(1, MOST_RANKS), metavar="N", help="ranks (default: torchrun's, or else 2)"
-    )
-    parser.add_argument("--device", type=word, choices=list(_BACKENDS), default="cpu", help="default: cpu")
 
 
 def under_torchrun() -> bool:
@@ -69,14 +51,22 @@ def count_ranks(args: argparse.Namespace) -> int:
     return ranks
 
 
-def run_ranks(ranks: int, device: str, work: Callable[..., Any], *args: Any) -> Any:
-    """Calls `work(*args)` on every rank of a new world. Returns rank 0's result; under torchrun, this rank's."""
-    if not under_torchrun():
-        return _spawn(ranks, device, work, args)
-    try:
-        return _work_in_group(int(os.environ.get("LOCAL_RANK", 0)), device, work, args)
-    except RuntimeError as error:
-        raise CommandError(f"rank {os.environ['RANK']}: {one_line(error)}") from error
+def run_ranks(ranks: int, device: str, work: Callable[..., Any], *args: Any, prefer_mpi: bool = False) -> Any:
+    """Calls `work(*args)` on every rank of a new world. Returns rank 0's result; under torchrun, this rank's.
+
+    With `prefer_mpi`, the ranks are an MPI job too if this environment has MPICH and mpi4py, and return nothing.
+    """
+    if under_torchrun():
+        try:
+            return _work_in_group(int(os.environ.get("LOCAL_RANK", 0)), device, work, args)
+        except RuntimeError as error:
+            raise CommandError(f"rank {os.environ['RANK']}: {one_line(error)}") from error
+    mpiexec = Path(sys.executable).with_name("mpiexec.hydra")
+    with tempfile.TemporaryDirectory(prefix="flashcomm-") as folder:
+        job = (share_cores(ranks), device, f"{folder}/store", work, args)
+        if prefer_mpi and mpiexec.exists() and importlib.util.find_spec("mpi4py"):
+            return _run_mpiexec(mpiexec, ranks, Path(folder), job)
+        return _spawn(ranks, job)
 
 
 def _work_in_group(local_rank: int, device: str, work: Callable[..., Any], args: tuple[Any, ...], **init: Any) -> Any:
@@ -88,23 +78,31 @@ def _work_in_group(local_rank: int, device: str, work: Callable[..., Any], args:
     return result
 
 
-def _spawn(ranks: int, device: str, work: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _run_mpiexec(mpiexec: Path, ranks: int, folder: Path, job: tuple[Any, ...]) -> None:
+    (folder / "job").write_bytes(pickle.dumps(job))
+    local_only = ["-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1"]
+    program = [sys.executable, "-m", "flashcomm.cli.mpi_rank", str(folder)]
+    environment = os.environ | {"PATH": f"{mpiexec.parent}{os.pathsep}{os.environ.get('PATH', '')}"}
+    if status := subprocess.call([str(mpiexec), *local_only, "-n", str(ranks), *program], env=environment):
+        failure = folder / "failure"
+        raise CommandError(failure.read_text() if failure.exists() else f"mpiexec ended with status {status}")
+
+
+def _spawn(ranks: int, job: tuple[Any, ...]) -> Any:
     context = multiprocessing.get_context("spawn")
     processes, pipes = [], {}
-    with tempfile.TemporaryDirectory(prefix="flashcomm-") as folder:
-        try:
-            for rank, cores in enumerate(share_cores(ranks)):
-                ours, theirs = context.Pipe(duplex=False)
-                place = (rank, ranks, cores, device, f"{folder}/store", theirs)
-                processes.append(context.Process(target=_rank_main, args=(*place, work, args)))
-                processes[-1].start()
-                theirs.close()
-                pipes[ours] = rank
-            return _collect(pipes, processes)
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
+    try:
+        for rank in range(ranks):
+            ours, theirs = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_rank_main, args=(theirs, rank, job)))
+            processes[-1].start()
+            theirs.close()
+            pipes[ours] = rank
+        return _collect(pipes, processes)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
 
 
 def _collect(pipes: dict[Any, int], processes: list[Any]) -> Any:
@@ -124,33 +122,30 @@ def _collect(pipes: dict[Any, int], processes: list[Any]) -> Any:
     return results[0]
 
 
-def _rank_main(
-    rank: int,
-    ranks: int,
-    cores: list[set[int]],
-    device: str,
-    store: str,
-    pipe: Connection,
-    work: Callable[..., Any],
-    args: tuple[Any, ...],
-) -> None:
+def _rank_main(pipe: Connection, rank: int, job: tuple[Any, ...]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher takes Ctrl-C, and ends the ranks
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     with contextlib.suppress(ImportError):
         import tqdm
 
         tqdm.tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed rank would leave behind
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if cores:
-        os.sched_setaffinity(0, set().union(*cores))
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(len(cores), 1))
     try:
-        init = {"store": dist.FileStore(store, ranks), "rank": rank, "world_size": ranks}
-        pipe.send((None, _work_in_group(rank, device, work, args, **init)))
+        pipe.send((None, work_as_rank(rank, *job)))
     except Exception as error:
         pipe.send((one_line(error), None))
     threading.Event().wait()  # leaving now would make the peers report a lost rank before the launcher reads this
+
+
+def work_as_rank(
+    rank: int, cores: list[list[set[int]]], device: str, store: str, work: Callable[..., Any], args: tuple[Any, ...]
+) -> Any:
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if cores[rank]:
+        os.sched_setaffinity(0, set().union(*cores[rank]))
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(len(cores[rank]), 1))
+    init = {"store": dist.FileStore(store, len(cores)), "rank": rank, "world_size": len(cores)}
+    return _work_in_group(rank, device, work, args, **init)
 
 
 def _exit_with_launcher() -> None:

@@ -1,5 +1,6 @@
 """Reads slices of a model's parameters from safetensors files."""
 
+import contextlib
 import json
 import math
 import mmap
@@ -57,8 +58,11 @@ class Checkpoint:
         embedding = next((name for name in _stored_names("embed_tokens.weight") if name in self.tensors), None)
         if embedding is None or "lm_head.weight" not in self.tensors:
             return False
-        ends = [(slice(None, 256),), (slice(max(self.tensors[embedding].shape[0] - 256, 0), None),)]
-        return not all(torch.equal(self.read(embedding, rows), self.read("lm_head.weight", rows)) for rows in ends)
+        rows = self.tensors[embedding].shape[0]
+        pieces = [(slice(start, min(start + 1024, rows)),) for start in range(0, rows, 1024)]
+        return self.tensors["lm_head.weight"].shape != self.tensors[embedding].shape or not all(
+            torch.equal(self.read(embedding, piece), self.read("lm_head.weight", piece)) for piece in pieces
+        )
 
     def check(self, name: str, shape: Sequence[int]) -> None:
         if name not in self.tensors:
@@ -142,7 +146,10 @@ class CheckpointReader(Reader):
         if self._device.type != "cpu" or size < _SMALLEST_MAPPING:
             return torch.empty(shape, dtype=parameter.dtype, device=self._device)
         # Not from malloc, whose heap would keep the holes that weights leave when they are quantised and dropped.
-        return torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=parameter.dtype).view(*shape)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel may have no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=parameter.dtype).view(*shape)
 
 
 def _stored_names(name: str) -> list[str]:

@@ -1,14 +1,14 @@
 """Carries the FC1 context through a decoder, and makes what comes out of it whole."""
 
+import dataclasses
 import inspect
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from flashcomm._group import Member
-from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
+from flashcomm.layers.base import ParallelLayer
 from flashcomm.models.attention import whole_attention
 
 
@@ -19,13 +19,20 @@ class _Pass(NamedTuple):
     embeds: Tensor  # this rank's rows; the decoder itself needs only the whole shape, for masks and positions
 
 
-def connect(decoder: Any, member: Member, config: Config) -> None:
-    decoder._flashcomm = member, config, _positional_names(decoder)
+def connect(decoder: Any) -> None:
+    decoder._positional_names = _positional_names(decoder)
     decoder.forward = partial(_decoder_forward, decoder)
     decoder.layers[0].register_forward_pre_hook(_enter_first_layer, prepend=True, with_kwargs=True)
     for layer in decoder.layers:
         layer._positional_names = _positional_names(layer)[1:]
         layer.forward = partial(_layer_forward, layer)
+
+
+def switch_routes(model: Any, fc1: str, fusion: str) -> None:
+    """Changes these two settings of a parallelized model, to measure them against each other on the same weights."""
+    for module in model.modules():
+        if isinstance(module, ParallelLayer):
+            module._config = dataclasses.replace(module._config, fc1=fc1, fusion=fusion)
 
 
 def _positional_names(module: Any) -> tuple[str, ...]:
@@ -34,13 +41,12 @@ def _positional_names(module: Any) -> tuple[str, ...]:
 
 
 def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-    member, config, names = decoder._flashcomm
-    kwargs = dict(zip(names[: len(args)], args, strict=True), **kwargs)
+    kwargs = dict(zip(decoder._positional_names[: len(args)], args, strict=True), **kwargs)
     ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
     if (ids is None) == (embeds is None):
         return type(decoder).forward(decoder, **kwargs)  # which raises its own error
 
-    weight = decoder.embed_tokens.weight
+    weight, member, config = decoder.embed_tokens.weight, decoder.embed_tokens._member, decoder.embed_tokens._config
     shape = embeds.shape[:-1] if ids is None else ids.shape  # type: ignore[union-attr]
     ctx = build_context(shape, member, is_prefill=shape[-1] > 1, config=config, device=weight.device)
     if ctx.enabled:

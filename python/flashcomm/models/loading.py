@@ -13,13 +13,11 @@ from flashcomm._group import GroupLike, Member, current_device, member_of
 from flashcomm.config import Config, config_or_default
 from flashcomm.layers.base import frozen
 from flashcomm.models.families import family_of
-from flashcomm.models.plan import DTYPES, shard_model
+from flashcomm.models.plan import DTYPES, check_ranks_agree, shard_model
 from flashcomm.models.sharder import Sharder
 
 if TYPE_CHECKING:
     from flashcomm.models.checkpoint import Checkpoint
-
-_MESSAGE_BYTES = 1024
 
 
 def from_pretrained(
@@ -43,6 +41,7 @@ def from_pretrained(
     """
     member, config = member_of(group), config_or_default(config)
     target, wanted = current_device(device or member.device_type), _parse_dtype(dtype)
+    check_ranks_agree(member, config)
     return _on_all_ranks_or_none(lambda: _load(name_or_path, member, config, wanted, target), member)
 
 
@@ -56,17 +55,12 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 
 def _on_all_ranks_or_none(work: Callable[[], Any], member: Member) -> Any:
-    def share(message: str) -> list[str]:
-        data = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
-        mine = torch.tensor(list(data), dtype=torch.uint8, device=current_device(member.device_type))
-        return [bytes(row).decode(errors="replace").strip() for row in _ops.stack_ranks(mine, member).tolist()]
-
     try:
         result = work()
     except Exception as error:
-        share(str(error).strip() or type(error).__name__)
+        _ops.share_text(str(error).strip() or type(error).__name__, member)
         raise
-    for rank, message in enumerate(share("")):
+    for rank, message in enumerate(_ops.share_text("", member)):
         if message:
             raise RuntimeError(f"rank {rank} could not load the model: {message}")
     return result
@@ -99,13 +93,16 @@ def _load(
 def _skeleton(hf_config: Any, checkpoint: "Checkpoint", dtype: torch.dtype | None) -> Any:
     """The model, with no memory behind its weights."""
     transformers = import_transformers()
-    named = getattr(transformers, next(iter(hf_config.architectures or []), ""), None)
-    build = named._from_config if named else transformers.AutoModelForCausalLM.from_config
     dtype = dtype or hf_config.dtype or hf_config.get_text_config().dtype or checkpoint.dtype()
-    if getattr(hf_config, "tie_word_embeddings", False) and checkpoint.holds_own_head():
-        hf_config.tie_word_embeddings = hf_config.get_text_config().tie_word_embeddings = False
+    named = getattr(transformers, next(iter(hf_config.architectures or []), ""), None)
+    if not isinstance(hf_config, getattr(named, "config_class", None) or ()):
+        named, hf_config = None, hf_config.get_text_config()
+    configs = hf_config, hf_config.get_text_config()
+    tied = any(getattr(each, "tie_word_embeddings", False) for each in configs) and not checkpoint.holds_own_head()
+    for each in configs:
+        each.tie_word_embeddings = tied
     with torch.device("meta"):
-        model = build(hf_config, dtype=dtype)
+        model = (named._from_config if named else transformers.AutoModelForCausalLM.from_config)(hf_config, dtype=dtype)
     if model.can_generate() and (checkpoint.folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(checkpoint.folder)
     return model.eval()

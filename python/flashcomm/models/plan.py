@@ -8,7 +8,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from flashcomm._group import GroupLike, member_of
+from flashcomm._group import GroupLike, Member, member_of
+from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
 from flashcomm.layers.base import check_plain, span_of, split_evenly
 from flashcomm.layers.embedding import VocabParallelEmbedding
@@ -16,6 +17,7 @@ from flashcomm.layers.linear import ColumnParallelLinear
 from flashcomm.layers.shares import Reader
 from flashcomm.models.decoder import connect
 from flashcomm.models.families import family_of
+from flashcomm.models.norms import speed_up_norms
 from flashcomm.models.sharder import Block, Sharder
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -33,8 +35,18 @@ def parallelize(model: _Model, group: GroupLike = None, config: Config | None = 
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
     """
-    shard_model(model, Sharder(member_of(group), config_or_default(config), Reader()))
+    member, config = member_of(group), config_or_default(config)
+    check_ranks_agree(member, config)
+    shard_model(model, Sharder(member, config, Reader()))
     return model
+
+
+def check_ranks_agree(member: Member, config: Config) -> None:
+    """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
+    configs = share_text(repr(config), member)
+    for rank, theirs in enumerate(configs):
+        if theirs != configs[0]:
+            raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
 
 
 def shard_model(model: Any, sharder: Sharder) -> None:
@@ -42,7 +54,8 @@ def shard_model(model: Any, sharder: Sharder) -> None:
     _split_vocabulary(model, decoder, sharder)
     for layer, name, block in blocks:
         setattr(layer, name, block.split(getattr(layer, name), sharder))
-    connect(decoder, sharder.member, sharder.config)
+    speed_up_norms(decoder)
+    connect(decoder)
     model.requires_grad_(False)
     for module in model.modules():
         module.training = model.training
@@ -63,7 +76,7 @@ def _check(model: Any, sharder: Sharder) -> tuple[Any, list[tuple[nn.Module, str
     decoder = next((module for module in names if _class_name(module) == decoder_class), None)
     if decoder is None:
         raise ValueError(f"flashcomm does not support {title}: it holds no {decoder_class} of transformers' own")
-    if hasattr(decoder, "_flashcomm"):
+    if isinstance(decoder.embed_tokens, VocabParallelEmbedding):
         raise ValueError(f"this {title} is parallelized already")
 
     if "forward" in vars(decoder) or "generate" in vars(model):

@@ -1,0 +1,33 @@
+#include "common/tuning.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace flashcomm {
+namespace {
+
+double ratio(int64_t a, int64_t b) {
+  return static_cast<double>(std::max({a, b, int64_t{1}})) / static_cast<double>(std::max<int64_t>(std::min(a, b), 1));
+}
+
+}  // namespace
+
+bool Tuning::apply(Call& call, std::string_view dtype) const {
+  if (call.fusion != Fusion::kAuto) return false;
+  const TunedRoute* nearest = nullptr;
+  std::pair<double, double> least;
+  for (const TunedRoute& route : routes) {
+    const auto [cols, sharded] = gathers(call.op) ? std::pair(route.k, route.n) : std::pair(route.n, route.k);
+    if (route.op != call.op || cols != call.cols || route.dtype != dtype) continue;
+    const std::pair distance(call.all_shards > 0 ? ratio(sharded, call.all_shards) : 1,
+                             ratio(route.tokens, call.tokens));
+    if (nearest == nullptr || distance < least) nearest = &route, least = distance;
+  }
+  if (nearest == nullptr) return false;
+  call.fusion = nearest->fused ? Fusion::kOn : Fusion::kOff;
+  call.chunks = nearest->chunks;
+  if (call.comm_mode == CommMode::kAuto) call.comm_mode = nearest->comm_mode;
+  return true;
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,132 @@
+"""`flashcomm bench model`: time to first token and per token, through `generate`."""
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import flashcomm
+from flashcomm._group import current_device
+from flashcomm.bench.report import Report
+from flashcomm.bench.timing import Contender, Stopwatch, TokenClock
+from flashcomm.models.decoder import switch_routes
+from flashcomm.models.loading import import_transformers
+
+PLAIN = "FC1 off, fusion off"
+
+
+def measure(args: argparse.Namespace) -> Report:
+    watch, report = Stopwatch(current_device(args.device), args.rounds), Report()
+    contenders = _ours(args)
+    model = contenders[PLAIN].run()
+    backend = next(iter(flashcomm.explain(model).routes.values())).backend
+    threads = torch.get_num_threads()
+    report.note(f"{dist.get_world_size()} ranks of {threads} thread(s), on {backend}, in {model.dtype}.")
+    if watch.device.type == "cpu" and not args.no_peers:
+        contenders = _peers(args.model, model, watch, report) | contenders
+    reference = next(iter(contenders))
+
+    with torch.no_grad():
+        _check(contenders, prompt_for(model, 2, 9), watch)
+        for batch, length in itertools.product(args.batches, args.prompts):
+            ids, case = prompt_for(model, batch, length), f"{batch} x {length}"
+            timings = watch.interleave(case, contenders, partial(time_generate, ids, args.new_tokens))
+            for column, section in enumerate(("time to first token", "time per token")):
+                report.add(section, case, {name: both[column] for name, both in timings.items()}, reference)
+    return report
+
+
+def prompt_for(model: Any, batch: int, length: int) -> Tensor:
+    vocabulary = model.config.get_text_config().vocab_size
+    return torch.randint(vocabulary // 2, (batch, length), generator=torch.Generator().manual_seed(0)).to(model.device)
+
+
+def time_generate(ids: Tensor, new_tokens: int, name: str, get_model: Any) -> tuple[float, float]:
+    if (model := get_model()) is None:
+        return 0, 0
+    clock, length = TokenClock(), {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, num_beams=1, streamer=clock, **length)
+    return clock.to_first_token, clock.per_token
+
+
+def with_routes(model: Any, fc1: str, fusion: str) -> Contender:
+    """A contender whose `run` returns the model to time."""
+
+    @contextlib.contextmanager
+    def switched() -> Iterator[None]:
+        switch_routes(model, fc1, fusion)
+        yield
+
+    return Contender(lambda: model, switched)
+
+
+def _ours(args: argparse.Namespace) -> dict[str, Contender]:
+    def load(quantization: str | None) -> Any:
+        config = dataclasses.replace(args.config, quantization=quantization)
+        return flashcomm.from_pretrained(args.model, config=config, dtype=args.dtype, device=args.device)
+
+    model, switches = load(None), itertools.product(("off", "on"), repeat=2)
+    contenders = {f"FC1 {fc1}, fusion {fusion}": with_routes(model, fc1, fusion) for fc1, fusion in switches}
+    contenders["auto"] = with_routes(model, "auto", "auto")
+    if args.config.quantization:
+        model = load(args.config.quantization)
+        contenders |= {f"W8A8, FC1 {fc1}, fusion on": with_routes(model, fc1, "on") for fc1 in ("off", "on")}
+    return contenders
+
+
+def _peers(folder: str, ours: Any, watch: Stopwatch, report: Report) -> dict[str, Contender]:
+    """Plain transformers runs on rank 0 while the other ranks sleep."""
+    load = partial(type(ours).from_pretrained, folder, dtype=ours.dtype)
+    whole = load() if dist.get_rank() == 0 else None
+    cores = set().union(*watch.gather(os.sched_getaffinity(0)))
+    all_threads = min(sum(watch.gather(torch.get_num_threads())), len(cores))
+    peers = {
+        f"transformers, {threads} thread{'s' * (threads > 1)}": Contender(
+            lambda: whole, partial(_using, cores, threads)
+        )
+        for threads in (1, all_threads)
+    }
+    failure = ""
+    try:
+        parallel = load(distributed_config=import_transformers().DistributedConfig(tp_size=dist.get_world_size()))
+        parallel(prompt_for(ours, 1, 2))
+    except Exception as error:  # it is a peer's, and of any kind
+        failure = " ".join(str(error).split())[:200] or type(error).__name__
+    if failure := max(watch.gather(failure)):
+        report.note(f"transformers' own tensor parallelism fails on this model: {failure}")
+        return peers
+    return peers | {"transformers, tensor parallel": Contender(lambda: parallel)}
+
+
+@contextlib.contextmanager
+def _using(cores: set[int], threads: int) -> Iterator[None]:
+    own_cores, own_threads = os.sched_getaffinity(0), torch.get_num_threads()
+    os.sched_setaffinity(0, cores if threads > 1 else own_cores)
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own_cores)
+        torch.set_num_threads(own_threads)
+
+
+def _check(contenders: dict[str, Contender], ids: Tensor, watch: Stopwatch) -> None:
+    """Every contender's logits against the first one's. It warms them up too."""
+    expected = None
+    for name, contender in contenders.items():
+        with contender.setting():
+            model, right = contender.run(), True
+            if model is not None:
+                logits = model(ids).logits.float()
+                expected = logits if expected is None else expected
+                tolerance = 0.35 if "W8A8" in name else 1e-3 if model.dtype == torch.float32 else 0.15
+                right = bool((logits - expected).norm() <= tolerance * expected.norm())
+        watch.require(name, right)

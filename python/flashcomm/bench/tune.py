@@ -1,0 +1,101 @@
+"""`flashcomm tune`: measures every choice that `auto` makes for one model."""
+
+import argparse
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import flashcomm
+from flashcomm._hardware import device_name
+from flashcomm._native import _C
+from flashcomm.bench.model import prompt_for, time_generate, with_routes
+from flashcomm.bench.report import Report
+from flashcomm.bench.timing import Contender, Stopwatch
+from flashcomm.bench.workload import Workload
+from flashcomm.profile import Profile, TunedRoute
+
+_CHUNKS = (2, 4, 8, 16)
+
+
+def measure(args: argparse.Namespace) -> Profile:
+    model = flashcomm.from_pretrained(args.model, config=args.config, dtype=args.dtype, device=args.device)
+    watch, report = Stopwatch(model.device, args.rounds), Report()
+    backend = next(iter(flashcomm.explain(model).routes.values())).backend
+    profile = Profile(device_name(model.device), backend, dist.get_world_size(), None, [])
+    dtype = "int8" if args.config.quantization else str(model.dtype).removeprefix("torch.")
+    with torch.no_grad():
+        for (op, k, n), tokens in itertools.product(_matmuls(model), args.tokens):
+            profile.routes.append(_best_route(TunedRoute(op, dtype, k, n, tokens, False), profile, watch, report))
+        _follow(profile, watch)
+        return profile._replace(fc1_min_tokens=_fc1_threshold(model, args.tokens, watch, report))
+
+
+def _follow(profile: Profile, watch: Stopwatch) -> None:
+    _C.retune(flashcomm.build_context(0).group_name, str(watch.device), profile)
+
+
+def _matmuls(model: Any) -> list[tuple[str, int, int]]:
+    """Each op that the model's layers call, with the K and N of the whole matmul."""
+    found = set()
+    for layer in model.modules():
+        if isinstance(layer, flashcomm.RowParallelLinear) and layer.shard_sizes:
+            found |= {(op, sum(layer.shard_sizes), len(layer.weight)) for op in ("mm_all_reduce", "mm_reduce_scatter")}
+        elif isinstance(layer, flashcomm.ColumnParallelLinear) and layer.shard_sizes and not layer.gather_output:
+            found.add(("all_gather_mm", layer.weight.shape[1], sum(layer.shard_sizes)))
+    return sorted(found)
+
+
+def _candidates(unfused: TunedRoute, backend: str, load: Workload) -> Iterator[tuple[str, TunedRoute]]:
+    yield "unfused", unfused
+    fused = unfused._replace(fused=True)
+    if backend == "c10d":
+        yield from ((f"fused, {chunks} chunks", fused._replace(chunks=chunks)) for chunks in _CHUNKS)
+    elif backend == "ascend" and unfused.op != "mm_all_reduce":  # whose mode a group cannot change
+        for mode in ("aiv", "ai_cpu", "ccu"):
+            if load.route(fusion="on", comm_mode=mode).comm_mode == mode:
+                yield f"fused, {mode}", fused._replace(comm_mode=mode)
+    elif load.route(fusion="on").fused:
+        yield "fused", fused
+
+
+def _best_route(unfused: TunedRoute, profile: Profile, watch: Stopwatch, report: Report) -> TunedRoute:
+    op, dtype, k, n, tokens, *_ = unfused
+    my_k, my_n = (k, n // profile.group_size) if op == "all_gather_mm" else (k // profile.group_size, n)
+    load = Workload(op, tokens, my_k, max(my_n, 1), dtype, watch.device)
+
+    @contextlib.contextmanager
+    def following(route: TunedRoute) -> Iterator[None]:
+        _follow(profile._replace(routes=[route]), watch)
+        yield
+
+    routes = dict(_candidates(unfused, profile.backend, load))
+    contenders = {name: Contender(load.caller(), partial(following, route)) for name, route in routes.items()}
+    for name, contender in contenders.items():
+        with contender.setting():
+            watch.require(f"{op}, {name},", load.is_right(contender.run()))
+    timings = watch.compare(f"{op}, {tokens} tokens", contenders)
+    report.add(f"{op}, K {k}, N {n}", f"{tokens} tokens", timings, "unfused")
+    return routes[min(timings, key=lambda name: timings[name].median)]
+
+
+def _fc1_threshold(model: Any, token_counts: list[int], watch: Stopwatch, report: Report) -> int | None:
+    contenders = {f"FC1 {fc1}": with_routes(model, fc1, "auto") for fc1 in ("off", "on")}
+    longest, ratios = model.config.get_text_config().max_position_embeddings - 1, {}
+    for tokens in sorted({min(tokens, longest) for tokens in token_counts} - {1}):
+        prefill = partial(time_generate, prompt_for(model, 1, tokens), 1)
+        timings = {name: both[0] for name, both in watch.interleave("prefill", contenders, prefill).items()}
+        report.add("prefill", f"{tokens} tokens", timings, "FC1 off")
+        ratios[tokens] = timings["FC1 on"].median / timings["FC1 off"].median
+    return best_threshold(ratios)
+
+
+def best_threshold(ratios: Mapping[int, float]) -> int | None:
+    """Where to switch FC1 on, given its time over that without it at each length. None if it would only lose."""
+    gains = {start: sum(1 - ratio for tokens, ratio in ratios.items() if tokens >= start) for start in ratios}
+    best = max(gains, key=lambda start: gains[start], default=None)
+    return best if best is not None and gains[best] > 0 else None

@@ -1,0 +1,86 @@
+"""Argument types, and the arguments that several commands share."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from flashcomm.config import Config
+
+_Item = TypeVar("_Item")
+MOST_RANKS = 64
+DTYPES = ("float32", "bfloat16", "float16")
+_SETTINGS = {
+    "fc1": ("auto|on|off", "shard the prefill by token (default: auto)"),
+    "fusion": ("auto|on|off", "fuse matmuls with collectives (default: auto)"),
+    "quantization": ("w8a8_dynamic", "int8 weights and activations (default: none)"),
+    "ep_size": ("N", "deal the experts out to N sets of ranks (default: 1)"),
+}
+
+
+def one_of(choices: Sequence[str]) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.strip().lower() not in choices:
+            raise argparse.ArgumentTypeError(f"'{text}' is not one of {', '.join(choices)}")
+        return text.strip().lower()
+
+    return parse
+
+
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or not lowest <= int(text) <= highest:
+            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def count(highest: int) -> Callable[[str], int]:
+    """A positive number, which may end in K or M (or KB or MB) for 1024 or 1024 * 1024."""
+
+    def parse(text: str) -> int:
+        digits = text.strip().lower().removesuffix("b")
+        unit = {"k": 1 << 10, "m": 1 << 20}.get(digits[-1:], 1)
+        return whole_number(1, highest // unit)(digits[:-1] if unit > 1 else text) * unit
+
+    return parse
+
+
+def list_of(item: Callable[[str], _Item]) -> Callable[[str], list[_Item]]:
+    return lambda text: list(dict.fromkeys(item(part) for part in text.strip().strip(",").split(",")))
+
+
+def output_file(text: str) -> Path:
+    """Checked at once, so that a long run is not lost to a mistyped path."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write '{text}': it must be a file in a folder that you can write to")
+    return path
+
+
+def add_ranks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tp", type=whole_number(1, MOST_RANKS), metavar="N", help="ranks (default: torchrun's, or 2)")
+    devices = one_of(("cpu", "npu", "cuda"))
+    parser.add_argument("--device", type=devices, default="cpu", metavar="cpu|npu|cuda", help="default: cpu")
+
+
+def add_model(parser: argparse.ArgumentParser, *settings: str) -> None:
+    """The model, its type, and flags for some fields of `Config`."""
+    parser.add_argument("model", metavar="MODEL", type=os.path.expanduser, help="on the Hugging Face hub, or a folder")
+    parser.add_argument("--dtype", type=one_of(DTYPES), metavar="|".join(DTYPES), help="default: the checkpoint's")
+    for name in settings:
+        parser.add_argument("--" + name.replace("_", "-"), metavar=_SETTINGS[name][0], help=_SETTINGS[name][1])
+
+
+def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
+    help_text = "turns of each contender (default: %(default)s)"
+    parser.add_argument("--rounds", type=whole_number(1, 10_000), default=default, metavar="N", help=help_text)
+
+
+def config_of(args: argparse.Namespace) -> Config:
+    """The environment's config, overridden by the flags."""
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name, None)) is not None}
+    return dataclasses.replace(Config.from_env(), **given)
