@@ -48,6 +48,7 @@ add_library(flashcomm_ops OBJECT
   csrc/backends/ascend/int8.cpp
   csrc/backends/ascend/torch_npu.cpp
   csrc/backends/backend.cpp
+  csrc/backends/block_cache.cpp
   csrc/backends/c10d/c10d_backend.cpp
   csrc/backends/c10d/transport.cpp
   csrc/backends/cpu.cpp

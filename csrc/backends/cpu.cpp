@@ -4,10 +4,10 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
-#include <sys/mman.h>
 
 #include <cstring>
-#include <memory>
+
+#include "backends/block_cache.h"
 
 namespace flashcomm::cpu {
 namespace {
@@ -15,8 +15,6 @@ namespace {
 // Below these, waking a second thread costs more than it saves.
 constexpr int64_t kElementsPerThread = int64_t{1} << 15;
 constexpr int64_t kProductsPerThread = int64_t{1} << 16;
-
-constexpr size_t kHugePage = size_t{2} << 20;
 
 // The side of the panels in which 16-bit operands are widened for ATen.
 constexpr int64_t kPanel = 512;
@@ -120,13 +118,7 @@ Dtype dtype_of(const at::Tensor& tensor) {
 }
 
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) {
-  at::Tensor tensor(at::detail::empty_cpu(sizes, type));
-  if (tensor.nbytes() >= 2 * kHugePage) {  // faulting in fresh small pages would cost more than the sum that fills them
-    void* start = tensor.mutable_data_ptr();
-    size_t bytes = tensor.nbytes();
-    if (std::align(kHugePage, kHugePage, start, bytes)) madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
-  return tensor;
+  return at::Tensor(at::detail::empty_generic(sizes, block_cache(), c10::DispatchKeySet(c10::DispatchKey::CPU), type, {}));
 }
 
 kernels::Input input_of(const at::Tensor& matrix) {

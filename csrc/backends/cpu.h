@@ -11,7 +11,7 @@ namespace flashcomm::cpu {
 
 Dtype dtype_of(const at::Tensor& tensor);
 
-// at::empty without the trip through the dispatcher, and with huge pages for a large tensor.
+// at::empty without the trip through the dispatcher, and from the block cache.
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type);
 
 // `matrix` is 2-D with adjacent columns.
