@@ -61,7 +61,8 @@ add_library(flashcomm_ops OBJECT
   csrc/ops/checks.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
-  csrc/ops/ops.cpp)
+  csrc/ops/ops.cpp
+  csrc/ops/pointwise_ops.cpp)
 target_link_libraries(flashcomm_ops PUBLIC flashcomm_core flashcomm_torch ${CMAKE_DL_LIBS})
 
 pybind11_add_module(_C MODULE NO_EXTRAS csrc/module.cpp)

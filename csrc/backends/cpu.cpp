@@ -118,7 +118,8 @@ Dtype dtype_of(const at::Tensor& tensor) {
 }
 
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) {
-  return at::Tensor(at::detail::empty_generic(sizes, block_cache(), c10::DispatchKeySet(c10::DispatchKey::CPU), type, {}));
+  return at::Tensor(
+      at::detail::empty_generic(sizes, block_cache(), c10::DispatchKeySet(c10::DispatchKey::CPU), type, {}));
 }
 
 kernels::Input input_of(const at::Tensor& matrix) {

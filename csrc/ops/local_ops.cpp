@@ -4,7 +4,6 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "backends/cpu.h"
 #include "backends/experts.h"
 #include "backends/local_mm.h"
 #include "ops/ops.h"
@@ -44,19 +43,9 @@ Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices,
   return run_experts(experts, x, x_scale.value_or(Tensor()), choices, weights, type);
 }
 
-Tensor checked_rms_norm(const Tensor& x, const Tensor& weight, double epsilon, double offset) {
-  if (x.is_meta()) return at::empty_symint(x.sym_sizes(), x.options());
-  TORCH_CHECK_VALUE(x.is_cpu() && weight.is_cpu() && x.scalar_type() == weight.scalar_type() && x.dim() > 0 &&
-                        weight.sizes().equals({x.size(-1)}),
-                    "rms_norm: x is ", x.sizes(), " and weight is ", weight.sizes(),
-                    "; they must be CPU tensors of one type and row length");
-  return cpu::rms_norm(x, weight, static_cast<float>(epsilon), static_cast<float>(offset));
-}
-
 void implement(torch::Library& library) {
   library.impl("_local_mm", checked_local_mm);
   library.impl("_quantize", checked_quantize);
-  library.impl("_rms_norm", checked_rms_norm);
   library.impl("_experts", checked_experts);
 }
 
@@ -66,7 +55,6 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
   library.def(
       "_local_mm(Tensor x, Tensor w, Tensor? bias=None, Tensor? x_scale=None, Tensor? w_scale=None, "
       "ScalarType? out_dtype=None) -> Tensor");
-  library.def("_rms_norm(Tensor x, Tensor weight, float epsilon, float offset) -> Tensor");
   library.def("_quantize(Tensor x) -> (Tensor, Tensor)");
   library.def(
       "_experts(Tensor x, Tensor? x_scale, Tensor choices, Tensor weights, Tensor gate_up, Tensor? gate_up_scale, "
@@ -82,7 +70,7 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name : {"_local_mm", "_quantize", "_rms_norm", "_experts"}) {
+  for (const char* name : {"_local_mm", "_quantize", "_experts"}) {
     library.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }

@@ -23,6 +23,8 @@ all_reduce = torch.ops.flashcomm.all_reduce.default
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
 rms_norm = torch.ops.flashcomm._rms_norm.default
+gate = torch.ops.flashcomm._gate.default
+rotate = torch.ops.flashcomm._rotate.default
 experts = torch.ops.flashcomm._experts.default
 
 # Without an effect, the compiler takes a collective for a pure function, which it may drop or merge on one rank alone.

@@ -6,8 +6,7 @@
 namespace flashcomm::shm {
 namespace {
 
-constexpr int64_t kCopyStep = int64_t{256} << 10;  // fits a core's L2 with its source and result
-constexpr int64_t kTwoStepBytes = int64_t{64} << 10;
+constexpr int64_t kCopyStep = int64_t{1} << 20;  // smaller tiles stay in the L2 cache, but lose more in extra rounds
 constexpr int64_t kCacheLine = 64;
 
 struct TileShape {
@@ -51,7 +50,12 @@ class Blocks {
   int64_t count_;
 };
 
-// Each rank sums only its own rows of the tile, and a second round shares them. Past two ranks that reads less.
+bool two_steps_pay(const Channel& channel, const Reduction& job, const Tile& tile) {
+  const int64_t least_bytes = channel.size() > 2 ? 64 << 10 : 512 << 10;
+  return channel.size() > 1 && tile.rows > 1 && tile.rows * tile.cols * size_of(job.partial) >= least_bytes;
+}
+
+// Each rank sums only its own rows of the tile, and a second round shares them.
 void sum_in_two_steps(Channel& channel, const Reduction& job, const Blocks& partials, const Tile& tile) {
   const int64_t share = ceil_div(tile.rows, channel.size());
   const Blocks sums(channel, job.out.dtype, share, tile.cols);
@@ -79,7 +83,7 @@ void all_reduce(Channel& channel, const Reduction& job) {
       const Blocks partials(channel, job.partial, tile.rows, tile.cols);
       job.produce(tile, partials.of(channel.rank()));
       channel.exchange();
-      if (channel.size() > 2 && tile.rows > 1 && tile.rows * tile.cols * size_of(job.partial) >= kTwoStepBytes) {
+      if (two_steps_pay(channel, job, tile)) {
         sum_in_two_steps(channel, job, partials, tile);
       } else {
         partials.sum(job, 0, tile.rows, col, job.out.from(row, col));

@@ -16,7 +16,7 @@ struct Reduction {
   Dtype partial = Dtype::kFloat32;
   // Writes one tile of this rank's partial results.
   std::function<void(const Tile&, kernels::Output)> produce;
-  // Producing a tile is a matmul, which wants large, squarish tiles. A copy wants whole rows that stay in the cache.
+  // Producing a tile is a matmul, which wants large, squarish tiles. A copy wants whole rows.
   bool compute_bound = false;
   void (*sum)(const kernels::Sum&) = nullptr;
   const void* bias = nullptr;

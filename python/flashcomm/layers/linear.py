@@ -1,6 +1,5 @@
 """Linear layers split by output (column-parallel) or by input (row-parallel)."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, TypeVar
 
@@ -85,7 +84,7 @@ class ParallelLinear(ParallelLayer, KeepsScales):
         if x.dtype != weight.dtype and torch.is_autocast_enabled(x.device.type):
             x = x.to(self._like.dtype)
         if x.dim() != 2:
-            x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+            x = x.flatten(0, -2) if x.dim() > 2 else x[None]
         if not self._config.quantization:
             return x, weight.t(), {"bias": self.bias}
         values, scale = _ops.quantize(x)

@@ -137,6 +137,10 @@ class ParallelMoE(ParallelLayer):
         return planned_sum(self._like, self.experts.down_proj.shape[1], ctx)
 
 
+def is_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
 def check_block(block: Any, name: str, member: Member, config: Config) -> None:
     """Refuses a transformers MoE block that `split_block` would not reproduce."""
     if type(block).__name__ not in ("Qwen3MoeSparseMoeBlock", "Qwen3_5MoeSparseMoeBlock"):
@@ -148,7 +152,7 @@ def check_block(block: Any, name: str, member: Member, config: Config) -> None:
         module = getattr(block, part)
         if type(module).__module__ != type(block).__module__:
             raise ValueError(f"{name}.{part} is a {type(module).__name__}; merge adapters into the weights first")
-        if type(module.act_fn).__name__ not in ("SiLU", "SiLUActivation"):
+        if not is_silu(module.act_fn):
             raise ValueError(f"{name}.{part} uses {type(module.act_fn).__name__}, but experts must use SiLU")
         check_unhooked(module, f"{name}.{part}")
     if hasattr(block, "shared_expert"):

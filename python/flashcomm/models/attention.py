@@ -3,12 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
 from flashcomm.context import FC1Context
 from flashcomm.models.heads import deal_heads, features
-from flashcomm.models.rewire import Columns, Output, Rewired
+from flashcomm.models.rewire import Columns, Output, Rewired, with_global
 from flashcomm.models.sharder import Sharder, check_projections
 
 
@@ -52,7 +53,18 @@ class Attention:
 
 def _forward(block: Any, hidden_states: Tensor, *args: Any, ctx: FC1Context | None = None, **kwargs: Any) -> Any:
     rewired = Rewired(block, {**block._columns, "o_proj": Output(block.o_proj, block._real_columns, ctx)})
-    return type(block).forward(rewired, block.qkv_proj(hidden_states, ctx), *args, **kwargs)
+    forward = type(block).forward
+    # The one decorator only renames the cache's old keyword, and the compiler fuses the rotation by itself.
+    if hidden_states.is_cpu and "past_key_values" not in kwargs and not torch.compiler.is_compiling():
+        forward = with_global(forward, "apply_rotary_pos_emb", _rotate_both)
+    return forward(rewired, block.qkv_proj(hidden_states, ctx), *args, **kwargs)
+
+
+def _rotate_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """transformers' `apply_rotary_pos_emb` in two ops instead of sixteen."""
+    if cos.dtype != q.dtype:
+        cos, sin = cos.to(q.dtype), sin.to(q.dtype)
+    return _ops.rotate(q, cos, sin), _ops.rotate(k, cos, sin)
 
 
 def whole_attention(block: Any, weights: Tensor) -> Tensor:

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from flashcomm import _ops
 from flashcomm.context import FC1Context
 from flashcomm.layers.base import span_of, split_evenly
-from flashcomm.layers.moe import check_block, split_block
+from flashcomm.layers.moe import check_block, is_silu, split_block
 from flashcomm.models.sharder import Sharder, check_projections
 
 
@@ -27,8 +28,11 @@ class GatedMLP:
 
 
 def _forward(block: Any, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
-    gate, up = block.gate_up_proj(x, ctx).tensor_split(2, dim=-1)
-    return block.down_proj(block.act_fn(gate) * up, ctx)
+    both, activation = block.gate_up_proj(x, ctx), block.act_fn
+    if both.is_cpu and is_silu(activation) and not (activation._forward_hooks or activation._forward_pre_hooks):
+        return block.down_proj(_ops.gate(both), ctx)
+    gate, up = both.tensor_split(2, dim=-1)
+    return block.down_proj(activation(gate) * up, ctx)
 
 
 class SparseMoE:

@@ -1,5 +1,8 @@
 """Runs transformers' own forward of a block over merged, sharded projections."""
 
+import functools
+import inspect
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -12,12 +15,20 @@ class Rewired:
     """Stands in for a module as `self` in its own forward, with some attributes replaced for this one call."""
 
     def __init__(self, module: nn.Module, replaced: dict[str, Any]) -> None:
+        self.__dict__.update(replaced)
         self._module = module
-        for name, value in replaced.items():
-            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+@functools.cache
+def with_global(function: Any, name: str, value: Any) -> Any:
+    """A copy of a function, without its decorators, that sees `value` in place of one name of its module."""
+    bare = inspect.unwrap(function)
+    copy = FunctionType(bare.__code__, bare.__globals__ | {name: value}, None, bare.__defaults__, bare.__closure__)
+    copy.__kwdefaults__ = bare.__kwdefaults__
+    return copy
 
 
 class Columns(NamedTuple):
