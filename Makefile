@@ -39,7 +39,7 @@ test-aarch64: $(VENV)/.tools
 
 # DeepSpeed comes without its dependencies, one of which is an unpinned torch.
 bench: install
-	$(EDITABLE) '.[bench]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel
+	$(EDITABLE) '.[bench]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
 	flashcomm bench ops --json build/ops.json --plot build/ops.png
 	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --json build/model.json --plot build/model.png

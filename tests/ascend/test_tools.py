@@ -8,6 +8,9 @@ from pathlib import Path
 import torch
 import torch_npu
 
+from flashcomm import profile
+from tiny_models import tiny
+
 HERE = Path(__file__).parent
 
 
@@ -47,3 +50,11 @@ def test_our_signatures_match_the_wheels_headers(tmp_path):
     ]
     assert len(ours) == 3
     assert set(ours) <= set(needed)
+
+
+def test_tune_measures_the_comm_modes(tmp_path):
+    tiny("qwen3", hidden_size=256, intermediate_size=512, num_hidden_layers=1).half().save_pretrained(tmp_path)
+    options = ["--device", "npu", "--tokens", "33", "--rounds", "1", "--output", tmp_path / "profile.json"]
+    report = run(sys.executable, "-m", "flashcomm", "tune", tmp_path, *options)
+    assert "fused, ai_cpu" in report
+    assert profile.read(tmp_path / "profile.json")[:3] == (torch.npu.get_device_name(), "ascend", 2)

@@ -99,3 +99,30 @@ def test_set_num_threads_is_honoured(place, threads):
     finally:
         torch.set_num_threads(1)
     assert sum(ticks > max(spent) / 5 for ticks in spent) == threads
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_ten_times_the_tokens_take_no_more_shared_memory_or_scratch(place, dtype):
+    def footprint(name, tokens):
+        keywords = {"num_tokens": 2 * tokens} if "gather" in name else {}
+        x, w = torch.ones(tokens, 256, dtype=dtype), torch.ones(512, 256, dtype=dtype).t()
+        with torch.profiler.profile(profile_memory=True) as trace:
+            out = place.call(name, [x, w], keywords)
+        allocations = [event.nbytes() for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+        assert max(allocations, default=0) <= out.nbytes
+        return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/flashcomm" in line]
+
+    for name in ("mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"):
+        mapped = footprint(name, 4096)
+        assert mapped
+        assert footprint(name, 40960) == mapped
+
+
+@pytest.mark.on(shm(1))
+def test_a_recycled_block_is_never_one_in_use(place):
+    kept = [place.op("all_reduce", torch.full((64, 1024), float(value))) for value in range(40)][::2]
+    later = [place.op("all_reduce", torch.full((64, 1024), -1.0)) for _ in range(40)]
+    assert [out.unique().item() for out in kept] == list(range(0, 40, 2))
+    assert len({out.data_ptr() for out in kept + later}) == 60
+    assert kept[0].resize_(128, 1024)[:64].eq(0).all()

@@ -51,7 +51,13 @@ Route C10dBackend::choose_route(const Call& call, const Operands& operands) cons
 
 at::Tensor C10dBackend::reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) {
   const Operands operands{.x = x, .bias = bias};
-  if (x.is_cpu()) return reduce_on_cpu(call, [&](int64_t rows, auto...) { return pad_rows(x, rows); }, 1, operands);
+  if (x.is_cpu()) {
+    // One long message would hold up gloo's handshake for the other direction, and the link would carry one at a time.
+    const auto columns = [&](int64_t rows, int64_t col, int64_t cols) {
+      return pad_rows(x.narrow(1, col, cols), rows);
+    };
+    return reduce_on_cpu(call, columns, std::max<int64_t>(worthwhile_chunks(call, operands), 1), operands);
+  }
   const auto produce = [&](int64_t rows, auto...) {
     // A device's all-reduce works in place.
     return scatters(call.op) ? pad_rows(x, rows) : x.clone(at::MemoryFormat::Contiguous);
@@ -60,7 +66,8 @@ at::Tensor C10dBackend::reduce(const Call& call, const at::Tensor& x, const at::
 }
 
 at::Tensor C10dBackend::unfused_reduce(const Call& call, const Operands& operands) {
-  return reduce_matmul(call, operands, 1);
+  // On a device, the matmul writes straight into the padded buffer that the collective works in.
+  return operands.x.is_cpu() ? Backend::unfused_reduce(call, operands) : reduce_matmul(call, operands, 1);
 }
 
 at::Tensor C10dBackend::fused_reduce(const Call& call, const Route& /*route*/, const Operands& operands) {
@@ -101,7 +108,7 @@ at::Tensor C10dBackend::reduce_on_cpu(const Call& call, const Produce& produce, 
                    pipeline.add(transport_.all_gather(sums, mine),
                                 [=] { out.narrow(1, col, cols).copy_(sums.slice(0, 0, call.tokens)); });
                  });
-    pipeline.advance();
+    if (!scatter && !one_step) pipeline.advance();  // the second steps must start; otherwise nothing need wait yet
   }
   pipeline.drain();
   return out;

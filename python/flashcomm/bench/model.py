@@ -127,6 +127,7 @@ def _check(contenders: dict[str, Contender], ids: Tensor, watch: Stopwatch) -> N
             if model is not None:
                 logits = model(ids).logits.float()
                 expected = logits if expected is None else expected
-                tolerance = 0.35 if "W8A8" in name else 1e-3 if model.dtype == torch.float32 else 0.15
-                right = bool((logits - expected).norm() <= tolerance * expected.norm())
+                tolerance = 0.2 if "W8A8" in name else 1e-3 if model.dtype == torch.float32 else 0.1
+                # The median, because on random tokens rounding alone sends a few positions far apart.
+                right = bool(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() <= tolerance)
         watch.require(name, right)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-_BATCH_SECONDS = 0.02
+_BATCH_SECONDS = 0.03
 
 
 class Contender(NamedTuple):
@@ -70,9 +70,13 @@ class Stopwatch:
         return {name: [Timing.of(column) for column in times.t().tolist()] for name, times in slowest.items()}
 
     def _repeats(self, contender: Contender) -> int:
+        repeats = 1
         with contender.setting():
-            seconds = self._seconds(contender.run, 1)
-        return max(int(_BATCH_SECONDS / max(self.gather(seconds))), 1)
+            for _ in range(3):  # a short batch overestimates, because the ranks start it at different times
+                repeats = max(int(_BATCH_SECONDS / max(self.gather(self._seconds(contender.run, repeats)))), 1)
+                if repeats == 1:
+                    break
+        return repeats
 
     def _seconds(self, run: Callable[[], Any], repeats: int) -> float:
         run()  # lines the ranks up, and wakes the caches that the last contender emptied

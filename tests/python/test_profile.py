@@ -1,0 +1,131 @@
+"""The tuned profile: its file, and that `auto` follows rank 0's."""
+
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import flashcomm
+from flashcomm import Config, build_context, profile
+from flashcomm._hardware import device_name
+from flashcomm.bench.tune import best_threshold
+from flashcomm.profile import Profile, TunedRoute
+from ranks import c10d, shm
+
+VERSION_1 = Path(__file__).parent / "data/profile-v1.json"  # as released: never edit it
+
+
+def for_this_machine(**changes):
+    return json.dumps(json.loads(VERSION_1.read_text()) | {"hardware": device_name("cpu")} | changes, indent=1)
+
+
+def test_a_version_1_file_opens_whole(tmp_path):
+    routes = [
+        TunedRoute("mm_all_reduce", "float32", 576, 576, 1, False, "auto", 0),
+        TunedRoute("mm_all_reduce", "float32", 576, 576, 512, True, "aiv", 4),
+    ]
+    expected = Profile("AMD EPYC (x86_64, cpu family 25, model 17)", "shm", 2, 32, routes)
+    assert profile.read(VERSION_1) == expected
+    profile.write(expected, tmp_path / "new/copy.json")
+    assert profile.read(tmp_path / "new/copy.json") == expected
+    assert os.listdir(tmp_path / "new") == ["copy.json"]
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    (path := tmp_path / "profile.json").write_text("old")
+    with mock.patch("os.fsync", side_effect=OSError("disk full")), pytest.raises(OSError, match="disk full"):
+        profile.write(profile.read(VERSION_1), path)
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["profile.json"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding):
+    text = for_this_machine().replace("\n", "\r\n").replace('"shm"', '" SHM"').replace("float32", "Float32")
+    (tmp_path / "my profile.json").write_bytes(text.encode(encoding))
+    monkeypatch.setenv("FLASHCOMM_PROFILE", f' "{tmp_path}/my profile.json" ')
+    assert profile.load_for("shm", 2, "cpu").routes == profile.read(VERSION_1).routes
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (None, "No such file"),
+        (for_this_machine()[:-30], "it is damaged"),
+        ("[]", "'format' is missing"),
+        ("[" * 100_000, "it is damaged"),
+        (" " * (2 << 20), "larger than 1 MiB"),
+        (for_this_machine(format=2), "its format is 2"),
+        (for_this_machine(fc1_min_tokens="many"), "'fc1_min_tokens' is 'many'"),
+        (for_this_machine(routes=[{"op": "mm"}]), "'op' is 'mm'"),
+        (for_this_machine(hardware="Ascend910B3"), "made for 2 ranks of Ascend910B3"),
+        (for_this_machine(backend="c10d"), "on c10d, not 2"),
+        (for_this_machine(group_size=8), "made for 8 ranks"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_unusable_profile_is_named_and_ignored(tmp_path, monkeypatch, caplog, text, cause):
+    if text is not None:
+        (tmp_path / "profile.json").write_text(text)
+    monkeypatch.setenv("FLASHCOMM_PROFILE", str(tmp_path / "profile.json"))
+    assert profile.load_for("shm", 2, "cpu") is None
+    (message,) = caplog.messages
+    assert str(tmp_path / "profile.json") in message
+    assert cause in message
+
+
+def test_the_default_file_is_optional_and_can_be_switched_off(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("FLASHCOMM_PROFILE")
+    assert profile.load_for("shm", 2, "cpu") is None
+    saved = Profile(device_name("cpu"), "shm", 2, None, [])
+    profile.write(saved, profile.default_path(*saved[:3]))
+    assert profile.load_for("shm", 2, "cpu") == saved
+    assert profile.load_for("shm", 3, "cpu") is None
+    monkeypatch.setenv("FLASHCOMM_PROFILE", " OFF")
+    assert profile.load_for("shm", 2, "cpu") is None
+    assert not caplog.messages
+
+
+def group_following(text, place, folder):
+    """A new group whose rank 0 alone has this profile."""
+    path = folder / f"rank-{place.rank}.json"
+    path.write_text(text if place.rank == 0 else "damaged")
+    with mock.patch.dict(os.environ, FLASHCOMM_PROFILE=str(path)):
+        flashcomm.warmup(group := dist.new_group())
+    return group
+
+
+@pytest.mark.on(shm(2) + c10d(2))
+def test_auto_follows_rank_0s_profile(place, tmp_path):
+    group = group_following(for_this_machine(backend=place.backend), place, tmp_path)
+
+    def route(tokens, n=576, **options):
+        x, w = torch.ones(tokens, 288), torch.ones(288, n)
+        assert (torch.ops.flashcomm.mm_all_reduce(x, w, group.group_name, **options) == 576).all()
+        return flashcomm.explain("mm_all_reduce", x, w, group, **options).routes["mm_all_reduce"]
+
+    assert (route(2).fused, route(100).fused, route(2, fusion="on").fused) == (False, True, True)
+    assert "tuned profile" in route(2).reason
+    assert "tuned profile" not in route(2, n=8).reason
+    assert [build_context(tokens, group).enabled for tokens in (31, 32)] == [False, True]
+    assert not build_context(32, group, config=Config(fc1_min_tokens=33)).enabled
+    if place.backend == "c10d":
+        with torch.profiler.profile() as trace:
+            route(100)
+        assert sum(event.name == "aten::mm" for event in trace.events()) == 4  # its chunks
+
+
+@pytest.mark.on(shm(2))
+def test_a_profile_that_never_wants_fc1_and_one_that_is_damaged(place, tmp_path):
+    assert not build_context(1 << 20, group_following(for_this_machine(fc1_min_tokens=None), place, tmp_path)).enabled
+    assert "the default" in build_context(300, group_following("{", place, tmp_path)).reason
+
+
+def test_fc1s_threshold_is_where_it_gains_most():
+    assert best_threshold({8: 1.2, 32: 1.01, 128: 0.9, 512: 1.01}) == 128
+    assert best_threshold({8: 0.99, 512: 1.1}) is None
+    assert best_threshold({}) is None
