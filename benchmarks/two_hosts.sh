@@ -10,11 +10,12 @@
 set -euo pipefail
 export PATH=$PATH:/usr/sbin:/sbin
 
-if [[ $$ != 1 ]]; then
+if [[ ${1:-} != --inside-namespaces ]]; then
   as_root=()
   [[ $EUID == 0 ]] || as_root=(--user --map-root-user)
-  exec unshare "${as_root[@]}" --net --pid --fork --kill-child --mount-proc "$BASH" "$0" "$@"
+  exec unshare "${as_root[@]}" --net --pid --fork --kill-child --mount-proc "$BASH" "$0" --inside-namespaces "$@"
 fi
+shift
 
 python=${PYTHON:-$(dirname "$0")/../.venv/bin/python}
 read -ra ranks <<<"${RANKS:-1 1}"

@@ -77,10 +77,9 @@ const char* ascend_generation(std::string_view soc_name) {
 
 PYBIND11_MODULE(_C, module) {
   flashcomm::host() = {.warn = log_warning, .check_interrupt = run_signal_handlers, .load_tuning = load_tuning};
-  // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 fixes the signature
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
-      std::rethrow_exception(thrown);
+      std::rethrow_exception(std::move(thrown));
     } catch (const c10::ValueError& error) {  // c10's what() carries a C++ backtrace
       PyErr_SetString(PyExc_ValueError, error.what_without_backtrace());
     } catch (const c10::Error& error) {

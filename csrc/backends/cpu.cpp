@@ -5,6 +5,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "backends/block_cache.h"
@@ -43,7 +44,11 @@ void kernel_matmul(const Operands& operands, const Tile& tile, kernels::Output o
   kernels::Input rows = input_of(x).from(first_row, 0);
   at::Tensor widened;
   if (rows.dtype == Dtype::kInt8) {
-    widened = x.narrow(0, first_row, tile.rows).to(at::kShort, false, false, at::MemoryFormat::Contiguous);
+    widened = empty({tile.rows, depth}, at::kShort);
+    auto* to = static_cast<int16_t*>(widened.mutable_data_ptr());
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      std::copy_n(static_cast<const int8_t*>(rows.from(row, 0).data), depth, to + row * depth);
+    }
     rows = input_of(widened);
   } else if (rows.dtype != Dtype::kFloat32) {
     widened = empty({tile.rows, depth}, at::kFloat);

@@ -80,12 +80,14 @@ void dot_tile(const X* x, int64_t x_stride, const W* w, int64_t w_stride, int64_
     }
   };
 
-  // Few-row matmuls are bound by reading the weight, so each tile fetches the next one's rows.
+  // Few-row matmuls are bound by reading the weight, so each tile fetches the next one's rows, or later ones if
+  // they are too short to cover the memory's latency.
   constexpr int64_t kLine = 64 / sizeof(W);
+  const W* ahead = w + kCols * w_stride * (depth < 16 * kLine ? 3 : 1);
   int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
 #pragma GCC unroll 8
-    for (int col = 0; col < kCols; ++col) __builtin_prefetch(w + (kCols + col) * w_stride + k, 0, 2);
+    for (int col = 0; col < kCols; ++col) __builtin_prefetch(ahead + col * w_stride + k, 0, 2);
 #pragma GCC unroll 1
     for (int64_t within = 0; within < kLine; within += kStep<W>) step(k + within, kStep<W>);
   }

@@ -33,6 +33,12 @@ std::tuple<Tensor, Tensor> checked_quantize(const Tensor& x) {
   return quantize(x);
 }
 
+// A local W8A8 matmul of a floating x, which saves decode a trip through Python.
+Tensor quantize_and_mm(const Tensor& x, const Tensor& w, Optional bias, const Tensor& w_scale) {
+  const auto [values, scale] = checked_quantize(x);
+  return checked_local_mm(values, w, bias, scale, w_scale, x.scalar_type());
+}
+
 Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices, const Tensor& weights,
                        const Tensor& gate_up, Optional gate_up_scale, const Tensor& down, Optional down_scale,
                        int64_t first, at::ScalarType type) {
@@ -46,6 +52,7 @@ Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices,
 void implement(torch::Library& library) {
   library.impl("_local_mm", checked_local_mm);
   library.impl("_quantize", checked_quantize);
+  library.impl("_quantize_mm", quantize_and_mm);
   library.impl("_experts", checked_experts);
 }
 
@@ -55,6 +62,7 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
   library.def(
       "_local_mm(Tensor x, Tensor w, Tensor? bias=None, Tensor? x_scale=None, Tensor? w_scale=None, "
       "ScalarType? out_dtype=None) -> Tensor");
+  library.def("_quantize_mm(Tensor x, Tensor w, Tensor? bias, Tensor w_scale) -> Tensor");
   library.def("_quantize(Tensor x) -> (Tensor, Tensor)");
   library.def(
       "_experts(Tensor x, Tensor? x_scale, Tensor choices, Tensor weights, Tensor gate_up, Tensor? gate_up_scale, "
@@ -70,7 +78,7 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name : {"_local_mm", "_quantize", "_experts"}) {
+  for (const char* name : {"_local_mm", "_quantize", "_quantize_mm", "_experts"}) {
     library.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }

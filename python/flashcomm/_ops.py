@@ -22,6 +22,7 @@ all_gather = torch.ops.flashcomm.all_gather.default
 all_reduce = torch.ops.flashcomm.all_reduce.default
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
+quantize_mm = torch.ops.flashcomm._quantize_mm.default
 rms_norm = torch.ops.flashcomm._rms_norm.default
 gate = torch.ops.flashcomm._gate.default
 rotate = torch.ops.flashcomm._rotate.default

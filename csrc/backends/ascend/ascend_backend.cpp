@@ -83,7 +83,8 @@ void AscendBackend::claim_ai_cpu() {
   std::shared_ptr<void> claim;
   if (const std::scoped_lock lock(process_mutex); ai_cpu_owner.expired())
     ai_cpu_owner = claim = std::make_shared<char>();
-  if (std::ranges::count(transport().share<int32_t>(claim != nullptr, device()), 0) == 0) ai_cpu_claim_ = claim;
+  if (std::ranges::count(transport().share<int32_t>(claim != nullptr, device()), 0) == 0)
+    ai_cpu_claim_ = std::move(claim);
   claim_settled_ = true;
 }
 

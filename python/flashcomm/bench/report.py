@@ -39,7 +39,10 @@ class Report:
         from matplotlib.figure import Figure
 
         sections = list(dict.fromkeys(row["section"] for row in self.rows))
-        colours = {name: f"C{i}" for i, name in enumerate(dict.fromkeys(row["contender"] for row in self.rows))}
+        styles = {
+            name: f"C{i % 10}{'o^s'[i // 10 % 3]}-"
+            for i, name in enumerate(dict.fromkeys(row["contender"] for row in self.rows))
+        }
         across = min(len(sections), 2)
         down = math.ceil(len(sections) / across)
         figure = Figure(figsize=(7 * across, 3.6 * down), layout="constrained")
@@ -48,11 +51,9 @@ class Report:
                 [row for row in self.rows if row["section"] == section],
                 figure.add_subplot(down, across, number),
             )
-            for name, colour in colours.items():
+            for name, style in styles.items():
                 if own := [row for row in rows if row["contender"] == name]:
-                    axes.plot(
-                        [row["case"] for row in own], [row["ratio"] for row in own], "o-", color=colour, label=name
-                    )
+                    axes.plot([row["case"] for row in own], [row["ratio"] for row in own], style, label=name)
             axes.set(title=section, ylabel=f"time over {rows[0]['reference']}")
             axes.set_yscale("log", base=2)
             axes.yaxis.set_major_formatter("{x:g}")

@@ -73,22 +73,30 @@ class ParallelLinear(ParallelLayer, KeepsScales):
         bias = None if linear.bias is None else take(linear.bias, spans if cls._split_dim == 0 else None)
         return cls(take(linear.weight, spans, cls._split_dim), bias, member, shard_sizes=sizes, **options)
 
-    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The `x`, `w` and operand keywords of a matmul op."""
+    def _rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The `x` and `w` of a matmul."""
         weight = self.weight
         if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
             raise ValueError(
                 f"{type(self).__name__}: x is {list(x.shape)}, but on rank {self._member.rank} "
                 f"its last dimension must be {weight.shape[1]}"
             )
-        if x.dtype != weight.dtype and torch.is_autocast_enabled(x.device.type):
+        if x.dtype != weight.dtype and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type):
             x = x.to(self._like.dtype)
-        if x.dim() != 2:
-            x = x.flatten(0, -2) if x.dim() > 2 else x[None]
+        return x.flatten(0, -2) if x.dim() > 1 else x[None], weight.t()
+
+    def _local_mm(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        if self._config.quantization:
+            return _ops.quantize_mm(*self._rows(x), bias, self.weight_scale)
+        return _ops.local_mm(*self._rows(x), bias)
+
+    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
+        """The `x`, `w` and keywords of a fused op."""
+        rows, w = self._rows(x)
         if not self._config.quantization:
-            return x, weight.t(), {"bias": self.bias}
-        values, scale = _ops.quantize(x)
-        return values, weight.t(), self._int8_keywords(scale, x.dtype)
+            return rows, w, self._routing() if self.bias is None else {"bias": self.bias, **self._routing()}
+        values, scale = _ops.quantize(rows)
+        return values, w, self._int8_keywords(scale, rows.dtype) | self._routing()
 
     def _int8_keywords(self, x_scale: Tensor, dtype: torch.dtype) -> dict[str, Any]:
         return {"bias": self.bias, "x_scale": x_scale, "w_scale": self.weight_scale, "out_dtype": dtype}
@@ -136,13 +144,13 @@ class ColumnParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` is whole, or this rank's `[local_tokens, in_features]` if `ctx` is enabled. The result has all tokens."""
-        member, (rows, w, operands) = self._member, self._operands(x)
+        member = self._member
         if self._shards_tokens(ctx):
+            rows, w, keywords = self._operands(x)
             check_sharded(rows, ctx)
-            y = _ops.all_gather_mm(rows, w, member.name, num_tokens=ctx.num_tokens, **operands, **self._routing())
-            shape = ctx.shape
+            y, shape = _ops.all_gather_mm(rows, w, member.name, num_tokens=ctx.num_tokens, **keywords), ctx.shape
         else:
-            y, shape = _ops.local_mm(rows, w, **operands), x.shape[:-1]
+            y, shape = self._local_mm(x, self.bias), x.shape[:-1]
         if self.gather_output:
             y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * member.size, member)
         return y.view(*shape, y.shape[1])
@@ -184,17 +192,17 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
-        member, (rows, w, operands) = self._member, self._operands(x)
+        member = self._member
         if not self.reduce:
-            y = _ops.local_mm(rows, w, **(operands if member.rank == 0 else operands | {"bias": None}))
+            y = self._local_mm(x, self.bias if member.rank == 0 else None)
         elif self._shards_tokens(ctx):
+            rows, w, keywords = self._operands(x)
             if rows.shape[0] != ctx.num_tokens:
                 raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
-            return _ops.mm_reduce_scatter(
-                rows, w, member.name, member.size, align=ctx.align, **operands, **self._routing()
-            )
+            return _ops.mm_reduce_scatter(rows, w, member.name, member.size, align=ctx.align, **keywords)
         else:
-            y = _ops.mm_all_reduce(rows, w, member.name, **operands, **self._routing())
+            rows, w, keywords = self._operands(x)
+            y = _ops.mm_all_reduce(rows, w, member.name, **keywords)
         return y.view(*x.shape[:-1], y.shape[1])
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
