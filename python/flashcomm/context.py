@@ -104,9 +104,17 @@ def _decide(
         return False, "the tuned profile found no length at which FC1 gains"
     if tuned >= 0:
         return _from_threshold(tokens, tuned, "the tuned profile")
-    if device_type != "cpu" and group.size < _DEVICE_MIN_RANKS:
+    default = default_min_tokens(device_type, group.size)
+    if default is None:
         return False, f"auto wants {_DEVICE_MIN_RANKS} ranks or more on an accelerator"
-    return _from_threshold(tokens, _CPU_MIN_TOKENS if device_type == "cpu" else _DEVICE_MIN_TOKENS, "the default")
+    return _from_threshold(tokens, default, "the default")
+
+
+def default_min_tokens(device_type: str, ranks: int) -> int | None:
+    """Where `auto` starts FC1 without a profile; None for never."""
+    if device_type == "cpu":
+        return _CPU_MIN_TOKENS
+    return _DEVICE_MIN_TOKENS if ranks >= _DEVICE_MIN_RANKS else None
 
 
 def _from_threshold(tokens: int, threshold: int, source: str) -> tuple[bool, str]:

@@ -35,7 +35,7 @@ class Profile(NamedTuple):
     hardware: str
     backend: str
     group_size: int
-    fc1_min_tokens: int | None  # None: FC1 never gained
+    fc1_min_tokens: int | None  # None for never
     routes: list[TunedRoute]
 
 
@@ -116,6 +116,21 @@ def _word(data: Any, name: str, choices: tuple[str, ...]) -> str:
     if (word := clean(_field(data, name, str))) not in choices:
         raise ValueError(f"it is damaged: '{name}' is {data[name]!r:.40}, not one of {', '.join(choices)}")
     return word
+
+
+def check_destination(path: Path) -> None:
+    """Refuses a place that cannot be written, or that holds anything but a profile of a known format."""
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is not a regular file")
+        if path.exists() and path.stat().st_size:
+            read(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise ValueError(f"cannot write the profile '{path}': {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"will not replace '{path}', which cannot be read as a profile: {error}") from None
 
 
 def write(profile: Profile, path: Path) -> None:

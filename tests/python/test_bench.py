@@ -37,7 +37,9 @@ def test_ops_under_torchrun(tmp_path):
     bench = ["-m", "flashcomm", "bench", "ops", "--ops", ",".join(["all_reduce", *FUSED_OPS]), *sizes, *files]
     rows = results(run(*TORCHRUN, "--nproc-per-node=2", *bench), tmp_path / "ops.json")
     assert len({row["section"] for row in rows}) == 4
-    assert {"gloo under chrt -b 0", "F.linear + gloo", "flashcomm int8, fusion on"} <= {r["contender"] for r in rows}
+    assert {"gloo under chrt -b 0", "fp32 F.linear + gloo", "flashcomm int8, fusion on"} <= {
+        r["contender"] for r in rows
+    }
     assert (tmp_path / "ops.png").read_bytes().startswith(b"\x89PNG")
 
 

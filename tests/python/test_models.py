@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -174,6 +175,17 @@ def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_o
         ours.get_recurrent_state(0, state_idx=0), theirs.get_recurrent_state(0, state_idx=0).chunk(2, 1)[place.rank]
     )
     assert 2 * ours.get_conv_state(0, state_idx=0).numel() == theirs.get_conv_state(0, state_idx=0).numel()
+
+
+@pytest.mark.on(shm(2))
+def test_the_native_rotation_gives_way_to_a_patched_one(place):
+    whole, model = pair("llama", place)
+    ids = token_ids(1, 7)
+    with torch.profiler.profile() as profile:
+        model(ids)
+    assert any(event.name == "flashcomm::_rotate" for event in profile.events())
+    with mock.patch("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", lambda q, k, *_: (q, k)):
+        assert_matches(model(ids).logits, whole(ids).logits)
 
 
 class Lora(nn.Module):

@@ -126,6 +126,20 @@ def test_a_profile_that_never_wants_fc1_and_one_that_is_damaged(place, tmp_path)
 
 
 def test_fc1s_threshold_is_where_it_gains_most():
-    assert best_threshold({8: 1.2, 32: 1.01, 128: 0.9, 512: 1.01}) == 128
-    assert best_threshold({8: 0.99, 512: 1.1}) is None
-    assert best_threshold({}) is None
+    assert best_threshold({8: 1.2, 32: 1.01, 128: 0.9, 512: 1.01}, 256) == 128
+    assert best_threshold({8: 0.99, 512: 1.1}, None) is None
+    assert best_threshold({8: 0.99, 512: 0.995}, 256) == 513  # nothing is known of longer prompts
+    assert best_threshold({}, 256) == 256
+
+
+def test_tune_replaces_only_a_profile(tmp_path):
+    for name, text in {"notes.json": "{}", "newer.json": for_this_machine(format=2)}.items():
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match=f"will not replace .*{name}"):
+            profile.check_destination(tmp_path / name)
+    with pytest.raises(ValueError, match="not a regular file"):
+        profile.check_destination(tmp_path)
+    with pytest.raises(ValueError, match="cannot write the profile"):
+        profile.check_destination(tmp_path / "notes.json/profile.json")
+    (tmp_path / "old.json").write_text(for_this_machine())
+    profile.check_destination(tmp_path / "old.json")

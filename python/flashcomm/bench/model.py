@@ -15,6 +15,7 @@ from torch import Tensor
 
 import flashcomm
 from flashcomm._group import current_device
+from flashcomm.bench.peers import batch_scheduling, on_every_thread
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Contender, Stopwatch, TokenClock
 from flashcomm.models.decoder import switch_routes
@@ -23,8 +24,8 @@ from flashcomm.models.loading import import_transformers
 PLAIN = "FC1 off, fusion off"
 
 
-def measure(args: argparse.Namespace) -> Report:
-    watch, report = Stopwatch(current_device(args.device), args.rounds), Report()
+def measure(args: argparse.Namespace, report: Report) -> None:
+    watch = Stopwatch(current_device(args.device), args.rounds)
     contenders = _ours(args)
     model = contenders[PLAIN].run()
     backend = next(iter(flashcomm.explain(model).routes.values())).backend
@@ -41,7 +42,6 @@ def measure(args: argparse.Namespace) -> Report:
             timings = watch.interleave(case, contenders, partial(time_generate, ids, args.new_tokens))
             for column, section in enumerate(("time to first token", "time per token")):
                 report.add(section, case, {name: both[column] for name, both in timings.items()}, reference)
-    return report
 
 
 def prompt_for(model: Any, batch: int, length: int) -> Tensor:
@@ -103,18 +103,19 @@ def _peers(folder: str, ours: Any, watch: Stopwatch, report: Report) -> dict[str
     if failure := max(watch.gather(failure)):
         report.note(f"transformers' own tensor parallelism fails on this model: {failure}")
         return peers
-    return peers | {"transformers, tensor parallel": Contender(lambda: parallel)}
+    peers["transformers TP"] = Contender(lambda: parallel)
+    return peers | {"transformers TP under chrt -b 0": Contender(lambda: parallel, batch_scheduling)}
 
 
 @contextlib.contextmanager
 def _using(cores: set[int], threads: int) -> Iterator[None]:
     own_cores, own_threads = os.sched_getaffinity(0), torch.get_num_threads()
-    os.sched_setaffinity(0, cores if threads > 1 else own_cores)
+    on_every_thread(os.sched_setaffinity, cores if threads > 1 else own_cores)
     torch.set_num_threads(threads)
     try:
         yield
     finally:
-        os.sched_setaffinity(0, own_cores)
+        on_every_thread(os.sched_setaffinity, own_cores)
         torch.set_num_threads(own_threads)
 
 

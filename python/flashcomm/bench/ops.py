@@ -20,8 +20,8 @@ from flashcomm.bench.workload import Workload
 LOCAL = "local fp32 F.linear"
 
 
-def measure(args: argparse.Namespace) -> Report:
-    watch, report = Stopwatch(current_device(args.device), args.rounds), Report()
+def measure(args: argparse.Namespace, report: Report) -> None:
+    watch = Stopwatch(current_device(args.device), args.rounds)
     flashcomm.warmup(device=watch.device)
     route = flashcomm.explain("all_reduce", torch.empty(1, 1, device=watch.device)).routes["all_reduce"]
     report.note(f"{dist.get_world_size()} ranks of {torch.get_num_threads()} thread(s), on {route.backend}.")
@@ -34,7 +34,6 @@ def measure(args: argparse.Namespace) -> Report:
                 contenders = _fused_contenders(op, tokens, k, n, args.dtypes, peers, watch)
                 timings = watch.compare(f"{op}, {tokens} tokens", contenders)
                 report.add(f"{op}, K {k}, N {n}", f"{tokens} tokens", timings, LOCAL)
-    return report
 
 
 def _all_reduce_alone(size: int, peers: Mapping[str, Peer], watch: Stopwatch, report: Report) -> None:
@@ -48,7 +47,7 @@ def _all_reduce_alone(size: int, peers: Mapping[str, Peer], watch: Stopwatch, re
         peer.all_reduce(buffer := x.clone())
         watch.require(name, torch.equal(buffer, total))
         contenders[name] = Contender(partial(peer.all_reduce, buffer.zero_()), peer.setting)  # zeros stay finite
-    case = f"{size / (1 << 20):g} MB" if size >= 1 << 20 else f"{size / 1024:g} KB"
+    case = f"{size} B" if size % 1024 else f"{size >> 10} KB" if size % (1 << 20) else f"{size >> 20} MB"
     report.add("all_reduce alone, fp32", case, watch.compare(f"all_reduce of {case}", contenders), "flashcomm")
 
 
@@ -63,7 +62,7 @@ def _fused_contenders(
         for fusion in ("on", "off", "auto")
     ]
     for name, peer in peers.items() if op == "mm_all_reduce" else ():
-        checked.append((f"F.linear + {name}", first, Contender(_then(first, peer.all_reduce), peer.setting)))
+        checked.append((f"fp32 F.linear + {name}", first, Contender(_then(first, peer.all_reduce), peer.setting)))
     for name, load, contender in checked:
         watch.require(name, load.is_right(contender.run()))
     local = Contender(lambda: linear(first.x, first.next_weight()))

@@ -59,7 +59,7 @@ class Stopwatch:
         names = list(contenders)
         samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in names}
         for turn in range(self.rounds):
-            _show_progress(f"{title}: round {turn + 1} of {self.rounds}")
+            _show_progress(f"{title}: round {turn + 1} of {self.rounds}", logged=turn == 0)
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 dist.barrier(self._side)
                 with contenders[name].setting():
@@ -91,9 +91,11 @@ class Stopwatch:
         torch.get_device_module(self.device).synchronize()
 
 
-def _show_progress(text: str) -> None:
+def _show_progress(text: str, logged: bool = False) -> None:
     if dist.get_rank() == 0 and sys.stderr.isatty():
         print(f"\r\033[K{text}", end="", file=sys.stderr, flush=True)
+    elif dist.get_rank() == 0 and logged:
+        print(text, file=sys.stderr, flush=True)
 
 
 class TokenClock:

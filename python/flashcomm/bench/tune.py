@@ -11,22 +11,22 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
-from flashcomm._hardware import device_name
 from flashcomm._native import _C
 from flashcomm.bench.model import prompt_for, time_generate, with_routes
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Contender, Stopwatch
 from flashcomm.bench.workload import Workload
+from flashcomm.context import default_min_tokens
 from flashcomm.profile import Profile, TunedRoute
 
 _CHUNKS = (2, 4, 8, 16)
+_WORTHWHILE = 0.99  # a smaller gain than this is taken for noise
 
 
-def measure(args: argparse.Namespace) -> Profile:
+def measure(args: argparse.Namespace, profile: Profile) -> Profile:
+    """Fills in an empty profile."""
     model = flashcomm.from_pretrained(args.model, config=args.config, dtype=args.dtype, device=args.device)
     watch, report = Stopwatch(model.device, args.rounds), Report()
-    backend = next(iter(flashcomm.explain(model).routes.values())).backend
-    profile = Profile(device_name(model.device), backend, dist.get_world_size(), None, [])
     dtype = "int8" if args.config.quantization else str(model.dtype).removeprefix("torch.")
     with torch.no_grad():
         for (op, k, n), tokens in itertools.product(_matmuls(model), args.tokens):
@@ -91,11 +91,16 @@ def _fc1_threshold(model: Any, token_counts: list[int], watch: Stopwatch, report
         timings = {name: both[0] for name, both in watch.interleave("prefill", contenders, prefill).items()}
         report.add("prefill", f"{tokens} tokens", timings, "FC1 off")
         ratios[tokens] = timings["FC1 on"].median / timings["FC1 off"].median
-    return best_threshold(ratios)
+    return best_threshold(ratios, default_min_tokens(watch.device.type, dist.get_world_size()))
 
 
-def best_threshold(ratios: Mapping[int, float]) -> int | None:
-    """Where to switch FC1 on, given its time over that without it at each length. None if it would only lose."""
-    gains = {start: sum(1 - ratio for tokens, ratio in ratios.items() if tokens >= start) for start in ratios}
+def best_threshold(ratios: Mapping[int, float], default: int | None) -> int | None:
+    """Where to switch FC1 on, given its time over that without it at each length.
+
+    If it gains nowhere, the default still holds for the longer lengths, of which nothing is known.
+    """
+    gains = {start: sum(_WORTHWHILE - ratio for tokens, ratio in ratios.items() if tokens >= start) for start in ratios}
     best = max(gains, key=lambda start: gains[start], default=None)
-    return best if best is not None and gains[best] > 0 else None
+    if best is not None and gains[best] > 0:
+        return best
+    return None if default is None else max(default, max(ratios, default=0) + 1)

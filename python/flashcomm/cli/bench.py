@@ -6,6 +6,7 @@ import importlib.util
 import torch.distributed as dist
 
 from flashcomm.bench import model, ops
+from flashcomm.bench.report import Report
 from flashcomm.bench.workload import FUSED_OPS
 from flashcomm.cli import arguments, doctor, launch
 from flashcomm.cli.arguments import count, list_of, one_of
@@ -64,8 +65,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace) -> None:
-    report = (ops if args.kind == "ops" else model).measure(args)
-    if dist.get_rank() == 0 and args.json:
-        report.save(args.json, doctor.versions())
-    if dist.get_rank() == 0 and args.plot:
-        report.plot(args.plot)
+    report = Report()
+    try:
+        (ops if args.kind == "ops" else model).measure(args, report)
+    finally:  # a late case may run out of memory; the earlier ones are kept
+        if dist.get_rank() == 0 and report.rows and args.json:
+            report.save(args.json, doctor.versions())
+        if dist.get_rank() == 0 and report.rows and args.plot:
+            report.plot(args.plot)

@@ -3,9 +3,13 @@
 import argparse
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
+import flashcomm
 from flashcomm import profile
+from flashcomm._group import current_device
+from flashcomm._hardware import device_name
 from flashcomm.bench.tune import measure
 from flashcomm.cli import arguments, launch
 from flashcomm.models.loading import download, read_config
@@ -33,12 +37,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> None:
-    result = measure(args)
-    if dist.get_rank() != 0:
-        return
+    device = current_device(args.device)
+    flashcomm.warmup(device=device)
+    backend = flashcomm.explain("all_reduce", torch.empty(1, 1, device=device)).routes["all_reduce"].backend
+    empty = profile.Profile(device_name(device), backend, dist.get_world_size(), None, [])
     chosen = profile.chosen_path()
-    followed = chosen if isinstance(chosen, Path) else profile.default_path(*result[:3])
+    followed = chosen if isinstance(chosen, Path) else profile.default_path(*empty[:3])
     path = args.output or followed
-    profile.write(result, path)
-    how = "auto follows it from now on" if chosen and path == followed else f"set FLASHCOMM_PROFILE={path} to follow it"
-    print(f"\nSaved {path}; {how}.", flush=True)
+    if dist.get_rank() == 0:
+        profile.check_destination(path)
+
+    result = measure(args, empty)
+    if dist.get_rank() == 0:
+        profile.write(result, path)
+        how = (
+            "auto follows it" if chosen and path == followed else f"set FLASHCOMM_PROFILE={path.resolve()} to follow it"
+        )
+        print(f"\nSaved {path}; {how}.", flush=True)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -22,10 +23,23 @@ class Rewired:
         return getattr(self._module, name)
 
 
-@functools.cache
 def with_global(function: Any, name: str, value: Any) -> Any:
-    """A copy of a function, without its decorators, that sees `value` in place of one name of its module."""
-    bare = inspect.unwrap(function)
+    """A copy of a transformers function, without its decorators, that sees `value` in place of one name of its module.
+
+    If someone has patched the function or that name, it is the function itself.
+    """
+    return _with_global(function, name, value, getattr(sys.modules.get(function.__module__), name, None))
+
+
+@functools.cache
+def _with_global(function: Any, name: str, value: Any, present: Any) -> Any:
+    def is_foreign(code: Any) -> bool:
+        home = code.__globals__["__name__"] if isinstance(code, FunctionType) else type(code).__module__
+        return home.partition(".")[0] not in ("transformers", "kernels")
+
+    bare = inspect.unwrap(function, stop=is_foreign)
+    if is_foreign(bare) or is_foreign(present):
+        return function
     copy = FunctionType(bare.__code__, bare.__globals__ | {name: value}, None, bare.__defaults__, bare.__closure__)
     copy.__kwdefaults__ = bare.__kwdefaults__
     return copy
