@@ -113,6 +113,7 @@ def two_threads():
     # The first thread to use the group is the same one on both ranks; past that they race.
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         first.submit(work, 1.0).result()
+        dist.barrier()  # a rank that raced ahead would break the group under a peer's last call
         return [repr(job.exception()) for job in [first.submit(work, 1.0), second.submit(work, 100.0)]]
 
 
