@@ -29,6 +29,8 @@ class Backend {
 
   // Set-up that the first call would otherwise do. Collective.
   virtual void warm_up() {}
+  // Whether `begin` has the ranks compare their signatures.
+  virtual bool compares_calls() const { return false; }
   // Precedes `run`.
   virtual void begin(const Signature& /*signature*/) {}
   // This rank's call `number` failed before `begin`.

@@ -62,6 +62,11 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   Backend& backend = this->backend();
   Signature signature{.number = ++calls_};
   signature.thread = threads_.take(signature.number);
+  if (signature.thread == Signature::kNewThread && !backend.compares_calls() && !threads_.wait_until_alone()) {
+    break_with(c10::str("a second worker thread of rank ", rank(), " used the group, and ", backend.name(),
+                        " cannot tell whose calls belong together; give each thread a group of its own"));
+  }
+  check_not_broken();
   Call call;
   Route route;
   try {

@@ -14,6 +14,8 @@ class ThreadTurns {
  public:
   // Notes that the calling thread makes call `number`, and returns its Signature::thread. Not thread-safe.
   int16_t take(uint64_t number);
+  // Whether the worker that last called `take` is the only one alive, after a short wait for the others to end.
+  bool wait_until_alone() const;
 
  private:
   std::map<std::weak_ptr<void>, uint64_t, std::owner_less<>> last_call_;

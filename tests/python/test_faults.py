@@ -137,6 +137,15 @@ def test_a_thread_for_each_request(place, threaded_ranks):
             assert call("all_reduce", torch.ones(1, 1)).item() == call("all_reduce", torch.ones(1, 1)).item() == 2
 
 
+@pytest.mark.on(c10d(2))
+def test_c10d_refuses_a_second_live_worker(place):
+    group = new_group()
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        first.submit(ops.all_reduce, torch.ones(1, 1), group).result()
+        with pytest.raises(RuntimeError, match="a second worker thread"):
+            second.submit(ops.all_reduce, torch.ones(1, 1), group).result()
+
+
 @pytest.mark.on(shm(2))
 def test_threads_that_take_turns_in_different_orders(place):
     group, workers = new_group(), [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
