@@ -14,18 +14,25 @@ add_compile_options(-Wall -Wextra)
 
 find_package(Threads REQUIRED)
 include(cmake/Kernels.cmake)
+include(cmake/Version.cmake)
 
 # Everything that needs no torch: it compiles in seconds, and gtest covers it directly.
 add_library(flashcomm_core STATIC
   csrc/backends/ascend/contract.cpp
   csrc/backends/shm/channel.cpp
   csrc/backends/shm/collectives.cpp
+  csrc/backends/shm/inbox.cpp
   csrc/backends/shm/segment.cpp
   csrc/common/call.cpp
   csrc/common/host.cpp
+  csrc/common/settings.cpp
   csrc/common/tuning.cpp
+  csrc/common/version.cpp
+  csrc/common/words.cpp
   csrc/group/thread_turns.cpp
   csrc/kernels/kernels.cpp)
+set_source_files_properties(csrc/common/version.cpp PROPERTIES
+  COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
 target_include_directories(flashcomm_core PUBLIC csrc)
 target_link_libraries(flashcomm_core PUBLIC Threads::Threads)
 flashcomm_add_kernels(flashcomm_core)
@@ -50,6 +57,7 @@ add_library(flashcomm_ops OBJECT
   csrc/backends/backend.cpp
   csrc/backends/block_cache.cpp
   csrc/backends/c10d/c10d_backend.cpp
+  csrc/backends/c10d/call_check.cpp
   csrc/backends/c10d/transport.cpp
   csrc/backends/cpu.cpp
   csrc/backends/experts.cpp
@@ -57,7 +65,9 @@ add_library(flashcomm_ops OBJECT
   csrc/backends/shm/shm_backend.cpp
   csrc/group/group.cpp
   csrc/group/registry.cpp
+  csrc/group/rendezvous.cpp
   csrc/group/setup.cpp
+  csrc/group/shm_setup.cpp
   csrc/ops/checks.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp

@@ -19,7 +19,6 @@ void log_warning(const std::string& message) {
 }
 
 void run_signal_handlers() {
-  if (!flashcomm::on_main_thread()) return;
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
@@ -45,6 +44,15 @@ flashcomm::Tuning tuning_of(const py::handle& profile) {
 flashcomm::Tuning load_tuning(const std::string& backend, int group_size, const std::string& device) {
   const py::gil_scoped_acquire gil;
   return tuning_of(py::module_::import("flashcomm.profile").attr("load_for")(backend, group_size, device));
+}
+
+flashcomm::Settings python_settings() {
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("flashcomm.config").attr("shared_settings")().cast<flashcomm::Settings>();
+}
+
+void skip_call(const std::string& group, const std::string& device) {
+  flashcomm::resolve_group(group, at::Device(device))->skip();
 }
 
 void warm_up(const std::string& group, const std::string& device) {
@@ -76,7 +84,7 @@ const char* ascend_generation(std::string_view soc_name) {
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  flashcomm::host() = {.warn = log_warning, .check_interrupt = run_signal_handlers, .load_tuning = load_tuning};
+  flashcomm::host() = {log_warning, run_signal_handlers, load_tuning, python_settings};
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
@@ -87,6 +95,7 @@ PYBIND11_MODULE(_C, module) {
     }
   });
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
+  module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
   module.def("retune", retune, "Makes a group follow another profile, or none.");
   module.def("tuned_fc1_min_tokens", tuned_fc1_min_tokens, "From the profile of a group that is set up; otherwise -1.");
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");

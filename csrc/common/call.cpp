@@ -40,7 +40,9 @@ std::string describe(const Signature& call) {
   std::ostringstream out;
   out << name_of(call.op) << "(" << call.tokens << " rows, " << call.cols << " columns, " << call.dtype;
   if (call.local_rows != call.tokens) out << ", " << call.local_rows << " rows a rank";
-  if (has_matmul(call.op) && call.fused == 0) out << ", unfused";
+  if (has_matmul(call.op) && !call.fused) out << ", unfused";
+  if (call.comm_mode != CommMode::kNone) out << ", " << name_of(call.comm_mode);
+  if (call.chunks > 0) out << ", " << int{call.chunks} << " chunks";
   out << ") as call " << call.number;
   if (call.thread == Signature::kNewThread) out << " from a new thread";
   if (call.thread > 0) out << " from the thread of call " << call.number - call.thread;
@@ -48,8 +50,12 @@ std::string describe(const Signature& call) {
 }
 
 std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer) {
-  return "ranks disagree: rank 0 called " + describe(of_rank_0) + ", but rank " + std::to_string(peer) + " called " +
-         describe(of_peer);
+  return "ranks disagree: rank 0 called " + describe(of_rank_0) + ", but rank " +
+         std::to_string(peer) + " called " + describe(of_peer);
+}
+
+std::string describe_refusal(int rank, const Signature& call) {
+  return "rank " + std::to_string(rank) + " raised an error instead of joining " + describe(call);
 }
 
 }  // namespace flashcomm

@@ -7,11 +7,11 @@
 
 namespace flashcomm {
 
-enum class Op : int32_t { kAllReduce, kReduceScatter, kAllGather, kMmAllReduce, kMmReduceScatter, kAllGatherMm };
+enum class Op : uint8_t { kAllReduce, kReduceScatter, kAllGather, kMmAllReduce, kMmReduceScatter, kAllGatherMm };
 enum class Fusion { kAuto, kOn, kOff };
-enum class CommMode { kAuto, kAiv, kAiCpu, kCcu, kNone };
+enum class CommMode : uint8_t { kAuto, kAiv, kAiCpu, kCcu, kNone };
 
-// The parsers ignore letter case and surrounding spaces, and throw std::invalid_argument for unknown text.
+// The parsers take text as people type it, and throw std::invalid_argument for unknown text.
 Op parse_op(std::string_view text);
 Fusion parse_fusion(std::string_view text);
 CommMode parse_comm_mode(std::string_view text);
@@ -56,7 +56,9 @@ struct Signature {
   static constexpr int16_t kMainThread = 0, kNewThread = -1;
 
   Op op = Op::kAllReduce;
-  int16_t fused = 0;
+  bool fused = false;
+  CommMode comm_mode = CommMode::kNone;
+  uint8_t chunks = 0;
   int16_t thread = kMainThread;  // for a worker that has called before: how many calls ago
   int64_t tokens = 0;
   int64_t local_rows = 0;
@@ -74,5 +76,7 @@ struct Signature {
 
 std::string describe(const Signature& call);
 std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer);
+// `rank` refused its arguments, or failed in some other way, where its peers made `call`.
+std::string describe_refusal(int rank, const Signature& call);
 
 }  // namespace flashcomm

@@ -10,8 +10,9 @@ namespace flashcomm {
 Host& host() {
   static Host instance{
       .warn = [](const std::string& message) { std::cerr << "flashcomm: " + message + "\n"; },
-      .check_interrupt = [] {},
+      .run_signal_handlers = [] {},
       .load_tuning = [](const std::string&, int, const std::string&) { return Tuning{}; },
+      .settings = [] { return Settings{}; },
   };
   return instance;
 }

@@ -2,14 +2,30 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "common/fault.h"
 #include "common/scalar_names.h"
 
 namespace flashcomm {
 namespace {
 
+// The first line of an error.
 std::string message_of(const std::exception& error) {
   const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+  const std::string text = torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+  return text.substr(0, text.find('\n'));
+}
+
+void sign(Signature& signature, const Call& call, const Route& route, const Operands& operands) {
+  signature.op = call.op;
+  signature.fused = route.fused;
+  signature.comm_mode = route.comm_mode;
+  signature.chunks = static_cast<uint8_t>(route.fused ? call.chunks : 0);
+  signature.tokens = call.tokens;
+  signature.local_rows = call.local_rows;
+  signature.cols = call.cols;
+  const size_t prefix =
+      std::string_view(operands.quantized() ? "int8->" : "").copy(signature.dtype, sizeof signature.dtype);
+  name_of(operands.out_type()).copy(signature.dtype + prefix, sizeof signature.dtype - prefix - 1);
 }
 
 }  // namespace
@@ -34,26 +50,44 @@ class Group::Turn {
 };
 
 Backend& Group::backend() {
-  if (!choice_.backend && !broken_) {
-    Choice choice = set_up_backend(transport_, device_);
-    const std::scoped_lock lock(mutex_);
-    choice_ = std::move(choice);
-    if (broken_) choice_.backend->abort(cause_);
-  }
+  if (!choice_.backend && !broken_) set_up();
   check_not_broken();
   return *choice_.backend;
 }
 
-void Group::check_not_broken() const {
-  TORCH_CHECK(!broken_, "flashcomm: this group is broken, so create a new one: ", cause_);
+void Group::set_up() {
+  check_ready_for_set_up(transport_, device_);
+  auto ranks = std::make_unique<Rendezvous>(transport_, device_);
+  try {
+    Choice choice = set_up_backend(*ranks, device_);
+    {
+      const std::scoped_lock lock(mutex_);
+      choice_ = std::move(choice);
+      if (broken_) choice_.backend->abort(cause_);
+    }
+    ranks->finish();
+  } catch (const std::exception& error) {
+    if (ranks->finished()) throw;
+    const auto* fault = dynamic_cast<const GroupFault*>(&error);
+    const std::string cause =
+        fault != nullptr ? fault->cause() : c10::str("rank ", rank(), " failed in set-up: ", message_of(error));
+    abandoned_ = std::move(ranks);
+    abandoned_->give_up(cause);
+    break_with(cause);  // for the peers whose set-up is complete
+    throw;
+  }
 }
 
-void Group::break_with(const std::string& cause) {
+void Group::check_not_broken() const {
+  if (broken_) throw broken_group(cause_);
+}
+
+void Group::break_with(const std::string& cause, bool tell_peers) {
   const std::scoped_lock lock(mutex_);
   if (broken_) return;
   cause_ = cause;
   broken_ = true;
-  if (choice_.backend) choice_.backend->abort(cause);
+  if (tell_peers && choice_.backend) choice_.backend->abort(cause);
 }
 
 at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands) {
@@ -78,22 +112,29 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
     throw;
   }
 
-  signature.op = call.op;
-  signature.fused = static_cast<int16_t>(route.fused);
-  signature.tokens = call.tokens;
-  signature.local_rows = call.local_rows;
-  signature.cols = call.cols;
-  const size_t prefix =
-      std::string_view(operands.quantized() ? "int8->" : "").copy(signature.dtype, sizeof signature.dtype);
-  name_of(operands.out_type()).copy(signature.dtype + prefix, sizeof signature.dtype - prefix - 1);
-  backend.begin(signature);
+  sign(signature, call, route, operands);
   try {
+    backend.begin(signature);
     at::Tensor out = backend.run(call, route, operands);
     check_not_broken();  // if another thread came in meanwhile, a peer may have paired this call with that thread's
     return out;
+  } catch (const GroupFault& fault) {
+    break_with(fault.cause(), /*tell_peers=*/false);
+    throw;
   } catch (const std::exception& error) {
     break_with("rank " + std::to_string(rank()) + " failed in " + describe(signature) + ": " + message_of(error));
     throw;
+  }
+}
+
+void Group::skip() noexcept {
+  if (broken_) return;
+  try {
+    const Turn turn(*this);
+    ++calls_;
+    if (choice_.backend) choice_.backend->skip(calls_);
+  } catch (const std::exception& error) {
+    break_with(message_of(error));
   }
 }
 

@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <mutex>
-#include <optional>
 #include <string>
 
 #include "group/setup.h"
@@ -28,6 +27,8 @@ class Group {
 
   // `check` checks the arguments and describes the call. It runs in here so that peers learn of its errors.
   at::Tensor run(c10::function_ref<Call()> check, const Operands& operands);
+  // Counts a call that failed before it reached `run`, so that no peer waits for it or pairs with the next.
+  void skip() noexcept;
   void warm_up();
   // Not collective.
   Explanation explain(Call call, const Operands& operands) const;
@@ -39,8 +40,9 @@ class Group {
   class Turn;
 
   Backend& backend();
+  void set_up();
   void check_not_broken() const;
-  void break_with(const std::string& cause);
+  void break_with(const std::string& cause, bool tell_peers = true);
 
   const Transport transport_;
   const at::Device device_;
@@ -50,6 +52,7 @@ class Group {
   // These belong to the thread whose turn it is.
   ThreadTurns threads_;
   uint64_t calls_ = 0;
+  std::unique_ptr<Rendezvous> abandoned_;
 
   // These are written under the mutex.
   mutable std::mutex mutex_;

@@ -41,8 +41,8 @@ Group* existing_group(const Owner& owner, at::DeviceType device_type) {
 
 Group& group_of(const Owner& owner, at::Device device) {
   const std::scoped_lock lock(mutex);
-  if (Group* group = existing_group(owner, device.type())) return *group;
   entries.remove_if([](const Entry& entry) { return entry.owner.expired(); });
+  if (Group* group = existing_group(owner, device.type())) return *group;
   const auto devices = owner->getDeviceTypes();
   TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
                     device, ", which this ", owner->getBackendName(), " group does not serve");

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "backends/backend.h"
-#include "backends/c10d/transport.h"
 #include "common/tuning.h"
+#include "group/rendezvous.h"
 
 namespace flashcomm {
 
@@ -16,8 +16,12 @@ struct Choice {
   Tuning tuning = {};
 };
 
-// Collective. All ranks get the same back end and rank 0's tuning, or the same error.
-Choice set_up_backend(Transport transport, at::Device device);
+// Throws, before any rank is involved, if set-up cannot run now.
+void check_ready_for_set_up(const Transport& transport, at::Device device);
+
+// Collective. All ranks get the same back end and rank 0's tuning. The caller finishes the rendezvous, unless
+// this does so before an error that all ranks raise together, after which they may try again.
+Choice set_up_backend(Rendezvous& ranks, at::Device device);
 
 // What `set_up_backend` is expected to choose, without talking to any other rank. Good only for telling routes.
 Choice preview_backend(Transport transport, at::Device device);

@@ -109,17 +109,39 @@ std::vector<std::string> explain(string_view op_name, const Tensor& x, const std
   return {backend, why, route.fused ? "fused" : "unfused", name_of(route.comm_mode), route.reason};
 }
 
+struct Collective {
+  const char* name;
+  const char* parameters;
+};
+
+constexpr Collective kCollectives[] = {
+    {"mm_reduce_scatter", "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1"},
+    {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA},
+    {"all_gather_mm", "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA},
+    {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1"},
+    {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens"},
+    {"all_reduce", "Tensor x, str group_name"},
+};
+
+// Each collective has a twin that claims to write to a token. Inductor may reorder ops, even those with an ordered
+// effect, but never two writes to one tensor.
+constexpr string_view kOrdered = "_ordered_";
+
+void call_without_token(const c10::OperatorHandle& twin, torch::jit::Stack* stack) {
+  std::string name = twin.operator_name().name;
+  name.erase(name.find(kOrdered), kOrdered.size());
+  stack->erase(stack->end() - std::ssize(twin.schema().arguments()));
+  c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
+}
+
 }  // namespace
 
 TORCH_LIBRARY(flashcomm, library) {
-  library.def("mm_reduce_scatter(Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA
-              ", int align=1) -> Tensor");
-  library.def("mm_all_reduce(Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ") -> Tensor");
-  library.def("all_gather_mm(Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ") -> Tensor");
-  library.def("reduce_scatter(Tensor x, str group_name, int group_size, *, int align=1) -> Tensor");
-  library.def("all_gather(Tensor x, str group_name, *, SymInt num_tokens) -> Tensor");
-  library.def("all_reduce(Tensor x, str group_name) -> Tensor");
-
+  for (const auto& [name, parameters] : kCollectives) {
+    library.def(c10::str(name, "(", parameters, ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
+    library.def(c10::str(kOrdered, name, "(Tensor(a!) token, ", parameters, ") -> Tensor").c_str(),
+                {at::Tag::pt2_compliant_tag});
+  }
   library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
               ", int align=1) -> str[]",
               &explain);
@@ -127,6 +149,9 @@ TORCH_LIBRARY(flashcomm, library) {
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
   implement<Real>(library);
+  for (const Collective& op : kCollectives) {
+    library.impl(c10::str(kOrdered, op.name).c_str(), torch::CppFunction::makeFromBoxedFunction<call_without_token>());
+  }
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
@@ -135,9 +160,9 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 
 // These ops are for inference: a backward pass through one is an error, never a silent zero.
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name :
-       {"mm_reduce_scatter", "mm_all_reduce", "all_gather_mm", "reduce_scatter", "all_gather", "all_reduce"}) {
-    library.impl(name, torch::autograd::autogradNotImplementedFallback());
+  for (const Collective& op : kCollectives) {
+    library.impl(op.name, torch::autograd::autogradNotImplementedFallback());
+    library.impl(c10::str(kOrdered, op.name).c_str(), torch::autograd::autogradNotImplementedFallback());
   }
 }
 

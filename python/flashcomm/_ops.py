@@ -1,12 +1,14 @@
 """The native ops as the layers call them."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
 from flashcomm._group import GroupLike, Member, current_device, member_of
@@ -14,12 +16,30 @@ from flashcomm._native import _C
 
 _TEXT_BYTES = 1024
 
-mm_reduce_scatter = torch.ops.flashcomm.mm_reduce_scatter.default
-mm_all_reduce = torch.ops.flashcomm.mm_all_reduce.default
-all_gather_mm = torch.ops.flashcomm.all_gather_mm.default
-reduce_scatter = torch.ops.flashcomm.reduce_scatter.default
-all_gather = torch.ops.flashcomm.all_gather.default
-all_reduce = torch.ops.flashcomm.all_reduce.default
+with torch.inference_mode(False):
+    _TOKEN = torch.zeros((), device="cpu")
+
+
+def _collective(name: str) -> Callable[..., Tensor]:
+    """One of the six ops. Compiled, it is the twin that writes to `_TOKEN`, which keeps all such calls in order."""
+    op, ordered = (getattr(torch.ops.flashcomm, prefix + name).default for prefix in ("", "_ordered_"))
+    # Without an effect, the compiler takes a bare op for a pure function, which it may drop or merge on one rank alone.
+    _register_effectful_op(op, _EffectType.ORDERED)
+
+    def call(*args: Any, **kwargs: Any) -> Tensor:
+        if is_dynamo_compiling() and not is_exporting():
+            return ordered(_TOKEN, *args, **kwargs)
+        return op(*args, **kwargs)
+
+    return call
+
+
+mm_reduce_scatter = _collective("mm_reduce_scatter")
+mm_all_reduce = _collective("mm_all_reduce")
+all_gather_mm = _collective("all_gather_mm")
+reduce_scatter = _collective("reduce_scatter")
+all_gather = _collective("all_gather")
+all_reduce = _collective("all_reduce")
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
 quantize_mm = torch.ops.flashcomm._quantize_mm.default
@@ -28,9 +48,12 @@ gate = torch.ops.flashcomm._gate.default
 rotate = torch.ops.flashcomm._rotate.default
 experts = torch.ops.flashcomm._experts.default
 
-# Without an effect, the compiler takes a collective for a pure function, which it may drop or merge on one rank alone.
-for _collective in (mm_reduce_scatter, mm_all_reduce, all_gather_mm, reduce_scatter, all_gather, all_reduce):
-    _register_effectful_op(_collective, _EffectType.ORDERED)
+
+def announce_failure(group_name: str, device: torch.device) -> None:
+    """Counts an error raised between ops as a failed call, so that no peer waits for it or pairs with the next."""
+    if not is_compiling():
+        with contextlib.suppress(ValueError):  # the group is gone, or does not serve the device
+            _C.skip_call(group_name, str(device))
 
 
 def stack_ranks(x: Tensor, group: Member) -> Tensor:

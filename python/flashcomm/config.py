@@ -1,5 +1,6 @@
 """Settings, and their environment variables."""
 
+import contextlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,18 @@ class Config:
 
 
 _FIELDS = tuple(Config.__annotations__)
+
+
+def shared_settings() -> list[tuple[str, str]]:
+    """Each field's variable and its clean value, for the ranks of a group to compare at set-up."""
+    settings = []
+    for field in _FIELDS:
+        variable = "FLASHCOMM_" + field.upper()
+        text = clean(os.environ.get(variable, "")) or clean(getattr(Config, field))
+        with contextlib.suppress(ValueError):  # `from_env` reports it
+            text = clean(_parse(field, text, variable))
+        settings.append((variable, text.encode("ascii", "replace").decode()))
+    return settings
 
 
 def config_or_default(config: Config | None) -> Config:

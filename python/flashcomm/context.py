@@ -130,7 +130,7 @@ def _tuned_min_tokens(group_name: str, device_type: str) -> int:
 
 def pad_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
     """A whole activation as `[padded_tokens, ...]`, with zero pad rows. If `ctx` is not enabled, `x` itself."""
-    return _pad_rows(token_rows(x, ctx), ctx.pad_size) if ctx.enabled else x
+    return _take_rows(token_rows(x, ctx), 0, ctx.padded_tokens) if ctx.enabled else x
 
 
 def shard_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
@@ -138,18 +138,18 @@ def shard_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
 
     No data travels. If `ctx` is not enabled, `x` itself.
     """
-    if not ctx.enabled:
-        return x
-    start = ctx.rank * ctx.local_tokens
-    mine = token_rows(x, ctx)[start : start + ctx.local_tokens]
-    return _pad_rows(mine, ctx.local_tokens - mine.shape[0])
+    return _take_rows(token_rows(x, ctx), ctx.rank * ctx.local_tokens, ctx.local_tokens) if ctx.enabled else x
 
 
 def gather_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
     """The whole activation, `[*ctx.shape, ...]`, from every rank's shard. If `ctx` is not enabled, `x` itself."""
     if not ctx.enabled:
         return x
-    check_sharded(x, ctx)
+    try:
+        check_sharded(x, ctx)
+    except ValueError:
+        _ops.announce_failure(ctx.group_name, x.device)
+        raise
     return _ops.all_gather(x, ctx.group_name, num_tokens=ctx.num_tokens).view(*ctx.shape, *x.shape[1:])
 
 
@@ -172,5 +172,12 @@ def check_sharded(x: Tensor, ctx: FC1Context) -> None:
         )
 
 
-def _pad_rows(x: Tensor, count: int) -> Tensor:
-    return pad(x, [0, 0] * (x.dim() - 1) + [0, count]) if count else x
+def _take_rows(x: Tensor, start: int, count: int) -> Tensor:
+    """`count` rows from `start` on; those past the end of `x` are zero."""
+    if torch.compiler.is_compiling() and x.shape[0] > 0:
+        # A slice would tie the graph to whether this rank's rows are all real, partly real or all padding.
+        rows = torch.arange(count, device=x.device) + start
+        is_pad = (rows >= x.shape[0]).view(-1, *[1] * (x.dim() - 1))
+        return x[rows.clamp(max=x.shape[0] - 1)].masked_fill(is_pad, 0)
+    real = x[start : start + count]
+    return pad(real, [0, 0] * (x.dim() - 1) + [0, count - real.shape[0]]) if real.shape[0] < count else real

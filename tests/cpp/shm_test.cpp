@@ -16,9 +16,7 @@ using namespace std::chrono_literals;
 // Runs `body` on every rank, over a segment so small that most calls take many rounds. Returns each rank's error.
 std::vector<std::string> on_ranks(int size, const std::function<void(Channel&)>& body,
                                   std::chrono::milliseconds timeout = 60s, int64_t capacity = 4096) {
-  const std::string name = Segment::unique_name();
-  const auto segment = std::make_shared<Segment>(Segment::create(name, Channel::segment_bytes(size, capacity)));
-  Segment::unlink(name);
+  const auto segment = std::make_shared<Segment>(Segment::create(Channel::segment_bytes(size, capacity)));
   std::deque<Channel> channels;
   for (int rank = 0; rank < size; ++rank) channels.emplace_back(segment, rank, size, [=] { return timeout; });
 

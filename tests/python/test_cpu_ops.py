@@ -111,7 +111,7 @@ def test_ten_times_the_tokens_take_no_more_shared_memory_or_scratch(place, dtype
             out = place.call(name, [x, w], keywords)
         allocations = [event.nbytes() for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
         assert max(allocations, default=0) <= out.nbytes
-        return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/flashcomm" in line]
+        return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line]
 
     for name in ("mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"):
         mapped = footprint(name, 4096)

@@ -157,7 +157,7 @@ def test_threads_that_take_turns_in_different_orders(place):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize(
-    ("settings", "message"), [(["shm", "c10d"], "'shm' on rank 0 but 'c10d' on rank 1"), (["auto", "mpi"], "is 'mpi'")]
+    ("settings", "message"), [(["shm", "c10d"], "'shm' on rank 0 but 'c10d' on rank 1"), (["mpi", "MPI"], "must be one of")]
 )
 def test_a_wrong_back_end_setting_is_an_error_on_all_ranks(place, settings, message):
     os.environ["FLASHCOMM_BACKEND"] = settings[place.rank]

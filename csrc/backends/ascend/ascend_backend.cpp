@@ -20,12 +20,6 @@ void warn_once(Op op, const char* reason) {
   host().warn(std::string(name_of(op)) + " runs as a matmul and a collective: " + reason);
 }
 
-void check_not_capturing() {
-  TORCH_CHECK(!ascend::is_capturing(),
-              "flashcomm: this group needs set-up, which cannot run during graph capture; call "
-              "flashcomm.warmup(group) on all its ranks before the capture");
-}
-
 ascend::Type type_of(const Operands& operands) {
   const at::ScalarType out = operands.out_type();
   if (out != at::kHalf && out != at::kBFloat16) return ascend::Type::kOther;
@@ -63,16 +57,26 @@ bool AscendBackend::serves(const Transport& transport, at::Device device) {
   return device.is_privateuseone() && ascend::as_hccl(transport.backend()) != nullptr;
 }
 
+void AscendBackend::check_not_capturing() {
+  TORCH_CHECK(!ascend::is_capturing(),
+              "flashcomm: this group needs set-up, which cannot run during graph capture; call "
+              "flashcomm.warmup(group) on all its ranks before the capture");
+}
+
+bool AscendBackend::is_capturing() const {
+  return ascend::is_capturing();
+}
+
 AscendBackend::AscendBackend(Transport transport, at::Device device)
     : C10dBackend(transport, device),
       hccl_(ascend::as_hccl(transport.backend())),
       platform_(ascend::local_platform()) {}
 
 void AscendBackend::connect() {
-  check_not_capturing();
   ascend::hccl_comm_name(hccl_, device().index());
-  for (const ascend::Platform& theirs : transport().share(platform_, device()))
+  for (const ascend::Platform& theirs : transport().share(platform_, device())()) {
     platform_ = platform_.least_with(theirs);
+  }
 }
 
 // On an A2 one group of a process may fuse on the AI CPU. Groups overlap, so this one gets it only if all its ranks
@@ -81,10 +85,11 @@ void AscendBackend::claim_ai_cpu() {
   if (claim_settled_ || platform_.chip != ascend::Chip::kA2) return;
   check_not_capturing();
   std::shared_ptr<void> claim;
-  if (const std::scoped_lock lock(process_mutex); ai_cpu_owner.expired())
+  if (const std::scoped_lock lock(process_mutex); ai_cpu_owner.expired()) {
     ai_cpu_owner = claim = std::make_shared<char>();
-  if (std::ranges::count(transport().share<int32_t>(claim != nullptr, device()), 0) == 0)
-    ai_cpu_claim_ = std::move(claim);
+  }
+  const std::vector claims = transport().share<int32_t>(claim != nullptr, device())();
+  if (std::ranges::count(claims, 0) == 0) ai_cpu_claim_ = std::move(claim);
   claim_settled_ = true;
 }
 

@@ -13,6 +13,8 @@ namespace flashcomm {
 class AscendBackend final : public C10dBackend {
  public:
   static bool serves(const Transport& transport, at::Device device);
+  // Must precede any step of set-up.
+  static void check_not_capturing();
 
   // Knows only this rank's platform until `connect`, which is enough to tell likely routes.
   AscendBackend(Transport transport, at::Device device);
@@ -24,6 +26,7 @@ class AscendBackend final : public C10dBackend {
   void warm_up() override;
 
  private:
+  bool is_capturing() const override;
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <optional>
+
 #include "backends/backend.h"
+#include "backends/c10d/call_check.h"
 #include "backends/c10d/pipeline.h"
 #include "backends/c10d/transport.h"
 
@@ -13,7 +16,17 @@ class C10dBackend : public Backend {
   C10dBackend(Transport transport, at::Device device)
       : Backend(transport.rank(), transport.size()), transport_(transport), device_(device) {}
 
+  // From now on the ranks compare their calls. All must ask for it.
+  void check_calls() { check_.emplace(transport_, device_); }
+
   const char* name() const override { return "c10d"; }
+  bool compares_calls() const override { return check_.has_value(); }
+  void begin(const Signature& signature) override {
+    if (check_ && !is_capturing()) check_->begin(signature);
+  }
+  void skip(uint64_t number) override {
+    if (check_ && !is_capturing()) check_->skip(number);
+  }
   void abort(const std::string& /*cause*/) override { transport_.hang_up(); }
 
  protected:
@@ -23,6 +36,9 @@ class C10dBackend : public Backend {
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor unfused_reduce(const Call& call, const Operands& operands) override;
+
+  // While a device graph is being captured, the host cannot read what the ranks send.
+  virtual bool is_capturing() const { return false; }
 
   // Adds `bias`, if defined, to the real rows of this rank's result.
   void add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const;
@@ -40,6 +56,7 @@ class C10dBackend : public Backend {
 
   Transport transport_;
   at::Device device_;
+  std::optional<CallCheck> check_;
 };
 
 }  // namespace flashcomm

@@ -9,6 +9,14 @@ Transport::Wait waiter(c10::intrusive_ptr<c10d::Work> work) {
   return [work = std::move(work)] { work->wait(); };
 }
 
+// Far from the tags that programs choose.
+constexpr int kFirstTag = 0x7f1a5c00;
+
+Transport::Message message_of(const c10::intrusive_ptr<c10d::Work>& work) {
+  // When a wait of gloo's times out, it closes all the group's connections.
+  return {[work] { work->wait(std::chrono::years(10)); }, [work] { work->abort(); }};
+}
+
 // gloo, NCCL and HCCL all know int8.
 at::Tensor as_bytes(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1}).view(at::kChar);
@@ -56,22 +64,35 @@ Transport::Wait Transport::all_to_all(const at::Tensor& out, const at::Tensor& i
   return waiter(backend_->alltoall_base(out_bytes, in_bytes, equal_parts, equal_parts));
 }
 
+Transport::Message Transport::send(const at::Tensor& bytes, int peer, int tag) const {
+  std::vector tensors{bytes};
+  return message_of(backend_->send(tensors, peer, kFirstTag + 1 + tag));
+}
+
+Transport::Message Transport::receive(const at::Tensor& bytes, int peer, int tag) const {
+  std::vector tensors{bytes};
+  return message_of(backend_->recv(tensors, peer, kFirstTag + 1 + tag));
+}
+
 void Transport::hang_up() const {
-  if (name() != "gloo" || size() == 1) return;
-  // gloo has no abort, but it closes all its connections when a receive times out.
-  constexpr int kUnusedTag = 0x7f1a5c00;
+  if (!is_gloo()) return;
+  // gloo has no abort, but it closes all its connections when a receive from a peer that is still connected times out.
   std::vector nothing{at::empty({1}, at::kChar)};
-  try {
-    backend_->recv(nothing, (rank() + 1) % size(), kUnusedTag)->wait(std::chrono::milliseconds(1));
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the timeout is the point
+  for (int peer = 0; peer < size(); ++peer) {
+    try {
+      if (peer != rank()) backend_->recv(nothing, peer, kFirstTag)->wait(std::chrono::milliseconds(1));
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the timeout is the point
+    }
   }
 }
 
-void Transport::share_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const {
+std::function<void(void*)> Transport::share_bytes(const void* mine, int64_t bytes, at::Device device) const {
   const at::Tensor in = at::from_blob(const_cast<void*>(mine), {bytes}, at::kChar).to(device, at::kChar, false, true);
   const at::Tensor out = in.new_empty({size() * bytes});
-  all_gather(out, in)();
-  at::from_blob(all, {size() * bytes}, at::kChar).copy_(out);
+  return [out, wait = all_gather(out, in)](void* all) {
+    wait();
+    at::from_blob(all, out.sizes(), at::kChar).copy_(out);
+  };
 }
 
 }  // namespace flashcomm

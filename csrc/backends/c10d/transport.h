@@ -34,31 +34,31 @@ class Transport {
   Wait all_gather(const at::Tensor& out, const at::Tensor& in) const;
   Wait all_to_all(const at::Tensor& out, const at::Tensor& in) const;
 
+  // A message to or from one peer, for gloo alone. It must stay alive until it is done, or until the back end is gone.
+  struct Message {
+    std::function<void()> wait;    // has no timeout; throws if the peer is lost
+    std::function<void()> cancel;  // ends the wait, from another thread
+  };
+  bool is_gloo() const { return name() == "gloo"; }
+  Message send(const at::Tensor& bytes, int peer, int tag) const;
+  Message receive(const at::Tensor& bytes, int peer, int tag) const;
+
   // Makes the peers' present and future collectives fail rather than wait for this rank. Only gloo can be made to.
   void hang_up() const;
 
-  // Every rank's `mine`, on the host. It travels through `device`.
+  // Starts sending `mine` to all ranks, through `device`. The result waits, and returns every rank's on the host.
   template <typename T>
     requires std::is_trivially_copyable_v<T>
-  std::vector<T> share(const T& mine, at::Device device = at::kCPU) const {
-    std::vector<T> all(size());
-    share_bytes(&mine, sizeof(T), all.data(), device);
-    return all;
+  std::function<std::vector<T>()> share(const T& mine, at::Device device) const {
+    return [ranks = size(), finish = share_bytes(&mine, sizeof(T), device)] {
+      std::vector<T> all(ranks);
+      finish(all.data());
+      return all;
+    };
   }
-
-  // Rank 0's `items`. All ranks pass as many.
-  template <typename T>
-    requires std::is_trivially_copyable_v<T>
-  std::vector<T> of_rank_0(const std::vector<T>& items, at::Device device) const {
-    std::vector<T> all(size() * items.size());
-    if (!items.empty()) share_bytes(items.data(), items.size() * sizeof(T), all.data(), device);
-    all.resize(items.size());
-    return all;
-  }
+  std::function<void(void* all)> share_bytes(const void* mine, int64_t bytes, at::Device device) const;
 
  private:
-  void share_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const;
-
   c10d::Backend* backend_;
 };
 

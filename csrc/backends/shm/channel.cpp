@@ -8,8 +8,8 @@
 #include <atomic>
 #include <climits>
 #include <random>
-#include <stdexcept>
 
+#include "common/fault.h"
 #include "common/host.h"
 #include "common/rows.h"
 
@@ -59,6 +59,7 @@ struct alignas(128) Channel::Mailbox {
     std::atomic<uint32_t> number;
     Signature call;
   };
+  static_assert(sizeof(uint64_t) + sizeof(Signature) <= 64);
   Round rounds[2];
   alignas(128) std::atomic<uint32_t> sleepers;
   std::atomic<uint64_t> skipped_call;
@@ -136,27 +137,31 @@ void Channel::wait_for(int peer) {
   }
 }
 
-// Throws if `peer`, or any other rank that the round still needs, will never publish it.
+// Why `peer` takes no further part in this call; empty if it still may.
+std::string Channel::fate_of(int peer) const {
+  const Mailbox& theirs = mailboxes_[peer];
+  const auto gone = [&](const char* how) {
+    return "rank " + std::to_string(peer) + how + (has_published(peer) ? " during " : " before ") + describe(signature_);
+  };
+  if (theirs.left.load(std::memory_order_acquire)) return gone(" left the group");
+  if (theirs.process != process_id() && !segment_->seat_is_taken(peer)) return gone(" died or exited");
+  if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number) return describe_refusal(peer, signature_);
+  return {};
+}
+
+// Throws if the round, which still lacks `peer`, cannot end well.
 void Channel::check_peer(int peer, Clock::duration waited) {
   check_not_broken();
   for (int other = 0; other < size_; ++other) {
-    const Mailbox& theirs = mailboxes_[other];
-    const char* fate = nullptr;
-    if (theirs.left.load(std::memory_order_acquire)) {
-      fate = " left the group before ";
-    } else if (theirs.process != process_id() && !segment_->seat_is_taken(other)) {
-      fate = " died or exited before ";
-    } else if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number) {
-      fate = " raised an error instead of joining ";
-    }
-    // A rank may publish its last round and then go.
-    if (fate != nullptr && !has_published(other)) fail("rank " + std::to_string(other) + fate + describe(signature_));
+    const std::string fate = fate_of(other);
+    // A rank may go once its last round is complete. One that goes earlier will never read the result.
+    if (!fate.empty() && !(has_published(other) && has_published(peer))) fail(fate);
   }
   if (const auto timeout = timeout_(); std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
     fail("timed out after " + std::to_string(timeout.count()) + " ms waiting for rank " + std::to_string(peer) +
          " to join " + describe(signature_));
   }
-  host().check_interrupt();
+  check_interrupt();
 }
 
 void Channel::compare_calls() {
@@ -179,15 +184,14 @@ void Channel::break_with(const std::string& cause) {
 }
 
 void Channel::check_not_broken() const {
-  if (shared_->state.load(std::memory_order_acquire) != kBroken) return;
-  throw std::runtime_error(std::string("flashcomm: this group is broken, so create a new one: ") + shared_->cause);
+  if (shared_->state.load(std::memory_order_acquire) == kBroken) throw broken_group(shared_->cause);
 }
 
 void Channel::fail(const std::string& cause) {
   // A peer that left after an error is a consequence; report the cause.
   check_not_broken();
   break_with(cause);
-  throw std::runtime_error("flashcomm: " + cause);
+  throw GroupFault(cause);
 }
 
 }  // namespace flashcomm::shm

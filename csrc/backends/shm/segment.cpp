@@ -3,21 +3,35 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
+#include <fstream>
 #include <random>
-#include <system_error>
-#include <utility>
 
 namespace flashcomm::shm {
 namespace {
 
-std::string path_of(const std::string& name) {
-  return "/dev/shm/" + name;
+constexpr const char* kFolder = "/dev/shm/";
+
+int open_file(const std::string& name, int flags) {
+  return open((kFolder + name).c_str(), flags | O_RDWR | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR);
 }
 
-[[noreturn]] void fail(const char* action, int error = errno) {
-  throw std::system_error(error, std::generic_category(), action);
+Descriptor create_file(const std::string& name) {
+  return {open_file(name, O_CREAT | O_EXCL), "cannot create a file in /dev/shm"};
+}
+
+Descriptor create_nameless_file() {
+  if (const int fd = open_file("", O_TMPFILE | O_EXCL); fd >= 0) return {fd, ""};
+  const std::string name = unique_name();  // some sandboxes have no O_TMPFILE
+  Descriptor file = create_file(name);
+  Segment::unlink(name);
+  return file;
+}
+
+struct stat status_of(const Descriptor& file) {
+  struct stat status{};
+  if (fstat(file.get(), &status) != 0) throw_errno("cannot read the status of the segment");
+  return status;
 }
 
 flock lock_on(int seat) {
@@ -31,65 +45,67 @@ flock lock_on(int seat) {
 
 }  // namespace
 
-std::string Segment::unique_name() {
+std::string unique_name() {
   std::random_device random;
   return "flashcomm-" + std::to_string(random()) + "-" + std::to_string(random());
 }
 
-Segment Segment::create(const std::string& name, size_t bytes) {
-  Segment segment(name, O_CREAT | O_EXCL);
+std::string mount_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat status{};
+  return stat(kFolder, &status) == 0 ? boot + "/" + std::to_string(status.st_dev) : boot;
+}
+
+uint64_t inode_of(const Descriptor& file) {
+  return status_of(file).st_ino;
+}
+
+Segment Segment::create(size_t bytes, const std::string& name) {
+  Descriptor file = name.empty() ? create_nameless_file() : create_file(name);
   try {
     int error = EINTR;
-    while (error == EINTR) error = posix_fallocate(segment.fd_, 0, static_cast<off_t>(bytes));
-    if (error != 0) fail("cannot reserve memory in /dev/shm", error);
-    segment.map(bytes);
+    while (error == EINTR) error = posix_fallocate(file.get(), 0, static_cast<off_t>(bytes));
+    if (error != 0) throw_errno("cannot reserve memory in /dev/shm", error);
+    return Segment(std::move(file));
   } catch (...) {
-    unlink(name);
+    if (!name.empty()) unlink(name);
     throw;
   }
-  return segment;
 }
 
 Segment Segment::open(const std::string& name) {
-  Segment segment(name, 0);
-  struct stat status{};
-  if (fstat(segment.fd_, &status) != 0) fail("cannot read the size of the segment");
-  segment.map(status.st_size);
-  return segment;
+  return Segment({open_file(name, 0), "cannot open the segment in /dev/shm"});
 }
 
 void Segment::unlink(const std::string& name) {
-  ::unlink(path_of(name).c_str());
+  ::unlink((kFolder + name).c_str());
 }
 
-Segment::Segment(const std::string& name, int flags)
-    : fd_(::open(path_of(name).c_str(), flags | O_RDWR | O_CLOEXEC | O_NOFOLLOW, S_IRUSR | S_IWUSR)) {
-  if (fd_ < 0) fail("cannot open the segment in /dev/shm");
+Segment::Segment(Descriptor file) : file_(std::move(file)) {
+  const struct stat status = status_of(file_);
+  if (status.st_uid != geteuid()) throw_errno("cannot use another user's segment", EACCES);
+  void* address = mmap(nullptr, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
+  if (address == MAP_FAILED) throw_errno("cannot map the segment");
+  data_ = static_cast<std::byte*>(address);
+  size_ = status.st_size;
 }
 
 Segment::Segment(Segment&& other) noexcept
-    : fd_(std::exchange(other.fd_, -1)), data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
+    : file_(std::move(other.file_)), data_(std::exchange(other.data_, nullptr)), size_(other.size_) {}
 
 Segment::~Segment() {
   if (data_ != nullptr) munmap(data_, size_);
-  if (fd_ >= 0) close(fd_);
-}
-
-void Segment::map(size_t bytes) {
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, 0);
-  if (address == MAP_FAILED) fail("cannot map the segment");
-  data_ = static_cast<std::byte*>(address);
-  size_ = bytes;
 }
 
 void Segment::take_seat(int seat) const {
   flock lock = lock_on(seat);
-  if (fcntl(fd_, F_SETLK, &lock) != 0) fail("cannot lock the segment");
+  if (fcntl(file_.get(), F_SETLK, &lock) != 0) throw_errno("cannot lock the segment");
 }
 
 bool Segment::seat_is_taken(int seat) const {
   flock lock = lock_on(seat);
-  if (fcntl(fd_, F_GETLK, &lock) != 0) fail("cannot read the segment's locks");
+  if (fcntl(file_.get(), F_GETLK, &lock) != 0) throw_errno("cannot read the segment's locks");
   return lock.l_type != F_UNLCK;
 }
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
+from flashcomm import _ops
 from flashcomm._group import GroupLike, Member, member_of
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
@@ -70,6 +71,17 @@ class ParallelLayer(nn.Module):
         super().__init__()
         self._member = member_of(group)
         self._config = config_or_default(config)
+
+    def _run(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
+        """`_compute`, with any error made known to the other ranks."""
+        try:
+            return self._compute(x, ctx)
+        except BaseException:
+            _ops.announce_failure(self._member.name, self._like.device)
+            raise
+
+    def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
+        raise NotImplementedError
 
     def _keep_dtype_of(self, weight: Tensor) -> None:
         """Notes the activations' type, which an int8 weight no longer tells, in a tensor that follows `.to()`."""

@@ -144,6 +144,9 @@ class ColumnParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` is whole, or this rank's `[local_tokens, in_features]` if `ctx` is enabled. The result has all tokens."""
+        return self._run(x, ctx)
+
+    def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         member = self._member
         if self._shards_tokens(ctx):
             rows, w, keywords = self._operands(x)
@@ -192,6 +195,9 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
+        return self._run(x, ctx)
+
+    def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         member = self._member
         if not self.reduce:
             y = self._local_mm(x, self.bias if member.rank == 0 else None)

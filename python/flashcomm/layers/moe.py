@@ -108,6 +108,9 @@ class ParallelMoE(ParallelLayer):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` and the result are both whole, or both this rank's `[local_tokens, hidden]` if `ctx` is enabled."""
+        return self._run(x, ctx)
+
+    def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         member, hidden = self._member, self.experts.down_proj.shape[1]
         if x.dim() == 0 or x.shape[-1] != hidden:
             raise ValueError(f"ParallelMoE: x is {list(x.shape)}, but its last dimension must be {hidden}")

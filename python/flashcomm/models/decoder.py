@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from flashcomm import _ops
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.models.attention import whole_attention
@@ -41,6 +42,14 @@ def _positional_names(module: Any) -> tuple[str, ...]:
 
 
 def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _run_decoder(decoder, *args, **kwargs)
+    except BaseException:
+        _ops.announce_failure(decoder.embed_tokens._member.name, decoder.embed_tokens.weight.device)
+        raise
+
+
+def _run_decoder(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     kwargs = dict(zip(decoder._positional_names[: len(args)], args, strict=True), **kwargs)
     ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
     if (ids is None) == (embeds is None):

@@ -1,0 +1,157 @@
+#include "group/rendezvous.h"
+
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+
+#include <cstring>
+#include <thread>
+
+#include "common/fault.h"
+#include "common/host.h"
+
+namespace flashcomm {
+namespace {
+
+using namespace std::chrono_literals;
+
+at::Tensor copy_of(const void* data, int64_t bytes) {
+  return at::from_blob(const_cast<void*>(data), {bytes}, at::kChar).clone();
+}
+
+bool is_ready(const std::shared_future<bool>& future, std::chrono::milliseconds patience = 0ms) {
+  return future.wait_for(patience) == std::future_status::ready;
+}
+
+GroupFault lost(const std::vector<int>& ranks) {
+  return GroupFault("rank " + c10::Join(" and rank ", ranks) + " died or left during the group's set-up");
+}
+
+// gloo refuses at once a message for a peer that is already lost. This defers that error to the wait.
+template <typename Post>
+Transport::Message try_to(const Post& post) {
+  try {
+    return post();
+  } catch (const std::exception&) {
+    return {[error = std::current_exception()] { std::rethrow_exception(error); }, [] {}};
+  }
+}
+
+}  // namespace
+
+Rendezvous::Rendezvous(Transport transport, at::Device device)
+    : transport_(transport),
+      device_(device),
+      watched_(transport.is_gloo() && transport.size() <= kMostWatchedRanks),
+      farewells_(at::zeros({transport.size(), sizeof(Text)}, at::kChar)) {}
+
+void Rendezvous::share_bytes(const void* mine, int64_t bytes, void* all) {
+  if (!watched_) return transport_.share_bytes(mine, bytes, device_)(all);
+  const at::Tensor rows = copy_of(mine, bytes).repeat({transport_.size(), 1}), own = rows[transport_.rank()];
+  const bool is_first = steps_.empty();
+  Batch& step = steps_.emplace_back();
+  for (const int peer : peers()) {
+    if (is_first) watch(peer);
+    step.messages.emplace_back(peer, try_to([&] { return transport_.receive(rows[peer], peer, kStep); }));
+    step.messages.emplace_back(peer, try_to([&] { return transport_.send(own, peer, kStep); }));
+  }
+  start(step);
+  await(step);
+  std::memcpy(all, rows.const_data_ptr(), rows.nbytes());
+}
+
+void Rendezvous::finish() {
+  if (watched_) {
+    Batch& farewells = say_farewell({});
+    start(farewells);
+    await(farewells);
+    for (const Batch& watch : watches_) await(watch);
+  }
+  finished_ = true;
+}
+
+void Rendezvous::give_up(const std::string& cause) {
+  if (!watched_) return transport_.hang_up();
+  if (!said_farewell_) say_farewell(cause);
+  stop_waiting();
+}
+
+std::vector<int> Rendezvous::peers() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < transport_.size(); ++rank) {
+    if (rank != transport_.rank()) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Rendezvous::watch(int peer) {
+  Batch& watch = watches_.emplace_back();
+  watch.messages.emplace_back(peer, try_to([&] { return transport_.receive(farewells_[peer], peer, kFarewell); }));
+  start(watch);
+}
+
+Rendezvous::Batch& Rendezvous::say_farewell(const std::string& cause) {
+  said_farewell_ = true;
+  const Text text(cause);
+  const at::Tensor bytes = copy_of(&text, sizeof text);
+  Batch& step = steps_.emplace_back();
+  for (const int peer : peers()) {
+    step.messages.emplace_back(peer, try_to([&] { return transport_.send(bytes, peer, kFarewell); }));
+  }
+  return step;
+}
+
+void Rendezvous::start(Batch& batch) {
+  batch.arrived = std::async(std::launch::async, [&batch] {
+    try {
+      for (const auto& [peer, message] : batch.messages) {
+        batch.peer = peer;
+        message.wait();
+      }
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  });
+}
+
+void Rendezvous::await(const Batch& batch) const {
+  const auto start = std::chrono::steady_clock::now();
+  while (!is_ready(batch.arrived, 20ms)) {
+    check_peers();
+    const auto timeout = transport_.timeout();
+    if (std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start) >= timeout) {
+      throw GroupFault(c10::str("timed out after ", timeout.count(), " ms waiting for rank ", batch.peer.load(),
+                                " to join the group's set-up"));
+    }
+    check_interrupt();
+  }
+  if (!batch.arrived.get()) std::this_thread::sleep_for(20ms);  // for the watches, which may know more
+  check_peers();
+  if (!batch.arrived.get()) throw lost({batch.peer});
+}
+
+void Rendezvous::check_peers() const {
+  std::vector<int> gone;
+  for (const Batch& watch : watches_) {
+    if (!is_ready(watch.arrived)) continue;
+    if (!watch.arrived.get()) {
+      gone.push_back(watch.peer);
+    } else if (const auto cause = static_cast<const Text*>(farewells_.const_data_ptr())[watch.peer].str();
+               !cause.empty()) {
+      throw GroupFault(cause);
+    }
+  }
+  if (!gone.empty()) throw lost(gone);
+}
+
+void Rendezvous::stop_waiting() {
+  for (const std::list<Batch>* batches : {&watches_, &steps_}) {
+    for (const Batch& batch : *batches) {
+      if (!batch.arrived.valid() || is_ready(batch.arrived)) continue;
+      for (const auto& [peer, message] : batch.messages) message.cancel();
+      batch.arrived.wait();
+    }
+  }
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,93 @@
+// The exchanges of a group's set-up.
+//
+// A collective of gloo's cannot be interrupted and does not say which rank is missing, and when one rank dies it may
+// leave a second waiting for a third. So on gloo each rank writes to every other, while threads do the waiting. Each
+// also awaits a farewell from every other from the start: that receive fails the moment the peer dies, and brings the
+// cause if the peer gives up. Other transports, and larger groups, use the transport's all-gather.
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <list>
+#include <string>
+#include <vector>
+
+#include "backends/c10d/transport.h"
+
+namespace flashcomm {
+
+// A string that can be sent to the other ranks.
+struct Text {
+  char chars[256] = {};
+
+  Text() = default;
+  explicit Text(const std::string& text) { text.copy(chars, sizeof chars - 1); }
+  std::string str() const { return chars; }
+};
+
+class Rendezvous {
+ public:
+  static constexpr int kMostWatchedRanks = 64;
+
+  Rendezvous(Transport transport, at::Device device);
+  Rendezvous(const Rendezvous&) = delete;
+  Rendezvous& operator=(const Rendezvous&) = delete;
+  ~Rendezvous() { stop_waiting(); }
+
+  const Transport& transport() const { return transport_; }
+
+  // Every rank's `mine`. Throws a GroupFault if a peer is lost, gives up, or outlasts the group's timeout.
+  template <typename T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> share(const T& mine) {
+    std::vector<T> all(transport_.size());
+    share_bytes(&mine, sizeof(T), all.data());
+    return all;
+  }
+
+  // Rank 0's `items`. All ranks pass as many.
+  template <typename T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> of_rank_0(const std::vector<T>& items) {
+    std::vector<T> all(transport_.size() * items.size());
+    if (!items.empty()) share_bytes(items.data(), items.size() * sizeof(T), all.data());
+    all.resize(items.size());
+    return all;
+  }
+
+  // The last exchange. It leaves no message on its way, so another rendezvous may follow.
+  void finish();
+  bool finished() const { return finished_; }
+  // Ends the peers' waits with `cause`. Messages stay on their way, so keep this object as long as the transport.
+  void give_up(const std::string& cause);
+
+ private:
+  enum Tag { kStep, kFarewell };
+
+  // Messages that a thread awaits in order, until one fails.
+  struct Batch {
+    std::vector<std::pair<int, Transport::Message>> messages;  // each with its peer
+    std::atomic<int> peer = -1;                                // the one being awaited, or that was lost
+    std::shared_future<bool> arrived;
+  };
+
+  void share_bytes(const void* mine, int64_t bytes, void* all);
+  std::vector<int> peers() const;
+  void watch(int peer);
+  Batch& say_farewell(const std::string& cause);
+  static void start(Batch& batch);
+  void await(const Batch& batch) const;
+  void check_peers() const;
+  void stop_waiting();
+
+  Transport transport_;
+  at::Device device_;
+  bool watched_;
+  bool said_farewell_ = false;
+  bool finished_ = false;
+  at::Tensor farewells_;  // a Text for each rank
+  std::list<Batch> watches_;
+  std::list<Batch> steps_;
+};
+
+}  // namespace flashcomm
