@@ -7,7 +7,8 @@ export PATH := $(BIN):$(PATH)
 NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: install demo test test-cpp test-python test-ascend test-aarch64 test-package bench lint format clean
+.PHONY: install demo test test-cpp test-python test-ascend test-aarch64 test-sanitizers test-package test-vllm soak \
+	bench lint format clean
 
 install: build/installed
 
@@ -36,6 +37,26 @@ test-aarch64: $(VENV)/.tools
 		--toolchain cmake/aarch64-qemu.cmake
 	cmake --build build/aarch64
 	ctest --test-dir build/aarch64 --output-on-failure
+
+# gtest again: the shm protocol under ThreadSanitizer, and everything under Address- and UndefinedBehaviorSanitizer.
+# Older sanitizers cannot start under the address randomisation of newer kernels, hence setarch.
+define sanitized
+	cmake -S . -B build/$(1) -G Ninja -DFLASHCOMM_TESTS=ON -DFLASHCOMM_CORE_ONLY=ON \
+		-DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=$(2) -fno-sanitize-recover=all"
+	cmake --build build/$(1)
+	setarch -R build/$(1)/tests/cpp/flashcomm_tests --gtest_brief=1 --gtest_filter='$(3)'
+endef
+test-sanitizers: COMMA := ,
+test-sanitizers: $(VENV)/.tools
+	$(call sanitized,tsan,thread,Shm*)
+	$(call sanitized,asan,address$(COMMA)undefined,*)
+
+# The plug-in in a real vLLM, which gets an environment of its own in build/vllm.
+test-vllm: install
+	tests/vllm/python -m pytest tests/vllm
+
+soak: install $(VENV)/.dev
+	python tests/python/soak.py
 
 # DeepSpeed comes without its dependencies, one of which is an unpinned torch.
 bench: install

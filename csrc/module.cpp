@@ -48,7 +48,10 @@ flashcomm::Tuning load_tuning(const std::string& backend, int group_size, const 
 
 flashcomm::Settings python_settings() {
   const py::gil_scoped_acquire gil;
-  return py::module_::import("flashcomm.config").attr("shared_settings")().cast<flashcomm::Settings>();
+  auto settings = py::module_::import("flashcomm.config").attr("shared_settings")().cast<flashcomm::Settings>();
+  settings.emplace(settings.begin(), "flashcomm's version",
+                   py::module_::import("flashcomm").attr("__version__").cast<std::string>());
+  return settings;
 }
 
 void skip_call(const std::string& group, const std::string& device) {

@@ -50,8 +50,8 @@ std::string describe(const Signature& call) {
 }
 
 std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer) {
-  return "ranks disagree: rank 0 called " + describe(of_rank_0) + ", but rank " +
-         std::to_string(peer) + " called " + describe(of_peer);
+  return "ranks disagree: rank 0 called " + describe(of_rank_0) + ", but rank " + std::to_string(peer) + " called " +
+         describe(of_peer);
 }
 
 std::string describe_refusal(int rank, const Signature& call) {

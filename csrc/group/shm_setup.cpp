@@ -93,7 +93,8 @@ ShmOutcome connect_shm(Rendezvous& ranks) {
   }
   const std::vector<Text> mounts = ranks.share(Text(shm::mount_identity()));  // host names prove nothing
   for (size_t rank = 1; rank < mounts.size(); ++rank) {
-    if (mounts[rank].str() != mounts[0].str()) return {nullptr, c10::str("rank ", rank, " has another /dev/shm than rank 0")};
+    if (mounts[rank].str() != mounts[0].str())
+      return {nullptr, c10::str("rank ", rank, " has another /dev/shm than rank 0")};
   }
   ShmOutcome outcome = connect_by_socket(ranks);
   return outcome.channel ? std::move(outcome) : connect_by_name(ranks);

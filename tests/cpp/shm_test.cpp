@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/shm/collectives.h"
+#include "backends/shm/inbox.h"
 
 namespace flashcomm::shm {
 namespace {
@@ -115,6 +116,37 @@ TEST(Shm, ARankThatNeverCallsTimesOut) {
     channel.exchange();
   };
   EXPECT_NE(on_ranks(2, call, 50ms)[0].find("timed out after 50 ms waiting for rank 1"), std::string::npos);
+}
+
+TEST(Shm, ARefusedCallFailsThePeers) {
+  const auto call = [](Channel& channel) {
+    channel.rank() == 1 ? channel.skip_call(1) : check_sum(channel, 8, 4, false, false);
+  };
+  const std::vector errors = on_ranks(3, call);
+  for (const int rank : {0, 2}) EXPECT_NE(errors[rank].find("rank 1 raised an error"), std::string::npos);
+}
+
+TEST(Shm, ABreakInMidStreamReachesEveryRank) {
+  const auto calls = [](Channel& channel) {
+    for (int call = 0;; ++call) {
+      if (call == 50 && channel.rank() == 2) channel.break_with("the cause");
+      check_sum(channel, 40, 100, call % 2 == 0, false);
+    }
+  };
+  for (const std::string& error : on_ranks(4, calls)) EXPECT_TRUE(error.ends_with("new one: the cause")) << error;
+}
+
+TEST(Inbox, TakesOnlyTheAnnouncedFile) {
+  const std::string name = unique_name();
+  const Inbox inbox(name);
+  const Segment stray = Segment::create(4096), ours = Segment::create(8192);
+  Inbox::send(stray.file(), name);
+  Inbox::send(ours.file(), name);
+  const Segment received(inbox.receive(inode_of(ours.file())));
+  ours.data()[5000] = std::byte{7};
+  EXPECT_EQ(received.data()[5000], std::byte{7});
+  EXPECT_THROW(inbox.receive(inode_of(ours.file())), std::system_error);
+  EXPECT_THROW(Inbox::send(ours.file(), unique_name()), std::system_error);
 }
 
 }  // namespace

@@ -13,6 +13,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+import flashcomm
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["flashcomm", "pytest", "torch._dynamo", "transformers.modeling_utils"])
 
@@ -160,6 +162,13 @@ def run_test(module, name, kwargs):
         return
     os.environ["FLASHCOMM_BACKEND"] = "c10d" if place.backend == "c10d" else "auto"
     getattr(importlib.import_module(module), name)(**kwargs)
+
+
+def new_group(**options):
+    """The name of a new group of all ranks, already set up."""
+    group = dist.new_group(**options)
+    flashcomm.warmup(group)
+    return group.group_name
 
 
 def shm(*sizes):

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from ranks import c10d, shm
+from ranks import World, c10d, shm
 from reference import DTYPES, Product, randn, share_of
 from test_contract import check_all_gather_mm, check_reducing_ops, layouts, reducing_operands
 
@@ -44,7 +45,21 @@ def test_tensors_larger_than_the_segment(place, tokens, k, n):
     assert torch.equal(place.op("all_gather_mm", mine, w, num_tokens=tokens), whole @ w)
 
 
-@pytest.mark.on(shm(2, 3, 4) + c10d(3))
+def sum_more_than_2_gib():
+    rows, cols = (1 << 16) + 3, (1 << 13) + 1
+    row, col = torch.arange(rows).float()[:, None], torch.arange(cols).float() / 4  # all sums are exact
+    x = row * (dist.get_rank() + 1) + col
+    assert x.nbytes > 1 << 31
+    total = ops.all_reduce(x, "0")
+    return all(torch.equal(got, 3 * r + 2 * col) for got, r in zip(total.split(512), row.split(512), strict=True))
+
+
+def test_a_tensor_of_more_than_2_gib():
+    with World(2) as world:
+        assert world.run(sum_more_than_2_gib) == [True, True]
+
+
+@pytest.mark.on(shm(1, 2, 3, 4, 8) + c10d(2, 3))
 def test_property_any_shape_stride_type_and_alignment(place):
     # Derandomized, so that all ranks draw the same examples; shrinking would take them out of step.
     @settings(

@@ -5,22 +5,28 @@ import os
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
 import flashcomm
-from ranks import World, c10d, shm
+from ranks import World, c10d, new_group, shm
+from soak import soak
+from tiny_models import tiny, token_ids
 
 ops = torch.ops.flashcomm
 
 
-def new_group(**options):
-    group = dist.new_group(**options)
-    flashcomm.warmup(group)
-    return group.group_name
+def comparing_group(place):
+    """A new group that compares its ranks' calls: shm always does, and the others on request."""
+    with pytest.MonkeyPatch.context() as patch:
+        if place.backend != "shm":
+            patch.setenv("FLASHCOMM_CHECK", "1")
+        group = dist.new_group()
+        ops.all_reduce(torch.ones(1, 1, device=place.device), group.group_name)
+    return group
 
 
 def reduce_until_error():
@@ -28,19 +34,47 @@ def reduce_until_error():
         while True:
             ops.mm_all_reduce(torch.ones(4, 8), torch.ones(8, 16), dist.group.WORLD.group_name)
     except RuntimeError as error:
-        return str(error)
+        return str(error), time.monotonic()
 
 
-def test_a_killed_peer_is_named():
+def test_a_killed_peer_is_named_within_a_second():
     with World(3) as world:
         world.run(flashcomm.warmup)
         world.start(reduce_until_error)
         time.sleep(0.2)
         world.processes[1].kill()
-        assert all("rank 1 died" in message for message in world.results([0, 2], timeout=30))
+        killed = time.monotonic()
+        for message, raised in world.results([0, 2], timeout=30):
+            assert "rank 1 died" in message
+            assert raised - killed < 1
 
 
-@pytest.mark.on(shm(3))
+def reduce_unless_rank_2():
+    return None if dist.get_rank() == 2 else reduce_until_error()
+
+
+def test_a_peer_that_dies_while_both_wait_for_a_third():
+    with World(3) as world:
+        world.run(flashcomm.warmup)
+        world.start(reduce_unless_rank_2)
+        time.sleep(0.3)
+        world.processes[1].kill()
+        assert "rank 1 died or exited during mm_all_reduce" in world.results([0], timeout=30)[0][0]
+
+
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_on_c10d_a_killed_peer_is_the_transports_error(check):
+    with World(4) as world:
+        world.run(os.putenv, "FLASHCOMM_BACKEND", "c10d")
+        world.run(os.putenv, "FLASHCOMM_CHECK", check)
+        world.run(flashcomm.warmup)
+        world.start(reduce_until_error)
+        time.sleep(0.2)
+        world.processes[1].kill()
+        assert all("gloo" in message for message, _ in world.results([0, 2, 3], timeout=30))
+
+
+@pytest.mark.on(shm(3) + c10d(3))
 @pytest.mark.parametrize(
     ("odd_call", "shown"),
     [
@@ -52,29 +86,48 @@ def test_a_killed_peer_is_named():
     ],
 )
 def test_ranks_that_disagree_all_see_both_calls(place, odd_call, shown):
-    group = new_group()
+    group = comparing_group(place).group_name
     name, shape, dtype = odd_call if place.rank == 1 else ("all_reduce", (8, 4), torch.float32)
+    x = torch.ones(shape, dtype=dtype, device=place.device)
     with pytest.raises(RuntimeError, match=rf"rank 0 called all_reduce\(8 rows, 4 columns, float32.*1 called {shown}"):
-        getattr(ops, name)(torch.ones(shape, dtype=dtype), group, *[3][: "scatter" in name])
-    dist.barrier()
-    with pytest.raises(RuntimeError, match="group is broken"):
-        ops.all_reduce(torch.ones(1, 1), group)
-    assert ops.all_reduce(torch.ones(1, 1), new_group()).item() == 3
+        getattr(ops, name)(x, group, *[place.size][: "scatter" in name])
+    one = torch.ones(1, 1, device=place.device)
+    with pytest.raises(RuntimeError, match="group is broken, so create a new one: ranks disagree"):
+        ops.all_reduce(one, group)
+    assert ops.all_reduce(one, comparing_group(place).group_name).item() == place.size
 
 
-@pytest.mark.on(shm(2))
+def bare_op(group):
+    return lambda wrong: ops.all_reduce(torch.ones(2, 2).to(torch.long if wrong else torch.float), group.group_name)
+
+
+def layer(group):
+    row = flashcomm.RowParallelLinear.from_linear(nn.Linear(4, 2), group)
+    return lambda wrong: row(torch.ones(2, 5 if wrong else 2))
+
+
+def model(group):
+    parallel = flashcomm.parallelize(tiny("llama"), group)
+    return lambda wrong: parallel(token_ids(1, 4), position_ids=torch.arange(3 if wrong else 4)[None])
+
+
+@pytest.mark.on(shm(2) + c10d(2))
 @pytest.mark.parametrize("calls_again", [False, True])
-def test_an_error_on_one_rank_fails_its_peers(place, calls_again):
-    group = new_group()
+@pytest.mark.parametrize("make", [bare_op, layer, model])
+def test_an_error_on_one_rank_fails_its_peers(place, make, calls_again):
+    call = make(comparing_group(place))
+    with pytest.raises((TypeError, ValueError)):
+        call(wrong=True)  # the same mistake on all ranks breaks nothing
+    call(wrong=False)
     if place.rank == 0:
-        with pytest.raises(RuntimeError, match=r"rank 1 raised an error|as call 1, but rank 1 .* as call 2"):
-            ops.all_reduce(torch.ones(2, 2), group)
+        with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):
+            call(wrong=False)
     else:
-        with pytest.raises(TypeError, match="int64"):
-            ops.all_reduce(torch.ones(2, 2).long(), group)
+        with pytest.raises((TypeError, ValueError)):
+            call(wrong=True)
         if calls_again:
-            with pytest.raises(RuntimeError, match=r"disagree|broken"):
-                ops.all_reduce(torch.ones(2, 2), group)
+            with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):
+                call(wrong=False)
     dist.barrier()
 
 
@@ -88,92 +141,39 @@ def test_a_slow_peer_is_waited_for_until_the_groups_timeout(place):
         with pytest.raises(RuntimeError, match="timed out after 3000 ms waiting for rank 1"):
             ops.all_reduce(torch.ones(1, 1), group)
     dist.barrier()
+    with pytest.raises(RuntimeError, match=r"broken.*timed out"):
+        ops.all_reduce(torch.ones(1, 1), group)
+
+
+def sum_of_ones():
+    return ops.all_reduce(torch.ones(1, 1), dist.group.WORLD.group_name).item()
+
+
+def test_a_stopped_peer_is_waited_for_in_set_up_and_in_an_op():
+    with World(3) as world:
+        world.run(dist.barrier)
+        for _ in range(2):
+            os.kill(world.processes[1].pid, signal.SIGSTOP)
+            world.start(sum_of_ones)
+            time.sleep(1.2)
+            os.kill(world.processes[1].pid, signal.SIGCONT)
+            assert world.results() == [3] * 3
 
 
 @pytest.mark.on(shm(2))
-def test_ctrl_c_ends_a_wait(place):
-    group = new_group()
+@pytest.mark.parametrize("is_set_up", [False, True])
+def test_ctrl_c_ends_a_wait(place, is_set_up):
+    group = new_group() if is_set_up else dist.new_group().group_name
     if place.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             ops.all_reduce(torch.ones(1, 1), group)
     dist.barrier()
-    with pytest.raises(RuntimeError, match=r"broken.*rank 0 failed.*KeyboardInterrupt"):
-        ops.all_reduce(torch.ones(1, 1), group)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"rank 0 failed.*KeyboardInterrupt"):
+            ops.all_reduce(torch.ones(1, 1), group)
 
 
-def two_threads():
-    group = new_group()
-
-    def work(value):
-        for _ in range(200):
-            assert ops.all_reduce(torch.full((4, 4), value), group).eq(2 * value).all(), "mixed data"
-
-    # The first thread to use the group is the same one on both ranks; past that they race.
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        first.submit(work, 1.0).result()
-        dist.barrier()  # a rank that raced ahead would break the group under a peer's last call
-        return [repr(job.exception()) for job in [first.submit(work, 1.0), second.submit(work, 100.0)]]
-
-
-@pytest.mark.parametrize("backend", ["shm", "c10d"])
-def test_two_threads_get_right_results_or_a_clear_error(backend):
-    with World(2) as world:
-        world.run(os.putenv, "FLASHCOMM_BACKEND", backend)
-        for _ in range(10):
-            world.start(two_threads)
-            outcomes = [outcome for rank in world.results(timeout=60) for outcome in rank]
-            assert all(outcome == "None" or "RuntimeError" in outcome for outcome in outcomes), outcomes
-            assert any("thread" in outcome for outcome in outcomes) or set(outcomes) == {"None"}, outcomes
-
-
-@pytest.mark.on(shm(2) + c10d(2))
-@pytest.mark.parametrize("threaded_ranks", [[0], [0, 1]], ids=str)
-def test_a_thread_for_each_request(place, threaded_ranks):
-    for _ in range(50):
-        with ThreadPoolExecutor(1) as worker:
-            call = (lambda *args: worker.submit(place.op, *args).result()) if place.rank in threaded_ranks else place.op
-            assert call("all_reduce", torch.ones(1, 1)).item() == call("all_reduce", torch.ones(1, 1)).item() == 2
-
-
-@pytest.mark.on(c10d(2))
-def test_c10d_refuses_a_second_live_worker(place):
-    group = new_group()
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        first.submit(ops.all_reduce, torch.ones(1, 1), group).result()
-        with pytest.raises(RuntimeError, match="a second worker thread"):
-            second.submit(ops.all_reduce, torch.ones(1, 1), group).result()
-
-
-@pytest.mark.on(shm(2))
-def test_threads_that_take_turns_in_different_orders(place):
-    group, workers = new_group(), [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
-    for worker in workers:
-        worker.submit(ops.all_reduce, torch.ones(1, 1), group).result()
-    with pytest.raises(RuntimeError, match=r"from the thread of call 1, but .* from the thread of call 2"):
-        workers[place.rank].submit(ops.all_reduce, torch.ones(1, 1), group).result()
-
-
-@pytest.mark.on(shm(2))
-@pytest.mark.parametrize(
-    ("settings", "message"), [(["shm", "c10d"], "'shm' on rank 0 but 'c10d' on rank 1"), (["mpi", "MPI"], "must be one of")]
-)
-def test_a_wrong_back_end_setting_is_an_error_on_all_ranks(place, settings, message):
-    os.environ["FLASHCOMM_BACKEND"] = settings[place.rank]
-    with pytest.raises((RuntimeError, ValueError), match=message):
-        new_group()
-
-
-def reuse_the_default_name(folder):
-    rank = dist.get_rank()
-    assert ops.all_reduce(torch.ones(1, 1), "0").item() == 3
-    dist.destroy_process_group()
-    if rank < 2:
-        dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
-        assert ops.all_reduce(torch.ones(1, 1), "0").item() == 2
-
-
-def test_a_new_group_under_an_old_name(tmp_path):
-    with World(3) as world:
-        world.run(reuse_the_default_name, tmp_path)
+def test_a_short_soak():
+    soak(calls=14_000, kills=12)

@@ -112,20 +112,6 @@ def test_mistakes_are_named(place):
             mistake()
 
 
-@pytest.mark.on(shm(2))
-def test_compiled_from_the_first_call_and_the_route_follows_the_length(place):
-    block = Block(dist.new_group(), Config(fc1_min_tokens=8))
-    torch.compiler.reset()
-    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
-    for tokens in (16, 3, 9, 16):
-        x = randn(tokens, 24, seed=tokens)
-        assert_close(compiled(x), block.expected(x))
-        with torch.profiler.profile() as profile:
-            assert torch.equal(compiled(x), block(x))
-        ran = {event.name for event in profile.events()}
-        assert ("flashcomm::mm_reduce_scatter" in ran, "flashcomm::mm_all_reduce" in ran) == (tokens >= 8, tokens < 8)
-
-
 @pytest.mark.on(c10d(2))
 def test_auto_fuses_only_where_chunks_can_pay(place):
     def route(tokens, **keywords):

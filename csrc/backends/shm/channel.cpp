@@ -141,11 +141,13 @@ void Channel::wait_for(int peer) {
 std::string Channel::fate_of(int peer) const {
   const Mailbox& theirs = mailboxes_[peer];
   const auto gone = [&](const char* how) {
-    return "rank " + std::to_string(peer) + how + (has_published(peer) ? " during " : " before ") + describe(signature_);
+    return "rank " + std::to_string(peer) + how + (has_published(peer) ? " during " : " before ") +
+           describe(signature_);
   };
   if (theirs.left.load(std::memory_order_acquire)) return gone(" left the group");
   if (theirs.process != process_id() && !segment_->seat_is_taken(peer)) return gone(" died or exited");
-  if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number) return describe_refusal(peer, signature_);
+  if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number)
+    return describe_refusal(peer, signature_);
   return {};
 }
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flashcomm.context import FC1Context
 from flashcomm.layers.base import check_plain, frozen
+from flashcomm.models import delta_rule
 from flashcomm.models.heads import DeltaShare, deal_delta_heads, features
 from flashcomm.models.rewire import Columns, Output, Rewired
 from flashcomm.models.sharder import Sharder, check_projections
@@ -37,6 +38,7 @@ class GatedDelta:
         edges = itertools.accumulate((sum(map(len, spans)) for spans in my_rows.values()), initial=0)
         block._columns = {name: Columns(*edge) for name, edge in zip(my_rows, itertools.pairwise(edges), strict=True)}
         block._real_columns = None if mine.counted else Columns(0, 0)
+        delta_rule.prepare(type(block))
         block.forward = partial(_forward, block)
         return block
 
@@ -59,4 +61,6 @@ def _forward(block: Any, hidden_states: Tensor, *args: Any, ctx: FC1Context | No
     for only_for_attention in ("position_embeddings", "position_ids"):
         kwargs.pop(only_for_attention, None)
     rewired = Rewired(block, {**block._columns, "out_proj": Output(block.out_proj, block._real_columns, ctx)})
-    return type(block).forward(rewired, block.in_proj(hidden_states, ctx), *args, **kwargs)
+    # The copy has no decorator to rename the cache's old keyword.
+    forward = type(block).forward if "cache_params" in kwargs else delta_rule.forward_of(type(block))
+    return forward(rewired, block.in_proj(hidden_states, ctx), *args, **kwargs)

@@ -1,0 +1,35 @@
+"""FLASHCOMM_CHECK on HCCL."""
+
+import os
+
+import pytest
+import torch
+
+import test_faults
+from npu_ranks import npu
+from ranks import World
+from test_routes import capture
+
+ops = torch.ops.flashcomm
+
+
+@pytest.mark.on(npu(2))
+def test_ranks_that_disagree_all_see_both_calls(place):
+    odd_call = ("reduce_scatter", (9, 4), torch.float16)
+    test_faults.test_ranks_that_disagree_all_see_both_calls(place, odd_call, r"reduce_scatter\(9 rows")
+
+
+@pytest.mark.on(npu(2))
+def test_an_error_on_one_rank_fails_its_peer(place):
+    group, x = test_faults.comparing_group(place).group_name, torch.ones(2, 2).npu()
+    if place.rank == 1:
+        with pytest.raises(TypeError, match="int64"):
+            ops.all_reduce(x.long(), group)
+    with pytest.raises(RuntimeError, match="rank 1 raised an error instead of joining all_reduce"):
+        ops.all_reduce(x, group)
+
+
+def test_graph_capture_goes_unchecked():
+    with World(2, "hccl") as world:
+        world.run(os.putenv, "FLASHCOMM_CHECK", "1")
+        assert world.run(capture, *npu(2)) == [[[1025.0]] * 3] * 2

@@ -1,0 +1,117 @@
+"""Mixed calls with random stalls, every result checked, and kills at random moments. `make soak` runs it in full."""
+
+import argparse
+import itertools
+import os
+import random
+import statistics
+import time
+
+import torch
+import torch.distributed as dist
+
+from ranks import World
+from reference import share_of
+
+ops = torch.ops.flashcomm
+SIZES = range(2, 9)
+OPS = ["all_reduce", "reduce_scatter", "all_gather", "mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"]
+
+
+def draw_case(dice, rank, size):
+    """An op's arguments, and its result by float64. The numbers are small and whole, so exact in every type."""
+    name, dtype = dice.choice(OPS), dice.choice([torch.float32, torch.bfloat16, torch.float16])
+    tokens, n = (dice.randint(300, 1200), 1031) if dice.random() < 0.01 else (dice.randint(0, 40), dice.randint(1, 96))
+    k, align = dice.randint(1, 9), dice.choice([1, 1, 2, 16])
+    generator = torch.Generator().manual_seed(dice.getrandbits(32))
+    xs, ws, bias = (
+        torch.randint(-1, 2, shape, generator=generator).double()
+        for shape in [(size, tokens, k if "mm" in name else n), (size, k, n), (n,)]
+    )
+    keywords = {"bias": bias.to(dtype), "fusion": dice.choice(["on", "off"])} if "mm" in name else {}
+    if "gather" in name:
+        x, expected = share_of(xs[0], rank, size, align), xs[0] @ ws[rank] + bias if "mm" in name else xs[0]
+        keywords["num_tokens"] = tokens
+    else:
+        x, expected = xs[rank], (xs @ ws).sum(0) + bias if "mm" in name else xs.sum(0)
+    if "scatter" in name:
+        expected = share_of(expected, rank, size, align)
+        keywords |= {"group_size": size, "align": align}
+    tensors = [x.to(dtype), ws[rank].to(dtype)] if "mm" in name else [x.to(dtype)]
+    return getattr(ops, name).default, tensors, keywords, expected.to(dtype)
+
+
+class Caller:
+    def __init__(self, seed, cases):
+        self.shared_dice, self.own_dice = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
+        self.cases = [draw_case(self.shared_dice, dist.get_rank(), dist.get_world_size()) for _ in range(cases)]
+
+    def call(self, group):
+        op, tensors, keywords, expected = self.shared_dice.choice(self.cases)
+        if self.own_dice.random() < 0.002:  # peers then spin, yield or sleep, by the length of the stall
+            time.sleep(10 ** self.own_dice.uniform(-5, -1.5))
+        assert torch.equal(op(*tensors, group, **keywords), expected), f"{op} is wrong for {tensors[0].shape}"
+
+
+def make_calls(seed, count):
+    caller = Caller(seed, 300)
+    for _ in range(count):
+        caller.call(dist.group.WORLD.group_name)
+
+
+_prepared = []
+
+
+def prepare_for_a_kill(seed):
+    _prepared[:] = Caller(seed, 12), [dist.new_group().group_name for _ in range(4)]
+    dist.barrier()
+
+
+def call_until_error():
+    """Each group's first call sets it up, so an early kill is likely to land in a set-up."""
+    caller, groups = _prepared
+    try:
+        for group in itertools.chain(*([group] * 5 for group in groups), itertools.cycle(groups)):
+            caller.call(group)
+    except RuntimeError as error:
+        return str(error), time.monotonic()
+
+
+def kill_one(dice):
+    """Returns how long the last survivor took to raise, and whether any did so in set-up."""
+    size = dice.choice(SIZES)
+    victim = dice.randrange(size)
+    with World(size) as world:
+        world.run(prepare_for_a_kill, dice.getrandbits(32))
+        world.start(call_until_error)
+        time.sleep(dice.uniform(0, 0.004 * size * size))
+        world.processes[victim].kill()
+        killed = time.monotonic()
+        messages, times = zip(*world.results(set(range(size)) - {victim}, timeout=30), strict=True)
+    assert all(f"rank {victim} died" in message for message in messages), (victim, messages)
+    assert max(times) - killed < 1, max(times) - killed
+    return max(times) - killed, any("set-up" in message for message in messages)
+
+
+def soak(calls, kills, seed=0):
+    dice, files = random.Random(seed), set(os.listdir("/dev/shm"))
+    for size in SIZES:
+        share = -(-calls // len(SIZES))
+        with World(size) as world:
+            world.start(make_calls, dice.getrandbits(32), share)
+            world.results(timeout=3600)
+        print(f"{share} calls on {size} ranks: all right", flush=True)
+    delays, in_set_up = zip(*(kill_one(dice) for _ in range(kills)), strict=True)
+    assert set(os.listdir("/dev/shm")) <= files
+    print(
+        f"{kills} kills, {sum(in_set_up)} of them met in set-up: the last survivor raised after a median of "
+        f"{statistics.median(delays) * 1e3:.0f} ms, and {max(delays) * 1e3:.0f} ms at most"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=1_000_000)
+    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    soak(**vars(parser.parse_args()))

@@ -1,0 +1,181 @@
+"""The ops, layers and models under torch.compile and torch.export."""
+
+import copy
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
+from torch.testing import assert_close
+
+import flashcomm
+from flashcomm import Config, RowParallelLinear
+from ranks import World, c10d, shm
+from reference import randn, share_of
+from test_layers import Block
+from tiny_models import assert_matches, tiny, token_ids
+
+ops = torch.ops.flashcomm
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """A graph cached by an earlier build must not stand in for the compiler."""
+    return str(tmp_path_factory.mktemp("inductor"))
+
+
+def compile_afresh(function, cache, backend="inductor"):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    return torch.compile(function, fullgraph=True, backend=counter), counter
+
+
+def ops_run_by(function):
+    with torch.profiler.profile() as profile:
+        function()
+    names = [event.name.removeprefix("flashcomm::") for event in profile.events() if "flashcomm::" in event.name]
+    return [name for name in names if not name.startswith("_")]
+
+
+@pytest.mark.on(shm(3) + c10d(2))
+def test_opcheck(place):
+    x, w, bias = randn(7, 5, seed=place.rank), randn(9, 5, seed=1).t(), randn(9, seed=2)
+    int8 = {"x_scale": torch.ones(7), "w_scale": torch.ones(9), "out_dtype": torch.float16}
+    for name, tensors, keywords in [
+        ("mm_reduce_scatter", (x, w), {"bias": bias, "align": 2}),
+        ("mm_all_reduce", (x, w), {"bias": bias, "shard_sizes": [5] * place.size}),
+        ("mm_all_reduce", (x.char(), w.char()), int8),
+        ("all_gather_mm", (x, w), {"bias": bias, "num_tokens": 13}),
+        ("reduce_scatter", (x,), {}),
+        ("all_gather", (x,), {"num_tokens": 13}),
+        ("all_reduce", (x,), {}),
+    ]:
+        arguments = (*tensors, place.name, *[place.size][: "scatter" in name])
+        torch.library.opcheck(getattr(ops, name).default, arguments, keywords)
+        torch.library.opcheck(getattr(ops, "_ordered_" + name).default, (torch.zeros(()), *arguments), keywords)
+
+
+def check_two_graphs_a_side(check, counter, threshold, ranks):
+    for lengths in (range(ranks + 1, threshold), [*range(threshold, threshold + 2 * ranks), 64, 65, 131]):
+        before = counter.frame_count
+        for length in lengths:
+            check(length)
+        assert 1 <= counter.frame_count - before <= 2
+
+
+@pytest.mark.on(shm(3))
+def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(place, cache):
+    block = Block(dist.new_group(), Config(fc1_min_tokens=8, align=4))  # rank 2 has only padding, then some, then none
+    compiled, counter = compile_afresh(block, cache)
+
+    def check(tokens):
+        x = randn(tokens, 24, seed=tokens)
+        assert_close(compiled(x), block.expected(x))
+
+    check_two_graphs_a_side(check, counter, 8, place.size)
+    for tokens in (16, 3, 9, 16):
+        check(tokens)
+        expected = ["all_gather_mm", "mm_reduce_scatter", "all_gather"] if tokens >= 8 else ["mm_all_reduce"]
+        assert ops_run_by(lambda: compiled(torch.ones(tokens, 24))) == expected  # noqa: B023
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize(
+    ("family", "backend", "overrides"),
+    [
+        ("llama", "inductor", {"num_hidden_layers": 1}),  # 9 heads on 2 ranks
+        (
+            "qwen3_5_moe_text",
+            "aot_eager",
+            {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+        ),
+    ],
+    ids=["llama", "qwen3_5_moe"],
+)
+def test_a_model_takes_two_graphs_on_each_side_of_the_threshold(place, cache, family, backend, overrides):
+    whole = tiny(family, **overrides)
+    compiled, counter = compile_afresh(
+        flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1_min_tokens=8)), cache, backend
+    )
+
+    def check(length):
+        assert_matches(compiled(token_ids(1, length)).logits, whole(token_ids(1, length)).logits)
+
+    check_two_graphs_a_side(check, counter, 8, place.size)
+
+
+@pytest.mark.on(shm(2))
+def test_independent_layers_keep_their_order_whatever_their_sizes(place, cache):
+    # Ordered by peak memory, each rank would start with the branch in which its own share is the larger.
+    shares = [[2000, 2], [2, 2000]]
+    rows = [RowParallelLinear(torch.ones(3, k[place.rank]), shard_sizes=k) for k in shares]
+
+    def branches(x):
+        inner = [x @ torch.full((4, k[place.rank]), value) for k, value in zip(shares, (1.0, 10.0), strict=True)]
+        first, second = rows[0](inner[0].sin()), rows[1](inner[1].sin())
+        rows[0](inner[0].sin())  # the same again, and unused
+        return (first, second) if place.rank == 0 else (first, second + 0)
+
+    compiled, _ = compile_afresh(branches, cache)
+    x = torch.ones(64, 4)
+    with torch.inference_mode():
+        assert_close(compiled(x), branches(x), rtol=1e-4, atol=0)
+        assert ops_run_by(lambda: compiled(x)) == ["mm_all_reduce"] * 3
+
+
+@pytest.mark.on(shm(2))
+def test_bare_ops_are_neither_dropped_nor_merged(place, cache):
+    def thrice(x):
+        ops.all_reduce(x, "0")
+        return ops.all_reduce(x, "0"), ops.all_reduce(x, "0")
+
+    compiled, _ = compile_afresh(thrice, cache)
+    assert all(result.eq(2).all() for result in compiled(torch.ones(2, 2)))
+    assert ops_run_by(lambda: compiled(torch.ones(2, 2))) == ["all_reduce"] * 3
+
+
+def scatter_compiled(cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    layer = RowParallelLinear(torch.ones(3, 4))
+
+    def forward(x):
+        return layer(x, flashcomm.build_context(12, config=Config(fc1="on")))
+
+    size = dist.get_world_size()
+    assert_close(torch.compile(forward, fullgraph=True)(torch.ones(12, 4)), torch.full((12 // size, 3), 4.0 * size))
+    return counters["inductor"]["fxgraph_cache_hit"] > 0
+
+
+def test_a_cached_graph_is_replayed_only_on_its_own_group_size(cache):
+    hits = []
+    for size in (1, 2, 1):
+        with World(size) as world:
+            hits.append(world.run(scatter_compiled, cache))
+    assert hits[2] == [True]  # so the cache was in use
+
+
+@pytest.mark.on(shm(3))
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(place, strict):
+    torch.manual_seed(0)
+    linear = nn.Linear(12, 5).requires_grad_(False)
+    layer = RowParallelLinear.from_linear(linear)
+    tokens = {0: torch.export.Dim("tokens")}
+    program = torch.export.export(layer, (torch.ones(6, 4),), dynamic_shapes=(tokens,), strict=strict)
+    assert ops.mm_all_reduce.default in [node.target for node in program.graph.nodes]
+    x = randn(11, 12, seed=0)
+    assert_close(program.module()(share_of(x.t(), place.rank, 3).t()), linear(x))
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_is_an_error(place, cache, fc1, compiled):
+    block = Block(dist.new_group(), Config(fc1=fc1))
+    forward = compile_afresh(block, cache, "aot_eager")[0] if compiled else block
+    with pytest.raises(RuntimeError, match=r"derivative for flashcomm::\w+ is not implemented"):
+        forward(torch.ones(4, 24, requires_grad=True)).sum().backward()
