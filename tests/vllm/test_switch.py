@@ -1,0 +1,65 @@
+"""FLASHCOMM_VLLM, as vLLM's own loader of plug-ins meets it."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from engines import fresh_ranks
+
+from ranks import RankError
+
+
+def _load_plugins(**environment):
+    """Whether loading the plug-ins changed vLLM's workers, and whether it changed the key of its compile cache."""
+    from vllm import envs
+    from vllm.plugins import load_general_plugins
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+    os.environ.update(environment)
+    before = WorkerWrapperBase.init_device, envs.compile_factors()
+    load_general_plugins()
+    return WorkerWrapperBase.init_device is not before[0], envs.compile_factors() != before[1]
+
+
+@pytest.mark.parametrize(
+    ("switch", "on"),
+    [(None, False), ("", False), ("0", False), (" Off", False), ("FALSE", False), ("1", True), ('"Yes"\r', True)],
+)
+def test_the_switch(switch, on):
+    with fresh_ranks(switch, 1) as ranks:
+        assert ranks.run(_load_plugins) == [(on, on)]
+
+
+def test_a_wrong_value_stops_vllm():
+    with fresh_ranks("auto", 1) as ranks, pytest.raises(RankError, match="FLASHCOMM_VLLM is 'auto', but must be 1"):
+        ranks.run(_load_plugins)
+
+
+def _cache_key(**environment):
+    from vllm import envs
+
+    _load_plugins(**environment)
+    return envs.compile_factors()
+
+
+def test_settings_that_a_graph_holds_are_in_the_cache_key():
+    keys = []
+    for fusion in ("on", "off", "on"):
+        with fresh_ranks("1", 1) as ranks:
+            keys += ranks.run(_cache_key, FLASHCOMM_FUSION=fusion)
+    assert keys[0] == keys[2] != keys[1]
+
+
+def test_when_off_it_imports_nothing_more():
+    script = """
+import sys, flashcomm
+before = set(sys.modules)
+from flashcomm.integrations.vllm import register
+register()
+print(*sorted(set(sys.modules) - before), *{"vllm", "transformers", "torch._dynamo"} & before)
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"FLASHCOMM_VLLM": "0"}, text=True
+    )
+    assert output.split() == ["flashcomm.integrations", "flashcomm.integrations.vllm"]
