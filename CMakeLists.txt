@@ -47,10 +47,19 @@ endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/installed_torch.py"
+  OUTPUT_VARIABLE torch_found COMMAND_ERROR_IS_FATAL ANY)
+list(POP_FRONT torch_found torch_root TORCH_RELEASE)
+message(STATUS "Building against torch ${TORCH_RELEASE} in ${torch_root}")
 include(cmake/Torch.cmake)
+flashcomm_import_torch("${torch_root}")
 
-# An OBJECT library, because a STATIC one would drop the op registrations.
-add_library(flashcomm_ops OBJECT
+# The ops and the C++ interface. It needs no Python.
+add_library(flashcomm SHARED
+  csrc/api/bindings.cpp
+  csrc/api/communicator.cpp
+  csrc/api/context.cpp
+  csrc/api/ops.cpp
   csrc/backends/ascend/ascend_backend.cpp
   csrc/backends/ascend/int8.cpp
   csrc/backends/ascend/torch_npu.cpp
@@ -73,14 +82,17 @@ add_library(flashcomm_ops OBJECT
   csrc/ops/local_ops.cpp
   csrc/ops/ops.cpp
   csrc/ops/pointwise_ops.cpp)
-target_link_libraries(flashcomm_ops PUBLIC flashcomm_core flashcomm_torch ${CMAKE_DL_LIBS})
+target_include_directories(flashcomm PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>")
+target_compile_features(flashcomm PUBLIC cxx_std_20)
+target_link_libraries(flashcomm PUBLIC flashcomm::torch PRIVATE flashcomm_core ${CMAKE_DL_LIBS})
+# at::parallel_for is inline OpenMP. The runtime is left unlinked, so that its symbols resolve to torch's own copy:
+# a second copy would ignore torch.set_num_threads.
+target_compile_options(flashcomm PRIVATE -fopenmp)
 
 pybind11_add_module(_C MODULE NO_EXTRAS csrc/module.cpp)
-target_link_libraries(_C PRIVATE flashcomm_ops)
+target_link_libraries(_C PRIVATE flashcomm)
 # torch bundles a pybind11 with other internals than PyPI's; exceptions pass between us, so its headers must win.
-target_include_directories(_C SYSTEM BEFORE PRIVATE "${torch_include}")
+target_include_directories(_C SYSTEM BEFORE PRIVATE $<TARGET_PROPERTY:flashcomm::torch,INTERFACE_INCLUDE_DIRECTORIES>)
+target_include_directories(_C PRIVATE csrc)
 
-# Python compares this with the running torch before it loads _C.
-file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${TORCH_RELEASE}\"\n")
-install(TARGETS _C DESTINATION flashcomm)
-install(FILES "${CMAKE_BINARY_DIR}/_build.py" DESTINATION flashcomm)
+include(cmake/Install.cmake)

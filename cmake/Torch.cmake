@@ -1,24 +1,14 @@
-# Defines the target flashcomm_torch and TORCH_RELEASE, from the torch installed for Python_EXECUTABLE.
+# flashcomm_import_torch(ROOT) defines the target flashcomm::torch from the folder of an installed torch package.
 # find_package(Torch) is not used because it demands a CUDA toolkit whenever torch is a CUDA build.
+function(flashcomm_import_torch root)
+  # conda keeps torch's headers and libraries in the environment's prefix.
+  set(where PATHS "${root}" "${root}/../../../.." NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  find_path(flashcomm_torch_include ATen/ATen.h PATH_SUFFIXES include ${where})
+  find_library(flashcomm_torch_cpu torch_cpu PATH_SUFFIXES lib ${where})
+  find_library(flashcomm_c10 c10 PATH_SUFFIXES lib ${where})
 
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/installed_torch.py"
-  OUTPUT_VARIABLE torch_found COMMAND_ERROR_IS_FATAL ANY)
-list(GET torch_found 0 torch_root)
-list(GET torch_found 1 TORCH_RELEASE)
-message(STATUS "Building against torch ${TORCH_RELEASE} in ${torch_root}")
-
-# conda keeps torch's headers and libraries in the environment's prefix.
-set(torch_prefixes "${torch_root}" "${torch_root}/../../../..")
-find_path(torch_include ATen/ATen.h PATHS ${torch_prefixes} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE REQUIRED)
-
-add_library(flashcomm_torch INTERFACE)
-target_include_directories(flashcomm_torch SYSTEM INTERFACE "${torch_include}" "${torch_include}/torch/csrc/api/include")
-foreach(name torch_cpu c10)
-  find_library(lib_${name} ${name} PATHS ${torch_prefixes} PATH_SUFFIXES lib NO_DEFAULT_PATH NO_CACHE REQUIRED)
-  target_link_libraries(flashcomm_torch INTERFACE "${lib_${name}}")
-endforeach()
-
-# at::parallel_for is inline OpenMP. The runtime is left unlinked, so that its symbols resolve to torch's own copy:
-# a second copy would ignore torch.set_num_threads.
-target_compile_options(flashcomm_torch INTERFACE -fopenmp)
+  add_library(flashcomm::torch INTERFACE IMPORTED)
+  target_include_directories(flashcomm::torch INTERFACE
+    "${flashcomm_torch_include}" "${flashcomm_torch_include}/torch/csrc/api/include")
+  target_link_libraries(flashcomm::torch INTERFACE "${flashcomm_torch_cpu}" "${flashcomm_c10}")
+endfunction()

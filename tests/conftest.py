@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+import cpp_probe
 from ranks import RankError, World, c10d, run_test, shm, subgroups
 
 os.environ["FLASHCOMM_PROFILE"] = "off"  # a profile in the user's home must not change the routes under test
@@ -49,6 +50,11 @@ def pytest_pyfunc_call(pyfuncitem):
         _worlds.pop(key).close()  # its ranks may be out of step
         raise
     return True
+
+
+@pytest.fixture(scope="session")
+def built_probe():
+    cpp_probe.build()
 
 
 def pytest_sessionfinish():

@@ -33,7 +33,7 @@ class Backend {
   virtual bool compares_calls() const { return false; }
   // Precedes `run`.
   virtual void begin(const Signature& /*signature*/) {}
-  // This rank's call `number` failed before `begin`.
+  // This rank's call `number` failed before `begin`. It may wait for the peers.
   virtual void skip(uint64_t /*number*/) {}
   // The ranks are out of step for good. May be called from any thread.
   virtual void abort(const std::string& cause) = 0;

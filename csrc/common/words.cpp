@@ -6,7 +6,6 @@
 #include <stdexcept>
 
 namespace flashcomm {
-namespace {
 
 std::string_view trim(std::string_view text) {
   for (size_t before = 0; before != text.size();) {
@@ -18,8 +17,6 @@ std::string_view trim(std::string_view text) {
   }
   return text;
 }
-
-}  // namespace
 
 std::string clean_word(std::string_view text) {
   std::string word(trim(text));

@@ -7,7 +7,10 @@
 
 namespace flashcomm {
 
-// In lower case, without surrounding spaces, quotes or byte order marks; "1", "true" and "yes" are "on", and so on.
+// Without surrounding spaces, quotes or byte order marks.
+std::string_view trim(std::string_view text);
+
+// Trimmed and in lower case; "1", "true" and "yes" are "on", and so on.
 std::string clean_word(std::string_view text);
 
 // The index of the clean `text` among `words`. Otherwise throws std::invalid_argument, which names `setting`.

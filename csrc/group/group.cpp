@@ -2,6 +2,7 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include "backends/shm/shm_backend.h"
 #include "common/fault.h"
 #include "common/scalar_names.h"
 
@@ -12,7 +13,7 @@ namespace {
 std::string message_of(const std::exception& error) {
   const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
   const std::string text = torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
-  return text.substr(0, text.find('\n'));
+  return text.substr(0, std::min(text.find('\n'), text.find(": <EMPTY MESSAGE>")));  // pybind11's, for Ctrl-C
 }
 
 void sign(Signature& signature, const Call& call, const Route& route, const Operands& operands) {
@@ -108,7 +109,7 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
     choice_.tuning.apply(call, name_of(operands.x.scalar_type()));
     route = backend.commit_route(call, operands);
   } catch (...) {
-    backend.skip(signature.number);
+    announce_skip();
     throw;
   }
 
@@ -127,21 +128,43 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   }
 }
 
-void Group::skip() noexcept {
+void Group::skip(bool may_wait) noexcept {
   if (broken_) return;
   try {
     const Turn turn(*this);
     ++calls_;
-    if (choice_.backend) choice_.backend->skip(calls_);
+    if (!may_wait) return;
+    const c10::DeviceGuard on_device(device_);
+    backend();
+    announce_skip();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has the first error to raise
+  }
+}
+
+void Group::announce_skip() noexcept {
+  try {
+    choice_.backend->skip(calls_);
+  } catch (const GroupFault& fault) {
+    break_with(fault.cause(), /*tell_peers=*/false);
   } catch (const std::exception& error) {
     break_with(message_of(error));
   }
+}
+
+void Group::leave() {
+  const std::scoped_lock lock(mutex_);
+  if (dynamic_cast<ShmBackend*>(choice_.backend.get()) != nullptr) choice_.backend.reset();
 }
 
 void Group::warm_up() {
   const Turn turn(*this);
   const c10::DeviceGuard on_device(device_);
   backend().warm_up();
+}
+
+std::string Group::backend_name() const {
+  const std::scoped_lock lock(mutex_);
+  return choice_.backend ? choice_.backend->name() : preview_backend(transport_, device_).backend->name();
 }
 
 Explanation Group::explain(Call call, const Operands& operands) const {

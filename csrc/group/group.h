@@ -27,20 +27,25 @@ class Group {
 
   // `check` checks the arguments and describes the call. It runs in here so that peers learn of its errors.
   at::Tensor run(c10::function_ref<Call()> check, const Operands& operands);
-  // Counts a call that failed before it reached `run`, so that no peer waits for it or pairs with the next.
-  void skip() noexcept;
+  // Counts a call that failed before it reached `run`, so that no peer pairs with the next. If it `may_wait` for the
+  // peers, as the call itself would have, it also makes sure that none goes on waiting.
+  void skip(bool may_wait = true) noexcept;
   void warm_up();
   // Not collective.
+  std::string backend_name() const;
   Explanation explain(Call call, const Operands& operands) const;
   int64_t tuned_fc1_min_tokens() const;
   // Replaces the tuning. All ranks must pass the same, between the same two calls.
   void retune(Tuning tuning);
+  // For a group whose transport is gone: frees any shared memory, which tells the peers that this rank has left.
+  void leave();
 
  private:
   class Turn;
 
   Backend& backend();
   void set_up();
+  void announce_skip() noexcept;
   void check_not_broken() const;
   void break_with(const std::string& cause, bool tell_peers = true);
 

@@ -1,8 +1,11 @@
 #include "group/registry.h"
 
+#include <pthread.h>
+
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
 #include <list>
+#include <thread>
 
 namespace flashcomm {
 namespace {
@@ -11,8 +14,8 @@ using Owner = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 // c10d reuses names after a destroy, so state is keyed by the group object, and weakly, so that a destroy frees it.
 struct Entry {
-  Entry(const Owner& owner, c10d::Backend& backend, at::Device device)
-      : owner(owner), device_type(device.type()), group(Transport(backend), device) {}
+  Entry(const Owner& owner, Transport transport, at::Device device)
+      : owner(owner), device_type(device.type()), group(transport, device) {}
 
   c10::weak_intrusive_ptr<c10d::ProcessGroup> owner;
   at::DeviceType device_type;
@@ -32,6 +35,35 @@ std::mutex mutex;
 // Never destroyed: at exit, c10d's own state may already be gone.
 auto& entries = *new std::list<Entry>();
 
+bool is_watching = false;
+
+// c10d tells nobody of a destroy, and a rank that makes no further call must not leave its peers waiting.
+void watch_for_destroyed_groups() {
+  for (;;) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    const std::scoped_lock lock(mutex);
+    is_watching = false;
+    for (Entry& entry : entries) {
+      if (entry.owner.expired()) {
+        entry.group.leave();
+      } else {
+        is_watching = true;
+      }
+    }
+    if (!is_watching) return;
+  }
+}
+
+void start_watching() {
+  const auto in_child = [] {
+    is_watching = false;
+    mutex.unlock();
+  };
+  [[maybe_unused]] static const int once = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, in_child);
+  if (!is_watching) std::thread(watch_for_destroyed_groups).detach();
+  is_watching = true;
+}
+
 Group* existing_group(const Owner& owner, at::DeviceType device_type) {
   for (Entry& entry : entries) {
     if (entry.owner._unsafe_get_target() == owner.get() && entry.device_type == device_type) return &entry.group;
@@ -43,13 +75,18 @@ Group& group_of(const Owner& owner, at::Device device) {
   const std::scoped_lock lock(mutex);
   entries.remove_if([](const Entry& entry) { return entry.owner.expired(); });
   if (Group* group = existing_group(owner, device.type())) return *group;
-  const auto devices = owner->getDeviceTypes();
-  TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
-                    device, ", which this ", owner->getBackendName(), " group does not serve");
-  return entries.emplace_back(owner, *owner->getBackend(device.type()), device).group;
+  if (device.is_cpu()) start_watching();
+  return entries.emplace_back(owner, transport_of(*owner, device), device).group;
 }
 
 }  // namespace
+
+Transport transport_of(c10d::ProcessGroup& group, at::Device device) {
+  const auto devices = group.getDeviceTypes();
+  TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
+                    device, ", which this ", group.getBackendName(), " group does not serve");
+  return Transport(*group.getBackend(device.type()));
+}
 
 std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device) {
   const auto owner = std::make_shared<Owner>(find_owner(name));

@@ -5,7 +5,14 @@
 
 #include "group/group.h"
 
+namespace c10d {
+class ProcessGroup;
+}
+
 namespace flashcomm {
+
+// The back end with which `group` serves `device`.
+Transport transport_of(c10d::ProcessGroup& group, at::Device device);
 
 // The group that c10d knows by `name`, for tensors on `device`. The pointer keeps the c10d group alive.
 std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device);

@@ -45,7 +45,7 @@ Rendezvous::Rendezvous(Transport transport, at::Device device)
       farewells_(at::zeros({transport.size(), sizeof(Text)}, at::kChar)) {}
 
 void Rendezvous::share_bytes(const void* mine, int64_t bytes, void* all) {
-  if (!watched_) return transport_.share_bytes(mine, bytes, device_)(all);
+  if (!watched_) return transport_.share_bytes(mine, bytes, all, device_);
   const at::Tensor rows = copy_of(mine, bytes).repeat({transport_.size(), 1}), own = rows[transport_.rank()];
   const bool is_first = steps_.empty();
   Batch& step = steps_.emplace_back();

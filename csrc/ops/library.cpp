@@ -13,6 +13,7 @@ namespace {
 using at::Tensor;
 using c10::SymInt;
 using std::string_view;
+using Size = std::optional<int64_t>;
 
 // The keyword arguments of the three matmul ops: in a schema, as parameters, and gathered up.
 #define MM_SCHEMA                                                                               \
@@ -29,34 +30,32 @@ using std::string_view;
 
 // A call with concrete tensors.
 struct Real {
-  static ops::Rows concrete(int64_t group_size, int64_t align, const SymInt& num_tokens) {
+  static ops::Rows concrete(Size group_size, int64_t align, const SymInt& num_tokens) {
     return {group_size, align, num_tokens.expect_int()};
   }
 
-  static Tensor collective(Op op, const Tensor& x, string_view group, int64_t size, int64_t align,
-                           const SymInt& tokens) {
+  static Tensor collective(Op op, const Tensor& x, string_view group, Size size, int64_t align, const SymInt& tokens) {
     return ops::run_collective(*resolve_group(group, x.device()), op, x, concrete(size, align, tokens));
   }
 
-  static Tensor mm(Op op, const MmArguments& args, string_view group, int64_t size, int64_t align,
-                   const SymInt& tokens) {
+  static Tensor mm(Op op, const MmArguments& args, string_view group, Size size, int64_t align, const SymInt& tokens) {
     return ops::run_mm(*resolve_group(group, args.x.device()), op, args, concrete(size, align, tokens));
   }
 };
 
 // The same call traced: the checks and the shape of the result, with no group.
 struct Meta {
-  static SymInt result_rows(Op op, const Tensor& x, int64_t size, int64_t align, const SymInt& tokens) {
+  static SymInt result_rows(Op op, const Tensor& x, Size size, int64_t align, const SymInt& tokens) {
     if (gathers(op)) {
       check_gather(name_of(op), x, tokens);
       return tokens;
     }
     if (!scatters(op)) return x.sym_size(0);
-    check_scatter(name_of(op), size, align);
-    return rows_per_rank(x.sym_size(0), size, align);
+    check_scatter(name_of(op), size.value_or(0), align);
+    return rows_per_rank(x.sym_size(0), size.value_or(0), align);
   }
 
-  static Tensor collective(Op op, const Tensor& x, string_view, int64_t size, int64_t align, const SymInt& tokens) {
+  static Tensor collective(Op op, const Tensor& x, string_view, Size size, int64_t align, const SymInt& tokens) {
     if (!gathers(op)) check_summand(name_of(op), x);
     const SymInt rows = result_rows(op, x, size, align, tokens);
     std::vector<SymInt> sizes = x.sym_sizes().vec();
@@ -64,7 +63,7 @@ struct Meta {
     return at::empty_symint(sizes, x.options());
   }
 
-  static Tensor mm(Op op, const MmArguments& args, string_view, int64_t size, int64_t align, const SymInt& tokens) {
+  static Tensor mm(Op op, const MmArguments& args, string_view, Size size, int64_t align, const SymInt& tokens) {
     const at::ScalarType type = check_mm(name_of(op), args);
     return at::empty_symint({result_rows(op, args.x, size, align, tokens), args.w.sym_size(1)},
                             args.x.options().dtype(type));
@@ -77,22 +76,23 @@ void implement(torch::Library& library) {
                [](const Tensor& x, const Tensor& w, string_view group, int64_t size, MM_PARAMETERS, int64_t align) {
                  return Kernel::mm(Op::kMmReduceScatter, MM_ARGUMENTS, group, size, align, 0);
                });
-  library.impl("mm_all_reduce", [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS) {
-    return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, group, 0, 1, 0);
+  library.impl("mm_all_reduce", [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS, Size size) {
+    return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, group, size, 1, 0);
   });
   // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
-  library.impl("all_gather_mm", [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS) {
-    return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, group, 0, 1, tokens);
-  });
-  library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens) {
-    return Kernel::collective(Op::kAllGather, x, group, 0, 1, tokens);
+  library.impl("all_gather_mm",
+               [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS, Size size) {
+                 return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, group, size, 1, tokens);
+               });
+  library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens, Size size) {
+    return Kernel::collective(Op::kAllGather, x, group, size, 1, tokens);
   });
   // NOLINTEND(performance-unnecessary-value-param)
   library.impl("reduce_scatter", [](const Tensor& x, string_view group, int64_t size, int64_t align) {
     return Kernel::collective(Op::kReduceScatter, x, group, size, align, 0);
   });
-  library.impl("all_reduce", [](const Tensor& x, string_view group) {
-    return Kernel::collective(Op::kAllReduce, x, group, 0, 1, 0);
+  library.impl("all_reduce", [](const Tensor& x, string_view group, Size size) {
+    return Kernel::collective(Op::kAllReduce, x, group, size, 1, 0);
   });
 }
 
@@ -116,11 +116,11 @@ struct Collective {
 
 constexpr Collective kCollectives[] = {
     {"mm_reduce_scatter", "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1"},
-    {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA},
-    {"all_gather_mm", "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA},
+    {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ", int? group_size=None"},
+    {"all_gather_mm", "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ", int? group_size=None"},
     {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1"},
-    {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens"},
-    {"all_reduce", "Tensor x, str group_name"},
+    {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens, int? group_size=None"},
+    {"all_reduce", "Tensor x, str group_name, *, int? group_size=None"},
 };
 
 // Each collective has a twin that claims to write to a token. Inductor may reorder ops, even those with an ordered

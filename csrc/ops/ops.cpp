@@ -9,17 +9,15 @@ namespace {
 
 Call describe_rows(const Group& group, Op op, const at::Tensor& x, const Rows& rows) {
   const char* name = name_of(op);
+  if (scatters(op)) check_scatter(name, rows.group_size.value_or(0), rows.align);
+  if (rows.group_size) check_group_size(name, *rows.group_size, group.size());
   if (gathers(op)) {
     check_gather(name, x, rows.num_tokens);
     check_gather_covers(name, x.size(0), rows.num_tokens, group.size());
     return {op, rows.num_tokens, x.size(0), c10::multiply_integers(x.sizes().slice(1))};
   }
   Call call{op, x.size(0), x.size(0), x.size(1)};
-  if (scatters(op)) {
-    check_scatter(name, rows.group_size, rows.align);
-    check_group_size(name, rows.group_size, group.size());
-    call.local_rows = rows_per_rank(call.tokens, rows.group_size, rows.align);
-  }
+  if (scatters(op)) call.local_rows = rows_per_rank(call.tokens, group.size(), rows.align);
   return call;
 }
 

@@ -8,7 +8,7 @@ namespace flashcomm::ops {
 
 // The row arguments of a call; each op reads only those that its schema has.
 struct Rows {
-  int64_t group_size = 0;
+  std::optional<int64_t> group_size = {};
   int64_t align = 1;
   int64_t num_tokens = 0;
 };

@@ -5,6 +5,7 @@ Importing the package registers `torch.ops.flashcomm`. The names in `__all__` ar
 
 from importlib.metadata import version as _version
 
+from flashcomm import _native
 from flashcomm._ops import warmup
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
@@ -13,6 +14,9 @@ from flashcomm.models import from_pretrained, parallelize
 from flashcomm.routes import Explanation, Route, explain
 
 __version__ = _version("flashcomm")
+
+cmake_prefix_path = _native.cmake_prefix_path
+"""The folder to put in `CMAKE_PREFIX_PATH`, so that `find_package(flashcomm)` finds the C++ library."""
 
 __all__ = [
     "ColumnParallelLinear",
@@ -23,6 +27,7 @@ __all__ = [
     "Route",
     "RowParallelLinear",
     "build_context",
+    "cmake_prefix_path",
     "explain",
     "from_pretrained",
     "gather_sequence",

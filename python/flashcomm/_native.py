@@ -1,5 +1,7 @@
 """Loads the C++ extension, once it is known to match the running torch."""
 
+from pathlib import Path
+
 import torch
 
 from flashcomm._build import TORCH_VERSION
@@ -13,4 +15,6 @@ if _running != TORCH_VERSION:
 
 from flashcomm import _C  # noqa: E402
 
-__all__ = ["TORCH_VERSION", "_C"]
+cmake_prefix_path = str(Path(_C.__file__).parent / "share" / "cmake")
+
+__all__ = ["TORCH_VERSION", "_C", "cmake_prefix_path"]

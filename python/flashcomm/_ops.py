@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch.compiler import is_compiling, is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
-from flashcomm._group import GroupLike, Member, current_device, member_of
+from flashcomm._group import GroupLike, Member, constant_when_traced, current_device, member_of
 from flashcomm._native import _C
 
 _TEXT_BYTES = 1024
@@ -49,16 +49,20 @@ rotate = torch.ops.flashcomm._rotate.default
 experts = torch.ops.flashcomm._experts.default
 
 
-def announce_failure(group_name: str, device: torch.device) -> None:
+def announce_failure(error: BaseException, group_name: str, device: torch.device | str) -> None:
     """Counts an error raised between ops as a failed call, so that no peer waits for it or pairs with the next."""
-    if not is_compiling():
-        with contextlib.suppress(ValueError):  # the group is gone, or does not serve the device
-            _C.skip_call(group_name, str(device))
+    _skip_call(group_name, device, isinstance(error, Exception))  # after Ctrl-C it must not wait for the peers
+
+
+@constant_when_traced  # so that it also runs when the error arises while tracing
+def _skip_call(group_name: str, device: torch.device | str, may_wait: bool) -> None:
+    with contextlib.suppress(ValueError):  # the group is gone, or does not serve the device
+        _C.skip_call(group_name, str(device), may_wait)
 
 
 def stack_ranks(x: Tensor, group: Member) -> Tensor:
     """Every rank's `x`, along a new first dimension."""
-    return all_gather(x.unsqueeze(0), group.name, num_tokens=group.size)
+    return all_gather(x.unsqueeze(0), group.name, num_tokens=group.size, group_size=group.size)
 
 
 def share_text(text: str, group: Member) -> list[str]:
@@ -72,7 +76,7 @@ def gather_together(shards: Sequence[Tensor | None], group: Member, num_tokens: 
     """`all_gather` of several `[R]` or `[R, n]` tensors of any types, in one collective. A None stays None."""
     present = [shard for shard in shards if shard is not None]
     as_bytes = [_view_rows(shard, torch.int8) for shard in present]
-    gathered = all_gather(torch.cat(as_bytes, 1), group.name, num_tokens=num_tokens)
+    gathered = all_gather(torch.cat(as_bytes, 1), group.name, num_tokens=num_tokens, group_size=group.size)
     pieces = gathered.split([part.shape[1] for part in as_bytes], 1)
     whole = [_view_rows(p, s.dtype).view(num_tokens, *s.shape[1:]) for p, s in zip(pieces, present, strict=True)]
     return [None if shard is None else whole.pop(0) for shard in shards]

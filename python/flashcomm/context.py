@@ -147,10 +147,11 @@ def gather_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
         return x
     try:
         check_sharded(x, ctx)
-    except ValueError:
-        _ops.announce_failure(ctx.group_name, x.device)
+    except Exception as error:
+        _ops.announce_failure(error, ctx.group_name, getattr(x, "device", "cpu"))
         raise
-    return _ops.all_gather(x, ctx.group_name, num_tokens=ctx.num_tokens).view(*ctx.shape, *x.shape[1:])
+    rows = _ops.all_gather(x, ctx.group_name, num_tokens=ctx.num_tokens, group_size=ctx.size)
+    return rows.view(*ctx.shape, *x.shape[1:])
 
 
 def token_rows(x: Tensor, ctx: FC1Context) -> Tensor:

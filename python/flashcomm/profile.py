@@ -83,7 +83,7 @@ def read(path: Path) -> Profile:
         raise ValueError(f"its format is {data['format']}, and this flashcomm reads only up to {FORMAT}; upgrade it")
     never = _field(data, "fc1_min_tokens", int, type(None)) is None
     return Profile(
-        _field(data, "hardware", str).strip(),
+        _field(data, "hardware", str).replace("\u00a0", " ").strip(),
         clean(_field(data, "backend", str)),
         _number(data, "group_size", 1),
         None if never else _number(data, "fc1_min_tokens"),

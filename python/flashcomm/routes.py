@@ -65,6 +65,7 @@ def _route(op: str, x: Tensor, w: Tensor | None = None, group: GroupLike | str =
     name = group if isinstance(group, str) else member_of(group).name
     if "gather" in op and "num_tokens" not in keywords:
         raise TypeError(f"explaining {op} needs num_tokens, as calling it does")
+    keywords.pop("group_size", None)  # the group tells
     backend, why, fused, comm_mode, reason = torch.ops.flashcomm._explain(op, x, w, name, **keywords)
     return Route(op, backend, why, fused == "fused", reason, None if comm_mode == "none" else comm_mode)
 

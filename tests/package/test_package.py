@@ -1,6 +1,7 @@
 """The sdist builds, under pip's isolation, into a wheel that works away from the checkout."""
 
 import json
+import os
 import subprocess
 import sys
 import sysconfig
@@ -14,8 +15,8 @@ import torch
 ROOT = Path(__file__).parents[2]
 
 
-def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
+def run(*command, cwd, **variables):
+    result = subprocess.run(command, cwd=cwd, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -57,3 +58,33 @@ def test_runs_a_model(environment):
     report = json.loads(run(environment / "bin/flashcomm", *generate, *prompt, cwd=environment))
     assert "Paris" in report["text"]
     assert report["backend"] == "shm"
+
+
+def cmake_prefix(environment):
+    found = run(
+        environment / "bin/python", "-c", "import flashcomm; print(flashcomm.cmake_prefix_path)", cwd=environment
+    )
+    assert found.startswith(str(environment))
+    return "-DCMAKE_PREFIX_PATH=" + found.strip()
+
+
+def test_the_cpp_example_runs_with_no_python(environment, tmp_path):
+    run("cmake", "-S", ROOT / "examples/cpp", "-B", ".", cmake_prefix(environment), cwd=tmp_path)
+    run("cmake", "--build", ".", cwd=tmp_path)
+    libraries = [line.split()[0] for line in run("ldd", "fc1_block", cwd=tmp_path).splitlines()]
+    assert "libflashcomm.so" in libraries
+    assert not [name for name in libraries if "python" in name]
+    for backend in ("shm", "c10d"):
+        output = run("ctest", "--verbose", "--no-tests=error", cwd=tmp_path, FLASHCOMM_BACKEND=backend)
+        assert all(f"rank {rank} on {backend}" in output for rank in range(2))
+
+
+@pytest.mark.parametrize(("version", "message"), [("2.1.0+cpu", "but torch 2.1.0 was found"), (None, "no torch here")])
+def test_cmake_names_a_wrong_torch(environment, tmp_path, version, message):
+    if version:
+        (tmp_path / "version.py").write_text(f"__version__ = '{version}'")
+        for folder in ("include", "lib"):
+            (tmp_path / folder).symlink_to(Path(torch.__file__).with_name(folder))
+    options = [cmake_prefix(environment), f"-Dflashcomm_TORCH_ROOT={tmp_path}"]
+    with pytest.raises(AssertionError, match=message.replace(" ", r"\s+")):
+        run("cmake", "-S", ROOT / "examples/cpp", "-B", "build", *options, cwd=tmp_path)

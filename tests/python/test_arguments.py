@@ -61,6 +61,10 @@ def test_wrong_arguments(place):
             place.call(name, map(to_meta, tensors), {key: to_meta(value) for key, value in keywords.items()})
     with pytest.raises(ValueError, match="group_size is 3, but the group has 2 ranks"):
         ops.reduce_scatter(ones(2, 3), place.name, 3)
+    for name in ("all_reduce", "all_gather", "mm_all_reduce", "all_gather_mm"):
+        keywords = {"group_size": 0} | ({"num_tokens": 1} if "gather" in name else {})
+        with pytest.raises(ValueError, match="group_size is 0, but the group has 2 ranks"):
+            place.call(name, [ones(2, 2)] * (1 + ("mm" in name)), keywords)
     with pytest.raises(ValueError, match="no process group is named 'nobody'"):
         ops.all_reduce(ones(2, 3), "nobody")
     assert (place.op("mm_all_reduce", ones(2, 4), ones(4, 5), fusion=" ON ", comm_mode="AIV") == 8).all()

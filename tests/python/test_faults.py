@@ -106,28 +106,76 @@ def layer(group):
     return lambda wrong: row(torch.ones(2, 5 if wrong else 2))
 
 
+def compiled_layer(group):
+    row = torch.compile(
+        flashcomm.RowParallelLinear.from_linear(nn.Linear(4, 2), group), fullgraph=True, backend="eager"
+    )
+    return lambda wrong: row(torch.ones(2, 5 if wrong else 2))
+
+
+def gather(group):
+    ctx = flashcomm.build_context(4, group, config=flashcomm.Config(fc1="on"))
+    return lambda wrong: flashcomm.gather_sequence(None if wrong else torch.ones(2), ctx)
+
+
 def model(group):
     parallel = flashcomm.parallelize(tiny("llama"), group)
     return lambda wrong: parallel(token_ids(1, 4), position_ids=torch.arange(3 if wrong else 4)[None])
 
 
-@pytest.mark.on(shm(2) + c10d(2))
-@pytest.mark.parametrize("calls_again", [False, True])
-@pytest.mark.parametrize("make", [bare_op, layer, model])
-def test_an_error_on_one_rank_fails_its_peers(place, make, calls_again):
-    call = make(comparing_group(place))
-    with pytest.raises((TypeError, ValueError)):
-        call(wrong=True)  # the same mistake on all ranks breaks nothing
-    call(wrong=False)
-    if place.rank == 0:
+def fail_on_rank_1(call, calls_again):
+    if dist.get_rank() == 1:
+        with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType"):
+            call(wrong=True)
+    if dist.get_rank() == 0 or calls_again:
         with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):
             call(wrong=False)
+    dist.barrier()
+
+
+@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.parametrize("calls_again", [False, True])
+@pytest.mark.parametrize("make", [bare_op, layer, compiled_layer, gather, model])
+def test_an_error_on_one_rank_fails_its_peers(place, make, calls_again):
+    torch.compiler.reset()
+    call = make(comparing_group(place))
+    with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType"):
+        call(wrong=True)  # the same mistake on all ranks breaks nothing
+    call(wrong=False)
+    fail_on_rank_1(call, calls_again)
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("make", [bare_op, layer])
+def test_an_error_in_one_ranks_very_first_call(place, make):
+    fail_on_rank_1(make(dist.new_group()), calls_again=False)
+
+
+class Interrupted(torch.Tensor):
+    def dim(self):
+        raise KeyboardInterrupt
+
+
+@pytest.mark.on(shm(2) + c10d(2))
+def test_a_rank_that_is_a_call_ahead(place):
+    row = flashcomm.RowParallelLinear(torch.ones(2, 2), group=comparing_group(place))
+    if place.rank == 1:
+        with pytest.raises(KeyboardInterrupt):
+            row(Interrupted())
+    with pytest.raises(RuntimeError, match=r"as call 2, but rank 1 called .* as call 3"):
+        row(torch.ones(2, 2))
+
+
+@pytest.mark.on(shm(2))
+def test_a_peer_that_destroys_the_group_and_lives_on(place):
+    group = dist.new_group(timeout=datetime.timedelta(seconds=20))
+    flashcomm.warmup(group)
+    if place.rank == 1:
+        dist.destroy_process_group(group)
+        del group
     else:
-        with pytest.raises((TypeError, ValueError)):
-            call(wrong=True)
-        if calls_again:
-            with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):
-                call(wrong=False)
+        with pytest.raises(RuntimeError, match="rank 1 left the group"):
+            ops.all_reduce(torch.ones(1, 1), group.group_name)
     dist.barrier()
 
 

@@ -106,11 +106,16 @@ def test_ranks_of_different_versions_are_told(place):
 
 def reuse_the_default_name(folder):
     rank = dist.get_rank()
-    assert ops.all_reduce(torch.ones(1, 1), "0").item() == 3
+    layer, x = flashcomm.RowParallelLinear(torch.ones(1, 1)), torch.ones(1, 1)
+    exported = torch.export.export(layer, (x,)).module()
+    assert layer(x).item() == exported(x).item() == 3
     dist.destroy_process_group()
     if rank < 2:
         dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 2), rank=rank, world_size=2)
-        assert ops.all_reduce(torch.ones(1, 1), "0").item() == 2
+        for stale in (layer, exported):
+            with pytest.raises(ValueError, match="group_size is 3, but the group has 2 ranks"):
+                stale(x)
+        assert ops.all_reduce(x, "0").item() == 2
 
 
 def test_a_new_group_under_an_old_name(tmp_path):

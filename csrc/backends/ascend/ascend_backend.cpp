@@ -74,7 +74,7 @@ AscendBackend::AscendBackend(Transport transport, at::Device device)
 
 void AscendBackend::connect() {
   ascend::hccl_comm_name(hccl_, device().index());
-  for (const ascend::Platform& theirs : transport().share(platform_, device())()) {
+  for (const ascend::Platform& theirs : transport().share(platform_, device())) {
     platform_ = platform_.least_with(theirs);
   }
 }
@@ -88,7 +88,7 @@ void AscendBackend::claim_ai_cpu() {
   if (const std::scoped_lock lock(process_mutex); ai_cpu_owner.expired()) {
     ai_cpu_owner = claim = std::make_shared<char>();
   }
-  const std::vector claims = transport().share<int32_t>(claim != nullptr, device())();
+  const std::vector claims = transport().share<int32_t>(claim != nullptr, device());
   if (std::ranges::count(claims, 0) == 0) ai_cpu_claim_ = std::move(claim);
   claim_settled_ = true;
 }

@@ -1,22 +1,13 @@
 #include "backends/c10d/call_check.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "common/fault.h"
 
 namespace flashcomm {
 
-void CallCheck::begin(const Signature& signature) {
-  for (const auto& reports : std::exchange(unread_, {})) compare(reports());
-  compare(transport_.share(Report{signature}, device_)());
-}
-
-void CallCheck::skip(uint64_t number) {
-  unread_.push_back(transport_.share(Report{{.number = number}, true}, device_));
-}
-
-void CallCheck::compare(const std::vector<Report>& reports) {
+void CallCheck::compare(const Report& mine) const {
+  const std::vector<Report> reports = transport_.share(mine, device_);
   const auto made = std::ranges::find(reports, false, &Report::skipped);
   if (made == reports.end()) return;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {

@@ -10,21 +10,19 @@ class CallCheck {
  public:
   CallCheck(Transport transport, at::Device device) : transport_(transport), device_(device) {}
 
-  // Throws a GroupFault, on all ranks, unless all are making this call.
-  void begin(const Signature& signature);
-  // Tells the peers that this rank's call failed, without waiting for them. If theirs all did too, nothing breaks.
-  void skip(uint64_t number);
+  // Both wait for the peers, and throw a GroupFault on all ranks unless all make the same call, or all skip it.
+  void begin(const Signature& signature) const { compare({signature}); }
+  void skip(uint64_t number) const { compare({{.number = number}, true}); }
 
  private:
   struct Report {
     Signature call;
     bool skipped = false;
   };
-  static void compare(const std::vector<Report>& reports);
+  void compare(const Report& mine) const;
 
   Transport transport_;
   at::Device device_;
-  std::vector<std::function<std::vector<Report>()>> unread_;
 };
 
 }  // namespace flashcomm

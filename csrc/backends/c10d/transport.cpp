@@ -86,13 +86,11 @@ void Transport::hang_up() const {
   }
 }
 
-std::function<void(void*)> Transport::share_bytes(const void* mine, int64_t bytes, at::Device device) const {
+void Transport::share_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const {
   const at::Tensor in = at::from_blob(const_cast<void*>(mine), {bytes}, at::kChar).to(device, at::kChar, false, true);
   const at::Tensor out = in.new_empty({size() * bytes});
-  return [out, wait = all_gather(out, in)](void* all) {
-    wait();
-    at::from_blob(all, out.sizes(), at::kChar).copy_(out);
-  };
+  all_gather(out, in)();
+  at::from_blob(all, out.sizes(), at::kChar).copy_(out);
 }
 
 }  // namespace flashcomm

@@ -46,17 +46,15 @@ class Transport {
   // Makes the peers' present and future collectives fail rather than wait for this rank. Only gloo can be made to.
   void hang_up() const;
 
-  // Starts sending `mine` to all ranks, through `device`. The result waits, and returns every rank's on the host.
+  // Every rank's `mine`, on the host. It travels through `device`.
   template <typename T>
     requires std::is_trivially_copyable_v<T>
-  std::function<std::vector<T>()> share(const T& mine, at::Device device) const {
-    return [ranks = size(), finish = share_bytes(&mine, sizeof(T), device)] {
-      std::vector<T> all(ranks);
-      finish(all.data());
-      return all;
-    };
+  std::vector<T> share(const T& mine, at::Device device) const {
+    std::vector<T> all(size());
+    share_bytes(&mine, sizeof(T), all.data(), device);
+    return all;
   }
-  std::function<void(void* all)> share_bytes(const void* mine, int64_t bytes, at::Device device) const;
+  void share_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const;
 
  private:
   c10d::Backend* backend_;

@@ -76,8 +76,8 @@ class ParallelLayer(nn.Module):
         """`_compute`, with any error made known to the other ranks."""
         try:
             return self._compute(x, ctx)
-        except BaseException:
-            _ops.announce_failure(self._member.name, self._like.device)
+        except BaseException as error:
+            _ops.announce_failure(error, self._member.name, self._like.device)
             raise
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:

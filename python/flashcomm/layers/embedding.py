@@ -31,7 +31,7 @@ class VocabParallelEmbedding(ParallelLayer):
         partial = embedding(rows.view(-1).clamp(min=0), self.weight).masked_fill(rows < 0, 0)
         if self._shards_tokens(ctx):
             return _ops.reduce_scatter(partial, member.name, member.size, align=ctx.align)
-        return _ops.all_reduce(partial, member.name).view(*ids.shape, self.embedding_dim)
+        return _ops.all_reduce(partial, member.name, group_size=member.size).view(*ids.shape, self.embedding_dim)
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
         return planned_sum(self.weight, self.embedding_dim, ctx)

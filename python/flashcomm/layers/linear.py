@@ -151,7 +151,8 @@ class ColumnParallelLinear(ParallelLinear):
         if self._shards_tokens(ctx):
             rows, w, keywords = self._operands(x)
             check_sharded(rows, ctx)
-            y, shape = _ops.all_gather_mm(rows, w, member.name, num_tokens=ctx.num_tokens, **keywords), ctx.shape
+            y = _ops.all_gather_mm(rows, w, member.name, num_tokens=ctx.num_tokens, group_size=member.size, **keywords)
+            shape = ctx.shape
         else:
             y, shape = self._local_mm(x, self.bias), x.shape[:-1]
         if self.gather_output:
@@ -208,7 +209,7 @@ class RowParallelLinear(ParallelLinear):
             return _ops.mm_reduce_scatter(rows, w, member.name, member.size, align=ctx.align, **keywords)
         else:
             rows, w, keywords = self._operands(x)
-            y = _ops.mm_all_reduce(rows, w, member.name, **keywords)
+            y = _ops.mm_all_reduce(rows, w, member.name, group_size=member.size, **keywords)
         return y.view(*x.shape[:-1], y.shape[1])
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:

@@ -116,7 +116,8 @@ class ParallelMoE(ParallelLayer):
             raise ValueError(f"ParallelMoE: x is {list(x.shape)}, but its last dimension must be {hidden}")
         rows = x.reshape(math.prod(x.shape[:-1]), hidden)
         if not self._shards_tokens(ctx):
-            return _ops.all_reduce(self._partial(self._route(rows), x.dtype), member.name).view(x.shape)
+            partial = self._partial(self._route(rows), x.dtype)
+            return _ops.all_reduce(partial, member.name, group_size=member.size).view(x.shape)
         check_sharded(rows, ctx)
         # Each rank routes its own tokens and tells the others, so no two can route a token differently.
         routed = _Routed(*_ops.gather_together(self._route(rows), member, ctx.num_tokens))

@@ -44,8 +44,8 @@ def _positional_names(module: Any) -> tuple[str, ...]:
 def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return _run_decoder(decoder, *args, **kwargs)
-    except BaseException:
-        _ops.announce_failure(decoder.embed_tokens._member.name, decoder.embed_tokens.weight.device)
+    except BaseException as error:
+        _ops.announce_failure(error, decoder.embed_tokens._member.name, decoder.embed_tokens.weight.device)
         raise
 
 

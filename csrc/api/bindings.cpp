@@ -1,0 +1,49 @@
+#include "api/bindings.h"
+
+#include <array>
+
+#include "backends/ascend/contract.h"
+#include "group/registry.h"
+#include "kernels/kernels.h"
+
+namespace flashcomm::bindings {
+
+void set_host(const Host& answers) {
+  host() = answers;
+}
+
+void warm_up(const std::string& group, const std::string& device) {
+  resolve_group(group, at::Device(device))->warm_up();
+}
+
+void skip_call(const std::string& group, const std::string& device, bool may_wait) {
+  resolve_group(group, at::Device(device))->skip(may_wait);
+}
+
+void retune(const std::string& group, const std::string& device, Tuning tuning) {
+  resolve_group(group, at::Device(device))->retune(std::move(tuning));
+}
+
+int64_t tuned_fc1_min_tokens(const std::string& group, const std::string& device) {
+  const auto found = find_group(group, at::Device(device).type());
+  return found ? found->tuned_fc1_min_tokens() : Tuning::kUntuned;
+}
+
+TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode) {
+  TunedRoute route{.op = parse_op(op), .comm_mode = parse_comm_mode(comm_mode)};
+  dtype.copy(route.dtype, sizeof route.dtype - 1);
+  return route;
+}
+
+std::vector<std::string> cpu_kernels() {
+  std::vector<std::string> names;
+  for (const auto& build : kernels::available()) names.emplace_back(build.name);
+  return names;
+}
+
+const char* ascend_generation(const std::string& soc_name) {
+  constexpr std::array kNames = {"A2", "A3", "A5", "no fused ops"};
+  return kNames.at(static_cast<size_t>(ascend::chip_named(soc_name)));
+}
+
+}  // namespace flashcomm::bindings

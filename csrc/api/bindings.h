@@ -1,0 +1,26 @@
+// What the Python module needs of the library. These are exported, but are no part of the public interface.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "common/host.h"
+#include "flashcomm/export.h"
+
+namespace flashcomm::bindings {
+
+FLASHCOMM_API void set_host(const Host& answers);
+
+// Each takes c10d's name for a group, and a device such as "npu:1".
+FLASHCOMM_API void warm_up(const std::string& group, const std::string& device);
+FLASHCOMM_API void skip_call(const std::string& group, const std::string& device, bool may_wait);
+FLASHCOMM_API void retune(const std::string& group, const std::string& device, Tuning tuning);
+FLASHCOMM_API int64_t tuned_fc1_min_tokens(const std::string& group, const std::string& device);
+
+// A route with only its words filled in.
+FLASHCOMM_API TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode);
+
+FLASHCOMM_API std::vector<std::string> cpu_kernels();
+FLASHCOMM_API const char* ascend_generation(const std::string& soc_name);
+
+}  // namespace flashcomm::bindings

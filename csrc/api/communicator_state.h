@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "flashcomm/communicator.h"
+#include "group/group.h"
+
+namespace flashcomm {
+
+// What the copies of a Communicator share: a Group for each type of device.
+class CommunicatorState {
+ public:
+  explicit CommunicatorState(c10d::ProcessGroup& group) : process_group_(&group) {}
+  explicit CommunicatorState(c10d::Backend& backend) : backend_(&backend) {}
+
+  static CommunicatorState& of(const Communicator& communicator);
+
+  // `device`, or the one that the group is for; with the current index if it is an accelerator that names none.
+  at::Device device_or_default(std::optional<at::Device> device) const;
+  at::DeviceType default_device_type() const;
+  Group& group_for(at::Device device);
+  int64_t tuned_fc1_min_tokens(at::DeviceType type);
+
+ private:
+  friend class Communicator;
+
+  std::shared_ptr<void> owner_;  // first, so that it outlives the groups
+  c10d::ProcessGroup* process_group_ = nullptr;
+  c10d::Backend* backend_ = nullptr;
+  std::mutex mutex_;
+  std::map<at::DeviceType, Group> groups_;
+};
+
+}  // namespace flashcomm

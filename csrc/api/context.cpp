@@ -1,0 +1,152 @@
+// python/flashcomm/context.py holds the same arithmetic in a form that dynamo can trace, and
+// tests/python/test_fc1_cases.py holds both to one table.
+#include "flashcomm/context.h"
+
+#include <ATen/ops/constant_pad_nd.h>
+#include <c10/util/accumulate.h>
+#include <c10/util/safe_numerics.h>
+
+#include <array>
+#include <charconv>
+
+#include "api/communicator_state.h"
+#include "common/rows.h"
+#include "common/words.h"
+#include "flashcomm/ops.h"
+
+namespace flashcomm {
+namespace {
+
+using at::Tensor;
+
+constexpr std::array kSwitch = {"auto", "on", "off"};
+constexpr int64_t kMostTokens = int64_t{1} << 62;
+constexpr int64_t kLargestAlign = int64_t{1} << 20;
+
+constexpr int64_t kCpuMinTokens = 256;
+constexpr int64_t kDeviceMinTokens = 8192;
+constexpr int kDeviceMinRanks = 8;
+constexpr int64_t kDeviceAlign = 16;
+
+void check_range(const char* name, std::optional<int64_t> value, int64_t lowest, int64_t highest) {
+  if (!value) return;
+  TORCH_CHECK_VALUE(*value >= lowest && *value <= highest, name, " is ", *value, ", but must be a whole number from ",
+                    lowest, " to ", highest);
+}
+
+std::optional<int64_t> number_from_env(const char* name, int64_t lowest, int64_t highest) {
+  const std::string typed = variable(name, "none");
+  if (clean_word(typed) == "none") return {};
+  const std::string_view digits = trim(typed);
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  TORCH_CHECK_VALUE(error == std::errc() && end == digits.data() + digits.size() && value >= lowest && value <= highest,
+                    name, " is '", typed, "', but must be a whole number from ", lowest, " to ", highest);
+  return value;
+}
+
+using Decision = std::pair<bool, std::string>;
+
+Decision from_threshold(int64_t tokens, int64_t threshold, const char* source) {
+  if (tokens < threshold) return {false, c10::str("the prefill has fewer than ", threshold, " tokens (", source, ")")};
+  return {true, c10::str("the prefill has ", threshold, " tokens or more (", source, ")")};
+}
+
+Decision decide(int64_t tokens, const Communicator& group, const ContextOptions& options, at::DeviceType device) {
+  const FC1Config& config = options.config;
+  if (const std::string fc1 = kSwitch.at(parse_word("fc1", config.fc1, kSwitch)); fc1 != "auto") {
+    return {fc1 == "on", "fc1 is " + fc1};
+  }
+  if (!options.is_prefill) return {false, "auto never shards a decode step"};
+  if (group.size() == 1) return {false, "one rank has nothing to shard"};
+  if (config.fc1_min_tokens) return from_threshold(tokens, *config.fc1_min_tokens, "fc1_min_tokens");
+  if (options.dp_size > 1 || options.cp_size > 1) {
+    return {false, "auto leaves FC1 off under data or context parallelism"};
+  }
+  const int64_t tuned = CommunicatorState::of(group).tuned_fc1_min_tokens(device);
+  if (tuned == INT64_MAX) return {false, "the tuned profile found no length at which FC1 gains"};
+  if (tuned >= 0) return from_threshold(tokens, tuned, "the tuned profile");
+  if (device == at::kCPU) return from_threshold(tokens, kCpuMinTokens, "the default");
+  if (group.size() >= kDeviceMinRanks) return from_threshold(tokens, kDeviceMinTokens, "the default");
+  return {false, c10::str("auto wants ", kDeviceMinRanks, " ranks or more on an accelerator")};
+}
+
+// A whole activation with one row for each token.
+Tensor token_rows(const Tensor& x, const FC1Context& ctx) {
+  const at::IntArrayRef sizes = x.sizes();
+  const auto dims = std::ssize(ctx.shape);
+  if (x.dim() >= dims && sizes.slice(0, dims).equals(ctx.shape)) return x.flatten(0, dims - 1);
+  if (x.dim() > 0 && sizes[0] == ctx.num_tokens) return x;
+  TORCH_CHECK_VALUE(x.dim() > 2 && c10::multiply_integers(sizes.slice(0, x.dim() - 1)) == ctx.num_tokens, "x is ",
+                    sizes, ", but the FC1 context is for tokens of shape ", at::IntArrayRef(ctx.shape));
+  return x.flatten(0, -2);
+}
+
+// `count` rows from `start` on; those past the end of `x` are zero.
+Tensor take_rows(const Tensor& x, int64_t start, int64_t count) {
+  Tensor real = x.slice(0, start, start + count);
+  if (real.size(0) == count) return real;
+  std::vector<int64_t> padding(2 * x.dim());
+  padding.back() = count - real.size(0);
+  return at::constant_pad_nd(real, padding);
+}
+
+}  // namespace
+
+FC1Config FC1Config::from_env() {
+  return {.fc1 = kSwitch.at(parse_word("FLASHCOMM_FC1", variable("FLASHCOMM_FC1", "auto"), kSwitch)),
+          .fc1_min_tokens = number_from_env("FLASHCOMM_FC1_MIN_TOKENS", 0, kMostTokens),
+          .align = number_from_env("FLASHCOMM_ALIGN", 1, kLargestAlign)};
+}
+
+FC1Context build_context(at::IntArrayRef tokens, const Communicator& group, const ContextOptions& options) {
+  TORCH_CHECK_VALUE(!tokens.empty(), "tokens must be a count or a leading shape such as {batch, length}");
+  TORCH_CHECK_VALUE(std::ranges::min(tokens) >= 0, "tokens is ", tokens, ", but a count cannot be negative");
+  uint64_t product = 0;
+  TORCH_CHECK_VALUE(!c10::safe_multiplies_u64(tokens, &product) && product <= kMostTokens, "tokens is ", tokens,
+                    ", which is more than any tensor holds");
+  TORCH_CHECK_VALUE(options.dp_size >= 1 && options.cp_size >= 1, "dp_size is ", options.dp_size, " and cp_size is ",
+                    options.cp_size, ", but both must be 1 or more");
+  check_range("fc1_min_tokens", options.config.fc1_min_tokens, 0, kMostTokens);
+  check_range("align", options.config.align, 1, kLargestAlign);
+
+  const auto count = static_cast<int64_t>(product);
+  const auto device = options.device ? options.device->type() : CommunicatorState::of(group).default_device_type();
+  auto [enabled, reason] = decide(count, group, options, device);
+  const int64_t align = options.config.align.value_or(device == at::kCPU ? 1 : kDeviceAlign);
+  const int64_t local = enabled ? rows_per_rank(count, group.size(), align) : count;
+  const int64_t padded = enabled ? local * group.size() : count;
+  return {.group = group,
+          .enabled = enabled,
+          .reason = std::move(reason),
+          .rank = group.rank(),
+          .size = group.size(),
+          .align = align,
+          .shape = tokens.vec(),
+          .num_tokens = count,
+          .padded_tokens = padded,
+          .local_tokens = local,
+          .pad_size = padded - count};
+}
+
+Tensor pad_sequence(const Tensor& x, const FC1Context& ctx) {
+  return ctx.enabled ? take_rows(token_rows(x, ctx), 0, ctx.padded_tokens) : x;
+}
+
+Tensor shard_sequence(const Tensor& x, const FC1Context& ctx) {
+  return ctx.enabled ? take_rows(token_rows(x, ctx), ctx.rank * ctx.local_tokens, ctx.local_tokens) : x;
+}
+
+Tensor gather_sequence(const Tensor& x, const FC1Context& ctx) {
+  if (!ctx.enabled) return x;
+  if (x.dim() == 0 || x.size(0) != ctx.local_tokens) {
+    CommunicatorState::of(ctx.group).group_for(x.device()).skip();
+    TORCH_CHECK_VALUE(false, "x is ", x.sizes(), ", but under this FC1 context each rank holds ", ctx.local_tokens,
+                      " rows; pass what shard_sequence or mm_reduce_scatter returned");
+  }
+  std::vector<int64_t> sizes = ctx.shape;
+  sizes.insert(sizes.end(), x.sizes().begin() + 1, x.sizes().end());
+  return all_gather(x, ctx.group, ctx.num_tokens).view(sizes);
+}
+
+}  // namespace flashcomm

@@ -1,0 +1,3 @@
+#pragma once
+
+#define FLASHCOMM_API __attribute__((visibility("default")))

@@ -1,0 +1,48 @@
+// The six ops. All ranks of the group must make the same calls in the same order.
+//
+// T is the number of tokens, and R = ceil(T / (ranks * align)) * align the rows that each rank holds: rank r has rows
+// r * R to (r + 1) * R, and those past T are zero. Inputs are never changed, and results alias nothing.
+//
+// A wrong argument throws c10::ValueError, c10::TypeError or std::invalid_argument. Any other std::exception means that
+// the group is broken.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flashcomm/communicator.h"
+
+namespace flashcomm {
+
+// The optional arguments of the matmul ops. An undefined tensor is an absent one.
+struct MmOptions {
+  at::Tensor bias = {};                          // [N], the whole of it on every rank of a reducing op; added once
+  at::Tensor x_scale = {};                       // for int8 x and w: float32, one for each row of x
+  at::Tensor w_scale = {};                       // for int8 x and w: float32 [N]
+  std::optional<at::ScalarType> out_dtype = {};  // for int8 x and w; bfloat16 by default
+  std::vector<int64_t> shard_sizes = {};         // every rank's K, or N in all_gather_mm; give it when they differ
+  std::string fusion = "auto";                   // or "on", "off"
+  std::string comm_mode = "auto";                // for Ascend: or "aiv", "ai_cpu", "ccu", "none"
+};
+
+// The sum over ranks of x [T, K] @ w [K, N], as [T, N]. Pass `weight.t()` for a linear layer's weight.
+FLASHCOMM_API at::Tensor mm_all_reduce(const at::Tensor& x, const at::Tensor& w, const Communicator& group,
+                                       const MmOptions& options = {});
+// This rank's [R, N] of that sum.
+FLASHCOMM_API at::Tensor mm_reduce_scatter(const at::Tensor& x, const at::Tensor& w, const Communicator& group,
+                                           const MmOptions& options = {}, int64_t align = 1);
+// The first T rows of all ranks' x [R, K], times this rank's w [K, N], as [T, N].
+FLASHCOMM_API at::Tensor all_gather_mm(const at::Tensor& x, const at::Tensor& w, const Communicator& group,
+                                       int64_t num_tokens, const MmOptions& options = {});
+
+// The sum over ranks of x [T, N].
+FLASHCOMM_API at::Tensor all_reduce(const at::Tensor& x, const Communicator& group);
+// This rank's [R, N] of that sum.
+FLASHCOMM_API at::Tensor reduce_scatter(const at::Tensor& x, const Communicator& group, int64_t align = 1);
+// The first T rows of all ranks' x [R, ...], which may have any type.
+FLASHCOMM_API at::Tensor all_gather(const at::Tensor& x, const Communicator& group, int64_t num_tokens);
+
+}  // namespace flashcomm

@@ -1,0 +1,75 @@
+"""The C++ interface, in the shape of the Python one, by way of tests/cpp/probe."""
+
+import dataclasses
+import functools
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+import flashcomm
+from ranks import Place
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build" / f"probe-{torch.__version__}"
+NUMBERS = ["enabled", "rank", "size", "align", "num_tokens", "padded_tokens", "local_tokens", "pad_size"]
+
+
+def build():
+    cmake = Path(sys.executable).with_name("cmake")
+    prefix = f"-DCMAKE_PREFIX_PATH={flashcomm.cmake_prefix_path}"
+    subprocess.run([cmake, "-S", ROOT / "tests/cpp/probe", "-B", BUILD, prefix], check=True)
+    subprocess.run([cmake, "--build", BUILD], check=True)
+
+
+@functools.cache
+def probe():
+    torch.ops.load_library(BUILD / "libprobe.so")
+    return torch.ops.probe
+
+
+@functools.cache
+def communicator(group_name, bare_device=None):
+    return probe().new_communicator(group_name, bare_device and torch.device(bare_device))
+
+
+@dataclasses.dataclass(frozen=True)
+class ThroughCpp(Place):
+    """The ranks of a place, calling the C++ ops on their ProcessGroup or on its bare Backend."""
+
+    name: str = ""
+    group: object = None
+    bare: bool = False
+
+    @classmethod
+    def on(cls, place, bare):
+        return cls(place.backend, place.world_size, place.members, place.device, place.name, place.group, bare)
+
+    @property
+    def handle(self):
+        return communicator(self.name, self.device if self.bare else None)
+
+    def call(self, name, tensors, keywords):
+        return probe().call(self.handle, name, *tensors, **{k: v for k, v in keywords.items() if v is not None})
+
+
+def build_context(tokens, group, *, device=None, **options):
+    device = device and torch.device(device)
+    handle, reason, shape, numbers = probe().build_context(
+        communicator(group.group_name), tokens, device=device, **options
+    )
+    return SimpleNamespace(handle=handle, reason=reason, shape=tuple(shape), **dict(zip(NUMBERS, numbers, strict=True)))
+
+
+def pad_sequence(x, ctx):
+    return probe().pad_sequence(x, ctx.handle)
+
+
+def shard_sequence(x, ctx):
+    return probe().shard_sequence(x, ctx.handle)
+
+
+def gather_sequence(x, ctx):
+    return probe().gather_sequence(x, ctx.handle)

@@ -1,0 +1,40 @@
+"""The six ops through the C++ interface."""
+
+import pytest
+import torch
+
+import test_contract as contract
+from cpp_probe import ThroughCpp, probe
+from ranks import c10d, shm, subgroups
+from test_arguments import WRONG
+
+pytestmark = pytest.mark.usefixtures("built_probe")
+
+
+def check_contract(place):
+    assert probe().warmup(place.handle) == place.backend
+    contract.test_fused_ops_match_float64(place, torch.bfloat16)
+    contract.test_shards_may_be_uneven_or_empty(place, "on")
+    contract.test_plain_sums(place, torch.float32)
+    contract.test_all_gather_moves_any_dtype_and_shape(place, torch.int64)
+    contract.test_int8_with_scales_that_differ_between_ranks(place, torch.float16)
+    contract.test_inputs_are_kept_and_outputs_are_new(place)
+    contract.test_inference_mode(place)
+
+
+@pytest.mark.on(shm(3) + c10d(2) + subgroups("shm")[:1])
+@pytest.mark.parametrize("bare", [False, True], ids=["ProcessGroup", "Backend"])
+def test_contract(place, bare):
+    check_contract(ThroughCpp.on(place, bare))
+
+
+@pytest.mark.on(shm(2))
+def test_mistakes_are_named_and_leave_the_group_working(place):
+    cpp, x = ThroughCpp.on(place, bare=True), torch.ones(2, 2)
+    needs_gradient = x.clone().requires_grad_()
+    only_here = [("mm_all_reduce", [x], {}, "w is undefined"), ("mm_all_reduce", [x, needs_gradient], {}, "inference")]
+    for name, tensors, keywords, message in WRONG + only_here:
+        with pytest.raises((ValueError, TypeError), match=message):
+            cpp.call(name, tensors, keywords)
+    with torch.no_grad():
+        assert cpp.op("mm_all_reduce", x, needs_gradient).eq(4).all()

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+from test_cli import TORCHRUN, run
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("example", "ranks", "output"),
+    [
+        ("ops.py", 2, "mm_all_reduce on shm, fused"),
+        ("decoder_block.py", 3, "301 tokens, 101 on each rank"),
+        ("transformers_model.py", 2, "The capital of France is Paris"),
+    ],
+)
+def test_example(example, ranks, output):
+    result = run(*TORCHRUN, f"--nproc-per-node={ranks}", EXAMPLES / example)
+    assert result.returncode == 0, result.stderr
+    assert output in result.stdout
