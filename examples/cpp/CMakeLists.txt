@@ -1,4 +1,6 @@
-#   cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH="$(python -c 'import flashcomm; print(flashcomm.cmake_prefix_path)')"
+# From the repository root:
+#   prefix=$(python -c "import flashcomm; print(flashcomm.cmake_prefix_path)")
+#   cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH="$prefix"
 #   cmake --build build/example && ctest --test-dir build/example --verbose
 cmake_minimum_required(VERSION 3.25)
 project(fc1_block LANGUAGES CXX)
