@@ -10,7 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from ranks import World
+from ranks import World, new_group
 from reference import share_of
 
 ops = torch.ops.flashcomm
@@ -62,13 +62,13 @@ def make_calls(seed, count):
 _prepared = []
 
 
-def prepare_for_a_kill(seed):
-    _prepared[:] = Caller(seed, 12), [dist.new_group().group_name for _ in range(4)]
+def prepare_for_a_kill(seed, set_up):
+    _prepared[:] = Caller(seed, 12), [new_group() if set_up else dist.new_group().group_name for _ in range(4)]
     dist.barrier()
 
 
 def call_until_error():
-    """Each group's first call sets it up, so an early kill is likely to land in a set-up."""
+    """A group that is not set up yet is set up by its first call, where a kill is then likely to land."""
     caller, groups = _prepared
     try:
         for group in itertools.chain(*([group] * 5 for group in groups), itertools.cycle(groups)):
@@ -82,7 +82,7 @@ def kill_one(dice):
     size = dice.choice(SIZES)
     victim = dice.randrange(size)
     with World(size) as world:
-        world.run(prepare_for_a_kill, dice.getrandbits(32))
+        world.run(prepare_for_a_kill, dice.getrandbits(32), set_up=dice.random() < 0.5)
         world.start(call_until_error)
         time.sleep(dice.uniform(0, 0.004 * size * size))
         world.processes[victim].kill()
