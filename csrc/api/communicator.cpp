@@ -37,8 +37,16 @@ at::Device CommunicatorState::device_or_default(std::optional<at::Device> device
 Group& CommunicatorState::group_for(at::Device device) {
   const std::scoped_lock lock(mutex_);
   if (const auto found = groups_.find(device.type()); found != groups_.end()) return found->second;
+  // Only HCCL and NCCL are known to serve one kind of device alone.
+  const at::DeviceType only = backend_ != nullptr ? device_type_of(*backend_) : at::kCPU;
+  TORCH_CHECK_VALUE(!device.is_meta() && (only == at::kCPU || only == device.type()), "flashcomm: the tensors are on ",
+                    device, ", which this group does not serve");
   const Transport transport = backend_ != nullptr ? Transport(*backend_) : transport_of(*process_group_, device);
   return groups_.try_emplace(device.type(), transport, device).first->second;
+}
+
+void CommunicatorState::skip() {
+  group_for(device_or_default({})).skip();
 }
 
 int64_t CommunicatorState::tuned_fc1_min_tokens(at::DeviceType type) {
@@ -70,7 +78,7 @@ void Communicator::warmup(std::optional<c10::Device> device) const {
   state.group_for(state.device_or_default(device)).warm_up();
 }
 
-std::string Communicator::backend(std::optional<c10::Device> device) const {
+std::string Communicator::backend_name(std::optional<c10::Device> device) const {
   CommunicatorState& state = CommunicatorState::of(*this);
   return state.group_for(state.device_or_default(device)).backend_name();
 }

@@ -20,6 +20,8 @@ class CommunicatorState {
   at::Device device_or_default(std::optional<at::Device> device) const;
   at::DeviceType default_device_type() const;
   Group& group_for(at::Device device);
+  // Counts a call that was refused before its group was known, against the group of the default device.
+  void skip();
   int64_t tuned_fc1_min_tokens(at::DeviceType type);
 
  private:

@@ -139,8 +139,9 @@ Tensor shard_sequence(const Tensor& x, const FC1Context& ctx) {
 
 Tensor gather_sequence(const Tensor& x, const FC1Context& ctx) {
   if (!ctx.enabled) return x;
-  if (x.dim() == 0 || x.size(0) != ctx.local_tokens) {
-    CommunicatorState::of(ctx.group).group_for(x.device()).skip();
+  if (!x.defined() || x.dim() == 0 || x.size(0) != ctx.local_tokens) {
+    CommunicatorState::of(ctx.group).skip();
+    TORCH_CHECK_VALUE(x.defined(), "gather_sequence: x is undefined");
     TORCH_CHECK_VALUE(false, "x is ", x.sizes(), ", but under this FC1 context each rank holds ", ctx.local_tokens,
                       " rows; pass what shard_sequence or mm_reduce_scatter returned");
   }

@@ -17,17 +17,18 @@ std::optional<Tensor> if_defined(const Tensor& tensor) {
 
 // These calls bypass the dispatcher, so they make the checks that it would.
 Group& admit(Op op, const Communicator& communicator, const Tensor& x, const Tensor& w, const MmOptions& options) {
-  TORCH_CHECK_VALUE(x.defined(), name_of(op), ": x is undefined");
-  Group& group = CommunicatorState::of(communicator).group_for(x.device());
-  const auto inputs = {&x, &w, &options.bias, &options.x_scale, &options.w_scale};
-  const bool wants_gradient = at::GradMode::is_enabled() && std::ranges::any_of(inputs, [](const Tensor* input) {
-                                return input->defined() && input->requires_grad();
-                              });
-  if (wants_gradient || !w.defined()) group.skip();
-  TORCH_CHECK_VALUE(w.defined(), name_of(op), ": w is undefined");
-  TORCH_CHECK_VALUE(!wants_gradient, name_of(op),
-                    ": an input requires a gradient, but flashcomm is for inference; use c10::InferenceMode");
-  return group;
+  CommunicatorState& state = CommunicatorState::of(communicator);
+  try {
+    TORCH_CHECK_VALUE(x.defined() && w.defined(), name_of(op), ": ", x.defined() ? "w" : "x", " is undefined");
+    for (const Tensor* input : {&x, &w, &options.bias, &options.x_scale, &options.w_scale}) {
+      TORCH_CHECK_VALUE(!(input->defined() && input->requires_grad() && at::GradMode::is_enabled()), name_of(op),
+                        ": an input requires a gradient, but flashcomm is for inference; use c10::InferenceMode");
+    }
+    return state.group_for(x.device());
+  } catch (const c10::ValueError&) {
+    state.skip();
+    throw;
+  }
 }
 
 Tensor collective(Op op, const Tensor& x, const Communicator& communicator, int64_t align, int64_t num_tokens) {

@@ -33,8 +33,8 @@ class Backend {
   virtual bool compares_calls() const { return false; }
   // Precedes `run`.
   virtual void begin(const Signature& /*signature*/) {}
-  // This rank's call `number` failed before `begin`. It may wait for the peers.
-  virtual void skip(uint64_t /*number*/) {}
+  // This rank's call `number` failed before `begin`.
+  virtual void skip(uint64_t /*number*/, bool /*may_wait*/) {}
   // The ranks are out of step for good. May be called from any thread.
   virtual void abort(const std::string& cause) = 0;
 

@@ -109,7 +109,7 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
     choice_.tuning.apply(call, name_of(operands.x.scalar_type()));
     route = backend.commit_route(call, operands);
   } catch (...) {
-    announce_skip();
+    announce_skip(/*may_wait=*/true);
     throw;
   }
 
@@ -133,17 +133,17 @@ void Group::skip(bool may_wait) noexcept {
   try {
     const Turn turn(*this);
     ++calls_;
-    if (!may_wait) return;
+    if (!may_wait && !choice_.backend) return;
     const c10::DeviceGuard on_device(device_);
     backend();
-    announce_skip();
+    announce_skip(may_wait);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has the first error to raise
   }
 }
 
-void Group::announce_skip() noexcept {
+void Group::announce_skip(bool may_wait) noexcept {
   try {
-    choice_.backend->skip(calls_);
+    choice_.backend->skip(calls_, may_wait);
   } catch (const GroupFault& fault) {
     break_with(fault.cause(), /*tell_peers=*/false);
   } catch (const std::exception& error) {

@@ -27,8 +27,8 @@ class Group {
 
   // `check` checks the arguments and describes the call. It runs in here so that peers learn of its errors.
   at::Tensor run(c10::function_ref<Call()> check, const Operands& operands);
-  // Counts a call that failed before it reached `run`, so that no peer pairs with the next. If it `may_wait` for the
-  // peers, as the call itself would have, it also makes sure that none goes on waiting.
+  // Counts a call that failed before it reached `run`, so that no peer pairs with the next, and tells the peers. That
+  // takes a wait for them before set-up and under FLASHCOMM_CHECK, and is left out there unless it `may_wait`.
   void skip(bool may_wait = true) noexcept;
   void warm_up();
   // Not collective.
@@ -45,7 +45,7 @@ class Group {
 
   Backend& backend();
   void set_up();
-  void announce_skip() noexcept;
+  void announce_skip(bool may_wait) noexcept;
   void check_not_broken() const;
   void break_with(const std::string& cause, bool tell_peers = true);
 

@@ -22,7 +22,8 @@ at::Tensor normalize(const at::Tensor& x) {
   return at::rms_norm(x, {x.size(-1)}, {}, 1e-6);
 }
 
-// Between blocks an engine would keep `x` sharded, and gather only after the last.
+// Between blocks an engine would keep `x` sharded, and gather only after the last. With "auto" in place of "on" it
+// would call mm_all_reduce wherever `ctx.enabled` is false.
 at::Tensor block(const at::Tensor& whole, const Weights& mine, const flashcomm::Communicator& group) {
   const auto ctx = flashcomm::build_context({whole.size(0), whole.size(1)}, group, {.config = {.fc1 = "on"}});
   const at::Tensor x = flashcomm::shard_sequence(whole, ctx);
@@ -45,7 +46,7 @@ bool run(int rank, const std::string& store_file) {
   const at::Tensor expected =
       wide(x) + at::linear(at::linear(normalize(wide(x)), wide(up)).relu(), wide(down), wide(bias));
   const auto error = ((got - expected).abs().max() / expected.abs().max()).item<double>();
-  std::cout << c10::str("rank ", rank, " on ", group.backend(), ": relative error ", error, "\n");
+  std::cout << c10::str("rank ", rank, " on ", group.backend_name(), ": relative error ", error, "\n");
   return error < 1e-5;
 }
 

@@ -49,13 +49,12 @@ rotate = torch.ops.flashcomm._rotate.default
 experts = torch.ops.flashcomm._experts.default
 
 
-def announce_failure(error: BaseException, group_name: str, device: torch.device | str) -> None:
-    """Counts an error raised between ops as a failed call, so that no peer waits for it or pairs with the next."""
-    _skip_call(group_name, device, isinstance(error, Exception))  # after Ctrl-C it must not wait for the peers
-
-
 @constant_when_traced  # so that it also runs when the error arises while tracing
-def _skip_call(group_name: str, device: torch.device | str, may_wait: bool) -> None:
+def announce_failure(group_name: str, device: torch.device | str, may_wait: bool) -> None:
+    """Counts an error raised between ops as a failed call, so that no peer waits for it or pairs with the next.
+
+    Telling the peers can take a wait for them, which suits neither Ctrl-C nor a call that would not have communicated.
+    """
     with contextlib.suppress(ValueError):  # the group is gone, or does not serve the device
         _C.skip_call(group_name, str(device), may_wait)
 

@@ -147,8 +147,8 @@ def gather_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
         return x
     try:
         check_sharded(x, ctx)
-    except Exception as error:
-        _ops.announce_failure(error, ctx.group_name, getattr(x, "device", "cpu"))
+    except Exception:
+        _ops.announce_failure(ctx.group_name, getattr(x, "device", "cpu"), may_wait=True)
         raise
     rows = _ops.all_gather(x, ctx.group_name, num_tokens=ctx.num_tokens, group_size=ctx.size)
     return rows.view(*ctx.shape, *x.shape[1:])

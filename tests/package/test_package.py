@@ -83,8 +83,6 @@ def test_the_cpp_example_runs_with_no_python(environment, tmp_path):
 def test_cmake_names_a_wrong_torch(environment, tmp_path, version, message):
     if version:
         (tmp_path / "version.py").write_text(f"__version__ = '{version}'")
-        for folder in ("include", "lib"):
-            (tmp_path / folder).symlink_to(Path(torch.__file__).with_name(folder))
     options = [cmake_prefix(environment), f"-Dflashcomm_TORCH_ROOT={tmp_path}"]
     with pytest.raises(AssertionError, match=message.replace(" ", r"\s+")):
         run("cmake", "-S", ROOT / "examples/cpp", "-B", "build", *options, cwd=tmp_path)

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import test_contract as contract
-from cpp_probe import ThroughCpp, probe
+from cpp_probe import ThroughCpp, communicator, probe
 from ranks import c10d, shm, subgroups
 from test_arguments import WRONG
 
@@ -38,3 +39,15 @@ def test_mistakes_are_named_and_leave_the_group_working(place):
             cpp.call(name, tensors, keywords)
     with torch.no_grad():
         assert cpp.op("mm_all_reduce", x, needs_gradient).eq(4).all()
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("bare", [None, "cpu"])
+def test_a_tensor_on_a_wrong_device_fails_the_peer(place, bare):
+    group = dist.new_group()
+    handle = communicator(group.group_name, bare)
+    if place.rank == 1:
+        with pytest.raises(ValueError, match=r"on meta, which this .*group does not serve"):
+            probe().call(handle, "all_reduce", torch.ones(1, 1, device="meta"))
+    with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):
+        probe().call(handle, "all_reduce", torch.ones(1, 1))

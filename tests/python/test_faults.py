@@ -151,19 +151,17 @@ def test_an_error_in_one_ranks_very_first_call(place, make):
     fail_on_rank_1(make(dist.new_group()), calls_again=False)
 
 
-class Interrupted(torch.Tensor):
-    def dim(self):
-        raise KeyboardInterrupt
-
-
 @pytest.mark.on(shm(2) + c10d(2))
-def test_a_rank_that_is_a_call_ahead(place):
-    row = flashcomm.RowParallelLinear(torch.ones(2, 2), group=comparing_group(place))
+def test_an_error_in_a_local_layer_waits_for_nobody_and_puts_its_rank_a_call_ahead(place):
+    group = dist.new_group()
     if place.rank == 1:
-        with pytest.raises(KeyboardInterrupt):
-            row(Interrupted())
-    with pytest.raises(RuntimeError, match=r"as call 2, but rank 1 called .* as call 3"):
-        row(torch.ones(2, 2))
+        with pytest.raises(ValueError, match="last dimension"):
+            flashcomm.ColumnParallelLinear(torch.ones(2, 2), group=group)(torch.ones(1, 3))
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLASHCOMM_CHECK", "1")
+        with pytest.raises(RuntimeError, match=r"as call 1, but rank 1 called .* as call 2"):
+            ops.all_reduce(torch.ones(2, 2), group.group_name)
 
 
 @pytest.mark.on(shm(2))

@@ -51,6 +51,18 @@ def test_settings_that_a_graph_holds_are_in_the_cache_key():
     assert keys[0] == keys[2] != keys[1]
 
 
+def _copied_to_ray_workers():
+    from vllm.ray.ray_env import get_env_vars_to_copy
+
+    _load_plugins(FLASHCOMM_BACKEND="c10d")
+    return get_env_vars_to_copy()
+
+
+def test_ray_workers_get_our_variables():
+    with fresh_ranks("1", 1) as ranks:
+        assert {"FLASHCOMM_VLLM", "FLASHCOMM_BACKEND"} <= ranks.run(_copied_to_ray_workers)[0]
+
+
 def test_when_off_it_imports_nothing_more():
     script = """
 import sys, flashcomm

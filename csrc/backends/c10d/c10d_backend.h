@@ -24,8 +24,8 @@ class C10dBackend : public Backend {
   void begin(const Signature& signature) override {
     if (check_ && !is_capturing()) check_->begin(signature);
   }
-  void skip(uint64_t number) override {
-    if (check_ && !is_capturing()) check_->skip(number);
+  void skip(uint64_t number, bool may_wait) override {
+    if (check_ && may_wait && !is_capturing()) check_->skip(number);
   }
   void abort(const std::string& /*cause*/) override { transport_.hang_up(); }
 

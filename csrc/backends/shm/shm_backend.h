@@ -17,7 +17,7 @@ class ShmBackend final : public Backend {
   const char* name() const override { return "shm"; }
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { channel_->begin_call(signature); }
-  void skip(uint64_t number) override { channel_->skip_call(number); }
+  void skip(uint64_t number, bool /*may_wait*/) override { channel_->skip_call(number); }
   void abort(const std::string& cause) override { channel_->break_with(cause); }
 
  private:

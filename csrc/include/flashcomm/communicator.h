@@ -22,7 +22,8 @@ class CommunicatorState;
 // flashcomm's state for a group of ranks that the caller made. The group needs no name and no registration.
 //
 // Make one for each group on every rank, and keep it: its first op, or `warmup`, sets it up. Copies share the state.
-// It serves one thread at a time.
+// It serves one thread at a time. Off shm, and without FLASHCOMM_CHECK=1, it refuses a second worker thread while the
+// first lives, so do not call it from a thread pool.
 class FLASHCOMM_API Communicator {
  public:
   // The group or back end must outlive the communicator and its copies.
@@ -44,7 +45,7 @@ class FLASHCOMM_API Communicator {
   // Does the set-up that the first op would otherwise do. All ranks must call it. It must precede a graph capture.
   void warmup(std::optional<c10::Device> device = {}) const;
   // "shm", "c10d" or "ascend"; before set-up, what is expected. It talks to no other rank.
-  std::string backend(std::optional<c10::Device> device = {}) const;
+  std::string backend_name(std::optional<c10::Device> device = {}) const;
 
  private:
   friend class CommunicatorState;

@@ -18,7 +18,7 @@ from flashcomm._group import current_device
 from flashcomm.bench.peers import batch_scheduling, on_every_thread
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Contender, Stopwatch, TokenClock
-from flashcomm.models.decoder import switch_routes
+from flashcomm.layers.base import ParallelLayer
 from flashcomm.models.loading import import_transformers
 
 PLAIN = "FC1 off, fusion off"
@@ -58,11 +58,13 @@ def time_generate(ids: Tensor, new_tokens: int, name: str, get_model: Any) -> tu
 
 
 def with_routes(model: Any, fc1: str, fusion: str) -> Contender:
-    """A contender whose `run` returns the model to time."""
+    """A contender whose `run` returns the model to time: the same weights, with these two settings changed."""
 
     @contextlib.contextmanager
     def switched() -> Iterator[None]:
-        switch_routes(model, fc1, fusion)
+        for module in model.modules():
+            if isinstance(module, ParallelLayer):
+                module._config = dataclasses.replace(module._config, fc1=fc1, fusion=fusion)
         yield
 
     return Contender(lambda: model, switched)

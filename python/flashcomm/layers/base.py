@@ -77,11 +77,15 @@ class ParallelLayer(nn.Module):
         try:
             return self._compute(x, ctx)
         except BaseException as error:
-            _ops.announce_failure(error, self._member.name, self._like.device)
+            may_wait = isinstance(error, Exception) and self._communicates(ctx)
+            _ops.announce_failure(self._member.name, self._like.device, may_wait)
             raise
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         raise NotImplementedError
+
+    def _communicates(self, ctx: FC1Context | None) -> bool:
+        return True
 
     def _keep_dtype_of(self, weight: Tensor) -> None:
         """Notes the activations' type, which an int8 weight no longer tells, in a tensor that follows `.to()`."""

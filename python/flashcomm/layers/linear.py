@@ -159,6 +159,9 @@ class ColumnParallelLinear(ParallelLinear):
             y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * member.size, member)
         return y.view(*shape, y.shape[1])
 
+    def _communicates(self, ctx: FC1Context | None) -> bool:
+        return self.gather_output or (isinstance(ctx, FC1Context) and ctx.enabled)
+
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         if self.gather_output:
             return PlannedCall("all_gather", blank(self.weight, 1, 1), None, {"num_tokens": self._member.size})
@@ -211,6 +214,9 @@ class RowParallelLinear(ParallelLinear):
             rows, w, keywords = self._operands(x)
             y = _ops.mm_all_reduce(rows, w, member.name, group_size=member.size, **keywords)
         return y.view(*x.shape[:-1], y.shape[1])
+
+    def _communicates(self, ctx: FC1Context | None) -> bool:
+        return self.reduce
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         if not self.reduce:

@@ -1,6 +1,5 @@
 """Carries the FC1 context through a decoder, and makes what comes out of it whole."""
 
-import dataclasses
 import inspect
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +8,6 @@ from torch import Tensor
 
 from flashcomm import _ops
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
-from flashcomm.layers.base import ParallelLayer
 from flashcomm.models.attention import whole_attention
 
 
@@ -29,13 +27,6 @@ def connect(decoder: Any) -> None:
         layer.forward = partial(_layer_forward, layer)
 
 
-def switch_routes(model: Any, fc1: str, fusion: str) -> None:
-    """Changes these two settings of a parallelized model, to measure them against each other on the same weights."""
-    for module in model.modules():
-        if isinstance(module, ParallelLayer):
-            module._config = dataclasses.replace(module._config, fc1=fc1, fusion=fusion)
-
-
 def _positional_names(module: Any) -> tuple[str, ...]:
     parameters = inspect.signature(module.forward).parameters.values()
     return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
@@ -45,7 +36,8 @@ def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return _run_decoder(decoder, *args, **kwargs)
     except BaseException as error:
-        _ops.announce_failure(error, decoder.embed_tokens._member.name, decoder.embed_tokens.weight.device)
+        embedding = decoder.embed_tokens
+        _ops.announce_failure(embedding._member.name, embedding.weight.device, may_wait=isinstance(error, Exception))
         raise
 
 

@@ -21,7 +21,7 @@ int64_t new_communicator(const std::string& group_name, std::optional<at::Device
 
 std::string warmup(int64_t handle) {
   communicators.at(handle).warmup();
-  return communicators.at(handle).backend();
+  return communicators.at(handle).backend_name();
 }
 
 Tensor call(int64_t handle, const std::string& op, const Tensor& x, Optional maybe_w, int64_t num_tokens, int64_t align,

@@ -4,6 +4,7 @@ It registers no out-of-tree layer: that name has one holder, and on an NPU it is
 """
 
 import functools
+import os
 from typing import Any
 
 from torch import nn
@@ -17,8 +18,11 @@ from flashcomm.config import Config
 
 @functools.cache  # vLLM may load a plug-in more than once
 def install(config: Config) -> None:
-    # vLLM hashes this table into the keys of its compile caches.
+    # vLLM hashes this table into the keys of its compile caches, and copies the variables that it names to Ray workers.
     envs.environment_variables["FLASHCOMM_VLLM"] = lambda: _compiled_in(config)
+    for name in os.environ:
+        if name.startswith("FLASHCOMM_"):
+            envs.environment_variables.setdefault(name, lambda: None)
 
     # vLLM's CPU worker and vllm-ascend's both patch vLLM as they start, which is after plug-ins load. A module that we
     # imported now would keep the unpatched names, so the rest waits until the worker exists.
