@@ -83,6 +83,7 @@ add_library(flashcomm SHARED
   csrc/ops/ops.cpp
   csrc/ops/pointwise_ops.cpp)
 target_include_directories(flashcomm PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>")
+target_precompile_headers(flashcomm PRIVATE <ATen/core/Tensor.h>)
 target_compile_features(flashcomm PUBLIC cxx_std_20)
 target_link_libraries(flashcomm PUBLIC flashcomm::torch PRIVATE flashcomm_core ${CMAKE_DL_LIBS})
 # at::parallel_for is inline OpenMP. The runtime is left unlinked, so that its symbols resolve to torch's own copy:

@@ -95,6 +95,7 @@ $(VENV)/.dev: pyproject.toml | build/installed
 	$(EDITABLE) '.[dev]'
 	touch $@
 
+# clang-tidy reads these compile commands, and cannot read a header that gcc has precompiled.
 build/cpp/build.ninja: $(VENV)/.tools
-	cmake -S . -B build/cpp -G Ninja -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_TESTS=ON \
+	cmake -S . -B build/cpp -G Ninja -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"
