@@ -171,7 +171,7 @@ def test_more_than_64_ranks_take_c10d():
 
 def announce_and_reduce():
     flashcomm.warmup()
-    print(os.getpid(), flush=True)
+    os.write(sys.stdout.fileno(), b"%d\n" % os.getpid())  # one write, so that the ranks' lines cannot mix
     while True:
         ops.all_reduce(torch.ones(4, 4), "0")
 
@@ -187,10 +187,12 @@ def test_a_killed_launcher_leaves_no_rank_and_no_file(tmp_path):
     before = set(os.listdir("/dev/shm"))
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, env=environment) as launcher:
-        ranks = {int(launcher.stdout.readline()) for _ in range(2)}
-        tasks = Path(f"/proc/{launcher.pid}/task")
-        children = {int(pid) for task in tasks.iterdir() for pid in (task / "children").read_text().split()}
-        launcher.kill()
+        try:
+            ranks = {int(launcher.stdout.readline()) for _ in range(2)}
+            tasks = Path(f"/proc/{launcher.pid}/task")
+            children = {int(pid) for task in tasks.iterdir() for pid in (task / "children").read_text().split()}
+        finally:
+            launcher.kill()
     assert ranks <= children
     deadline = time.monotonic() + 10
     while any(map(is_running, children)):
