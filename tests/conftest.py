@@ -16,32 +16,32 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "on(places): run the test on every rank of each of these places")
+    config.addinivalue_line("markers", "on(groups): run the test on every rank of each of these groups")
 
 
-def contract_places(device):
+def contract_groups(device):
     if device == "cpu":
         return shm(1, 2, 3, 4, 8) + subgroups("shm") + c10d(1, 2, 3, 4, 8) + subgroups("c10d")
     if device == "npu":
         from npu_ranks import npu, npu_subgroups
 
         return npu(2, 4, 8) + npu_subgroups()
-    return [dataclasses.replace(place, device=device) for place in c10d(1, 2, 3, 4) + subgroups("c10d")]
+    return [dataclasses.replace(tp, device=device) for tp in c10d(1, 2, 3, 4) + subgroups("c10d")]
 
 
 def pytest_generate_tests(metafunc):
-    if "place" in metafunc.fixturenames:
+    if "tp" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("on")
-        places = marker.args[0] if marker else contract_places(metafunc.config.getoption("device"))
-        metafunc.parametrize("place", places, ids=str)
+        groups = marker.args[0] if marker else contract_groups(metafunc.config.getoption("device"))
+        metafunc.parametrize("tp", groups, ids=str)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     kwargs = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
-    if "place" not in kwargs:
+    if "tp" not in kwargs:
         return None
-    key = kwargs["place"].world_size, "hccl" if kwargs["place"].device == "npu" else "gloo"
+    key = kwargs["tp"].world_size, "hccl" if kwargs["tp"].device == "npu" else "gloo"
     if key not in _worlds:
         _worlds[key] = World(*key)
     try:

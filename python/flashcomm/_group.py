@@ -11,8 +11,8 @@ GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Member(NamedTuple):
-    """This process's place in a group. Unlike the group it can be copied, pickled and traced."""
+class GroupInfo(NamedTuple):
+    """A group's name and size, and this process's rank in it. Unlike the group, it can be copied, pickled and traced."""
 
     name: str
     rank: int
@@ -20,8 +20,8 @@ class Member(NamedTuple):
     device_type: str  # what the group is for: "npu" for HCCL, "cuda" for NCCL, otherwise "cpu"
 
 
-def member_of(group: GroupLike | Member) -> Member:
-    if isinstance(group, Member):
+def group_info(group: GroupLike | GroupInfo) -> GroupInfo:
+    if isinstance(group, GroupInfo):
         return group
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
@@ -35,7 +35,7 @@ def member_of(group: GroupLike | Member) -> Member:
         if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
         raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None, not {type(group).__name__}")
-    return Member(group.group_name, group.rank(), group.size(), _device_type_of(group.group_name))
+    return GroupInfo(group.group_name, group.rank(), group.size(), _device_type_of(group.group_name))
 
 
 def constant_when_traced(function: _Function) -> _Function:

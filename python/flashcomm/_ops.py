@@ -11,7 +11,7 @@ from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
-from flashcomm._group import GroupLike, Member, constant_when_traced, current_device, member_of
+from flashcomm._group import GroupLike, GroupInfo, constant_when_traced, current_device, group_info
 from flashcomm._native import _C
 
 _TEXT_BYTES = 1024
@@ -59,19 +59,19 @@ def announce_failure(group_name: str, device: torch.device | str, may_wait: bool
         _C.skip_call(group_name, str(device), may_wait)
 
 
-def stack_ranks(x: Tensor, group: Member) -> Tensor:
+def stack_ranks(x: Tensor, group: GroupInfo) -> Tensor:
     """Every rank's `x`, along a new first dimension."""
     return all_gather(x.unsqueeze(0), group.name, num_tokens=group.size, group_size=group.size)
 
 
-def share_text(text: str, group: Member) -> list[str]:
+def share_text(text: str, group: GroupInfo) -> list[str]:
     """The start of every rank's `text`."""
     data = text.encode(errors="replace")[:_TEXT_BYTES].ljust(_TEXT_BYTES)
     mine = torch.tensor(list(data), dtype=torch.uint8, device=current_device(group.device_type))
     return [bytes(row).decode(errors="replace").strip() for row in stack_ranks(mine, group).tolist()]
 
 
-def gather_together(shards: Sequence[Tensor | None], group: Member, num_tokens: int) -> list[Any]:
+def gather_together(shards: Sequence[Tensor | None], group: GroupInfo, num_tokens: int) -> list[Any]:
     """`all_gather` of several `[R]` or `[R, n]` tensors of any types, in one collective. A None stays None."""
     present = [shard for shard in shards if shard is not None]
     as_bytes = [_view_rows(shard, torch.int8) for shard in present]
@@ -88,7 +88,7 @@ def _view_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     return dense.as_strided([dense.numel()], [1]).view(dtype).view(x.shape[0], width)
 
 
-def join_shards(x: Tensor, dim: int, sizes: Sequence[int], group: Member) -> Tensor:
+def join_shards(x: Tensor, dim: int, sizes: Sequence[int], group: GroupInfo) -> Tensor:
     """Every rank's `x`, joined along `dim`, where rank r's has `sizes[r]` entries."""
     dim %= x.dim()
     if missing := max(sizes) - sizes[group.rank]:
@@ -103,5 +103,5 @@ def warmup(group: GroupLike = None, *, device: torch.device | str | None = None)
     Call it before capturing a device graph or timing anything. `device` is where the tensors will be; the default is
     the current device of an HCCL or NCCL group, and otherwise the CPU.
     """
-    member = member_of(group)
-    _C.warm_up(member.name, str(current_device(device or member.device_type)))
+    tp = group_info(group)
+    _C.warm_up(tp.name, str(current_device(device or tp.device_type)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, Member, constant_when_traced, member_of
+from flashcomm._group import GroupLike, GroupInfo, constant_when_traced, group_info
 from flashcomm._native import _C
 from flashcomm.config import Config, config_or_default
 
@@ -42,7 +42,7 @@ class FC1Context(NamedTuple):
 
 def build_context(
     tokens: int | Sequence[int],
-    group: GroupLike | Member = None,
+    group: GroupLike | GroupInfo = None,
     *,
     is_prefill: bool = True,
     dp_size: int = 1,
@@ -63,7 +63,7 @@ def build_context(
         config: The default is `Config.from_env()`.
         device: Where the activations are, if that is not the device of the group's back end.
     """
-    member, config = member_of(group), config_or_default(config)
+    tp, config = group_info(group), config_or_default(config)
     shape: tuple[Any, ...] = tuple(tokens) if isinstance(tokens, (tuple, list, torch.Size)) else (tokens,)
     if not shape or not all(isinstance(n, (int, torch.SymInt)) and not isinstance(n, bool) for n in shape):
         raise TypeError(f"tokens must be a count or a leading shape such as (batch, length), not {tokens!r}")
@@ -73,21 +73,21 @@ def build_context(
         raise ValueError(f"dp_size is {dp_size} and cp_size is {cp_size}, but both must be 1 or more")
 
     count = math.prod(shape)
-    device_type = member.device_type if device is None else torch.device(device).type
-    enabled, reason = _decide(count, member, is_prefill, dp_size * cp_size > 1, device_type, config)
+    device_type = tp.device_type if device is None else torch.device(device).type
+    enabled, reason = _decide(count, tp, is_prefill, dp_size * cp_size > 1, device_type, config)
     align = config.align or (1 if device_type == "cpu" else _DEVICE_ALIGN)
     local = padded = count
     if enabled:
-        unit = member.size * align
+        unit = tp.size * align
         local = (count + unit - 1) // unit * align
-        padded = local * member.size
+        padded = local * tp.size
     return FC1Context(
-        enabled, reason, member.name, member.rank, member.size, align, shape, count, padded, local, padded - count
+        enabled, reason, tp.name, tp.rank, tp.size, align, shape, count, padded, local, padded - count
     )
 
 
 def _decide(
-    tokens: int, group: Member, is_prefill: bool, dp_or_cp: bool, device_type: str, config: Config
+    tokens: int, group: GroupInfo, is_prefill: bool, dp_or_cp: bool, device_type: str, config: Config
 ) -> tuple[bool, str]:
     if config.fc1 != "auto":
         return config.fc1 == "on", f"fc1 is {config.fc1}"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm._group import GroupLike, member_of
+from flashcomm._group import GroupLike, group_info
 from flashcomm.context import FC1Context, build_context
 from flashcomm.layers.base import ParallelLayer
 
@@ -62,7 +62,7 @@ def explain(target: str | nn.Module, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _route(op: str, x: Tensor, w: Tensor | None = None, group: GroupLike | str = None, **keywords: Any) -> Route:
-    name = group if isinstance(group, str) else member_of(group).name
+    name = group if isinstance(group, str) else group_info(group).name
     if "gather" in op and "num_tokens" not in keywords:
         raise TypeError(f"explaining {op} needs num_tokens, as calling it does")
     keywords.pop("group_size", None)  # the group tells
@@ -83,12 +83,12 @@ def _explain_module(
         if is_prefill is None:
             is_prefill = (tokens[-1] if isinstance(tokens, Sequence) else tokens) > 1
         device = next(first.parameters()).device
-        ctx = build_context(tokens, first._member, is_prefill=is_prefill, config=first._config, device=device)
+        ctx = build_context(tokens, first._tp, is_prefill=is_prefill, config=first._config, device=device)
 
     routes = {}
     for name, layer in layers.items():
         if call := layer._planned_call(ctx):
-            routes[name] = _route(call.op, call.x, call.w, layer._member.name, **call.keywords)
+            routes[name] = _route(call.op, call.x, call.w, layer._tp.name, **call.keywords)
     return Explanation(routes, ctx)
 
 

@@ -1,4 +1,4 @@
-"""Places on the NPU, where every op call is checked against what reached CANN."""
+"""Groups on the NPU, where every op call is checked against what reached CANN."""
 
 import os
 
@@ -6,7 +6,7 @@ import torch
 
 import flashcomm
 from cann import take_calls
-from ranks import Place
+from ranks import GroupSpec
 
 CHIP = {"Ascend910B3": "A2", "Ascend910_9391": "A3", "Ascend950PR_9599": "A5"}.get(
     os.environ.get("STAND_IN_SOC", "Ascend910B3")
@@ -34,7 +34,7 @@ def fused_among(calls):
     return [call for call in calls if "Matmul" in call["entry"] and call.get("group")]
 
 
-class NpuPlace(Place):
+class NpuGroupSpec(GroupSpec):
     @property
     def hcom(self):
         return self.group._get_backend(torch.device("npu")).get_hccl_comm_name(torch.npu.current_device())
@@ -65,8 +65,8 @@ class NpuPlace(Place):
 
 
 def npu(*sizes):
-    return [NpuPlace("ascend", size, device="npu") for size in sizes]
+    return [NpuGroupSpec("ascend", size, device="npu") for size in sizes]
 
 
 def npu_subgroups():
-    return [NpuPlace("ascend", 4, (1, 3), "npu"), NpuPlace("ascend", 8, (1, 4, 6), "npu")]
+    return [NpuGroupSpec("ascend", 4, (1, 3), "npu"), NpuGroupSpec("ascend", 8, (1, 4, 6), "npu")]

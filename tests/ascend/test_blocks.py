@@ -37,7 +37,7 @@ def run_block(fc1, compiled):
 
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
-def test_eager_block(place, fc1):
+def test_eager_block(tp, fc1):
     run_block(fc1, compiled=False)
 
 
@@ -48,8 +48,8 @@ def test_compiled_block_from_the_very_first_call(fc1):
 
 
 @pytest.mark.on(npu(4, 8))
-def test_when_auto_enables_fc1(place):
-    assert [build_context(tokens).enabled for tokens in (8191, 8192)] == [False, place.size == 8]
+def test_when_auto_enables_fc1(tp):
+    assert [build_context(tokens).enabled for tokens in (8191, 8192)] == [False, tp.size == 8]
     for options in [{"is_prefill": False}, {"dp_size": 2}, {"cp_size": 2}]:
         assert not build_context(8192, **options).enabled
     for config in (Config(fc1="on"), Config(fc1_min_tokens=5)):
@@ -58,7 +58,7 @@ def test_when_auto_enables_fc1(place):
 
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
-def test_qwen2_against_the_cpu(place, fc1):
+def test_qwen2_against_the_cpu(tp, fc1):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 64}
     whole = tiny("qwen2", scale=0.03, **sizes).half().float()
     model = flashcomm.parallelize(copy.deepcopy(whole).half(), config=Config(fc1=fc1, fusion="on")).to("npu")
@@ -74,7 +74,7 @@ def test_qwen2_against_the_cpu(place, fc1):
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-def test_w8a8_block_uses_torch_npus_int8_ops(place, fc1, dtype):
+def test_w8a8_block_uses_torch_npus_int8_ops(tp, fc1, dtype):
     config = Config(fc1=fc1, fusion="on", quantization="w8a8_dynamic")
     block = Block(None, config, width=256, inner=576, dtype=dtype, device="npu")
     x = randn(2, 19, 256, seed=0, dtype=dtype)
@@ -93,10 +93,10 @@ def test_w8a8_block_uses_torch_npus_int8_ops(place, fc1, dtype):
 
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("quantization", [None, "w8a8_dynamic"])
-def test_moe_loaded_straight_to_the_npu(place, quantization, tmp_path):
+def test_moe_loaded_straight_to_the_npu(tp, quantization, tmp_path):
     whole, ids = tiny("qwen3_moe", scale=0.05).half().float(), token_ids(1, 5)
     whole.save_pretrained(tmp_path)  # rank 0 writes
-    place.gather("saved")
+    tp.gather("saved")
     config = Config(fc1="on", ep_size=2, quantization=quantization)
     model = flashcomm.from_pretrained(tmp_path, config=config, dtype=torch.float16)
     assert {tensor.device.type for tensor in [*model.parameters(), *model.buffers()]} == {"npu"}

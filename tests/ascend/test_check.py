@@ -14,15 +14,15 @@ ops = torch.ops.flashcomm
 
 
 @pytest.mark.on(npu(2))
-def test_ranks_that_disagree_all_see_both_calls(place):
+def test_ranks_that_disagree_all_see_both_calls(tp):
     odd_call = ("reduce_scatter", (9, 4), torch.float16)
-    test_faults.test_ranks_that_disagree_all_see_both_calls(place, odd_call, r"reduce_scatter\(9 rows")
+    test_faults.test_ranks_that_disagree_all_see_both_calls(tp, odd_call, r"reduce_scatter\(9 rows")
 
 
 @pytest.mark.on(npu(2))
-def test_an_error_on_one_rank_fails_its_peer(place):
-    group, x = test_faults.comparing_group(place).group_name, torch.ones(2, 2).npu()
-    if place.rank == 1:
+def test_an_error_on_one_rank_fails_its_peer(tp):
+    group, x = test_faults.comparing_group(tp).group_name, torch.ones(2, 2).npu()
+    if tp.rank == 1:
         with pytest.raises(TypeError, match="int64"):
             ops.all_reduce(x.long(), group)
     with pytest.raises(RuntimeError, match="rank 1 raised an error instead of joining all_reduce"):

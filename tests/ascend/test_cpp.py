@@ -11,13 +11,13 @@ from ranks import World
 from test_cpp_ops import check_contract
 
 
-def use_from_cpp(place, bare):
-    cpp = ThroughCpp.on(place, bare)
+def use_from_cpp(tp, bare):
+    cpp = ThroughCpp.on(tp, bare)
     check_contract(cpp)
     take_calls()
     assert cpp.op("mm_reduce_scatter", torch.ones(4, 256).half(), torch.ones(256, 8).half(), fusion="on").eq(512).all()
-    assert [call["group"] for call in fused_among(take_calls())] == [place.hcom]
-    assert cpp_probe.build_context((5,), place.group).align == 16
+    assert [call["group"] for call in fused_among(take_calls())] == [tp.hcom]
+    assert cpp_probe.build_context((5,), tp.group).align == 16
 
 
 @pytest.mark.usefixtures("built_probe")

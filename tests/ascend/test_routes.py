@@ -19,21 +19,21 @@ SHARDED_OPS = ["mm_reduce_scatter", "all_gather_mm"]
 PREFERRED = "ai_cpu" if CHIP == "A5" else "aiv"
 
 
-def run(place, op, tokens=5, k=256, n=16, dtype=torch.float16, prepare=lambda w: w, **keywords):
+def run(tp, op, tokens=5, k=256, n=16, dtype=torch.float16, prepare=lambda w: w, **keywords):
     """Checks one call's result. Returns the mode that it was fused with, or else the reason why it was not."""
     keywords = {"fusion": "on", **keywords}
     if op == "all_gather_mm":
-        whole, w = randn(tokens, k, seed=0, dtype=dtype), (randn(n, k, seed=place.rank) / 8).to(dtype).t()
+        whole, w = randn(tokens, k, seed=0, dtype=dtype), (randn(n, k, seed=tp.rank) / 8).to(dtype).t()
         bias = randn(n, seed=1, dtype=dtype)
         x, expected, keywords["num_tokens"] = (
-            share_of(whole, place.rank, place.size),
+            share_of(whole, tp.rank, tp.size),
             Product([whole], [w], bias),
             tokens,
         )
     else:
-        x, w, bias, expected = reducing_operands(place, tokens, keywords.get("shard_sizes", [k] * place.size), n, dtype)
-    out, route, _ = place.traced_call(op, [x.npu(), prepare(place.move(w))], {"bias": bias.npu(), **keywords})
-    expected.check(out.cpu(), lambda whole: share_of(whole, place.rank, place.size) if "scatter" in op else whole)
+        x, w, bias, expected = reducing_operands(tp, tokens, keywords.get("shard_sizes", [k] * tp.size), n, dtype)
+    out, route, _ = tp.traced_call(op, [x.npu(), prepare(tp.move(w))], {"bias": bias.npu(), **keywords})
+    expected.check(out.cpu(), lambda whole: share_of(whole, tp.rank, tp.size) if "scatter" in op else whole)
     return (route.comm_mode or "none") if route.fused else route.reason
 
 
@@ -44,77 +44,77 @@ def in_new_world(size, function, *args, **options):
 
 @pytest.mark.on(npu(2, 8))
 @pytest.mark.parametrize("op", SHARDED_OPS)
-def test_modes_of_reduce_scatter_and_all_gather(place, op):
-    assert run(place, op) == PREFERRED
+def test_modes_of_reduce_scatter_and_all_gather(tp, op):
+    assert run(tp, op) == PREFERRED
     for mode in ("ai_cpu", "none"):
-        assert run(place, op, comm_mode=mode, dtype=torch.bfloat16) == mode
-    assert run(place, op, comm_mode="aiv").startswith("an A5 has no aiv" if CHIP == "A5" else "aiv")
-    assert run(place, op, comm_mode="ccu").startswith("ccu" if CHIP == "A5" else "ccu needs an A5")
+        assert run(tp, op, comm_mode=mode, dtype=torch.bfloat16) == mode
+    assert run(tp, op, comm_mode="aiv").startswith("an A5 has no aiv" if CHIP == "A5" else "aiv")
+    assert run(tp, op, comm_mode="ccu").startswith("ccu" if CHIP == "A5" else "ccu needs an A5")
     with pytest.raises(ValueError, match="comm_mode is 'aicpu'"):
-        run(place, op, comm_mode="aicpu")
+        run(tp, op, comm_mode="aicpu")
 
 
 @pytest.mark.on(npu(4))
-def test_modes_of_all_reduce(place):
+def test_modes_of_all_reduce(tp):
     if CHIP == "A3":
-        assert "no fused all-reduce" in run(place, "mm_all_reduce")
+        assert "no fused all-reduce" in run(tp, "mm_all_reduce")
         return
-    assert run(place, "mm_all_reduce", k=7) == "none"
+    assert run(tp, "mm_all_reduce", k=7) == "none"
     if CHIP == "A2":
-        assert [run(place, "mm_all_reduce", comm_mode=mode) for mode in ("aiv", "ai_cpu")] == ["none", "none"]
+        assert [run(tp, "mm_all_reduce", comm_mode=mode) for mode in ("aiv", "ai_cpu")] == ["none", "none"]
         return
     refusal = "takes no comm_mode" if BEFORE_2_11 else "keeps the comm_mode"
-    assert refusal in run(place, "mm_all_reduce", comm_mode="ccu")
-    other = type(place)("ascend", 4, (0, 1, 2, 3), "npu")
+    assert refusal in run(tp, "mm_all_reduce", comm_mode="ccu")
+    other = type(tp)("ascend", 4, (0, 1, 2, 3), "npu")
     assert run(other, "mm_all_reduce", comm_mode="ccu").startswith("this torch_npu" if BEFORE_2_11 else "ccu")
 
 
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("op", SHARDED_OPS)
-def test_fallbacks(place, op):
-    assert "K must be from 256" in run(place, op, k=128)
-    assert "K must be from 256" in run(place, op, k=65535, n=2, tokens=2)
-    assert run(place, op, k=65534, n=2, tokens=2) == PREFERRED
-    assert "take float16" in run(place, op, dtype=torch.float32)
-    assert "exact transpose" in run(place, op, prepare=lambda w: torch.cat([w, w], 1)[:, :16])
-    assert run(place, op, prepare=torch.Tensor.contiguous) == PREFERRED
-    assert run(place, op, tokens=0) == "ai_cpu"
-    assert run(place, op, fusion="off") == "fusion is off"
+def test_fallbacks(tp, op):
+    assert "K must be from 256" in run(tp, op, k=128)
+    assert "K must be from 256" in run(tp, op, k=65535, n=2, tokens=2)
+    assert run(tp, op, k=65534, n=2, tokens=2) == PREFERRED
+    assert "take float16" in run(tp, op, dtype=torch.float32)
+    assert "exact transpose" in run(tp, op, prepare=lambda w: torch.cat([w, w], 1)[:, :16])
+    assert run(tp, op, prepare=torch.Tensor.contiguous) == PREFERRED
+    assert run(tp, op, tokens=0) == "ai_cpu"
+    assert run(tp, op, fusion="off") == "fusion is off"
 
 
 @pytest.mark.on(npu(2))
-def test_uneven_shards_are_not_fused(place):
-    assert "shards differ" in run(place, "mm_reduce_scatter", shard_sizes=[256, 100])
-    assert run(place, "mm_reduce_scatter", shard_sizes=[256, 256]) == PREFERRED
+def test_uneven_shards_are_not_fused(tp):
+    assert "shards differ" in run(tp, "mm_reduce_scatter", shard_sizes=[256, 100])
+    assert run(tp, "mm_reduce_scatter", shard_sizes=[256, 256]) == PREFERRED
 
 
 @pytest.mark.on(npu_subgroups())
-def test_subgroups_fuse_under_their_own_name(place):
-    assert run(place, "mm_reduce_scatter").startswith(PREFERRED if place.size == 2 else "the group size must be")
+def test_subgroups_fuse_under_their_own_name(tp):
+    assert run(tp, "mm_reduce_scatter").startswith(PREFERRED if tp.size == 2 else "the group size must be")
 
 
 @pytest.mark.on(npu(2))
-def test_auto_is_conservative(place):
-    assert run(place, "mm_reduce_scatter", tokens=1001, fusion="auto") == PREFERRED
-    assert "above 1000 tokens" in run(place, "all_gather_mm", tokens=1000, fusion="auto")
-    fused = [run(place, "mm_all_reduce", tokens=tokens, fusion="auto") == "none" for tokens in (1, 40, 1001)]
+def test_auto_is_conservative(tp):
+    assert run(tp, "mm_reduce_scatter", tokens=1001, fusion="auto") == PREFERRED
+    assert "above 1000 tokens" in run(tp, "all_gather_mm", tokens=1000, fusion="auto")
+    fused = [run(tp, "mm_all_reduce", tokens=tokens, fusion="auto") == "none" for tokens in (1, 40, 1001)]
     assert fused == [CHIP != "A3", False, CHIP != "A3"]
 
 
 @pytest.mark.on(npu(2))
-def test_padding_takes_one_copy_at_most(place):
+def test_padding_takes_one_copy_at_most(tp):
     w = torch.ones(16, 256).half().npu().t()
     for tokens, copies in [(32, 0), (33, 1)]:
         x = torch.ones(tokens, 256).half().npu()
-        _, _, calls = place.traced_call("mm_reduce_scatter", [x, w], {"fusion": "on", "align": 16})
+        _, _, calls = tp.traced_call("mm_reduce_scatter", [x, w], {"fusion": "on", "align": 16})
         assert sum("copy" in call["entry"].lower() or "cpy" in call["entry"] for call in calls) == copies, calls
 
 
-def nz_weights(place):
+def nz_weights(tp):
     import torch_npu
 
     torch.npu.config.allow_internal_format = True
-    return [run(place, op, prepare=lambda w: torch_npu.npu_format_cast(w.contiguous(), 29)) for op in ENTRIES]
+    return [run(tp, op, prepare=lambda w: torch_npu.npu_format_cast(w.contiguous(), 29)) for op in ENTRIES]
 
 
 def test_nz_weights():
@@ -123,8 +123,8 @@ def test_nz_weights():
     assert "only reduce-scatter takes an NZ weight" in gather
 
 
-def on_and_auto(place):
-    return run(place, "mm_reduce_scatter"), run(place, "mm_reduce_scatter", tokens=1001, n=2, fusion="auto")
+def on_and_auto(tp):
+    return run(tp, "mm_reduce_scatter"), run(tp, "mm_reduce_scatter", tokens=1001, n=2, fusion="auto")
 
 
 def test_sixteen_ranks():
@@ -161,8 +161,8 @@ def test_an_old_toolkit(monkeypatch):
     assert outcome.startswith("fused ops need CANN 8.0.RC2")
 
 
-def overlapping_groups(place):
-    first, second = (type(place)("ascend", 4, members, "npu") for members in [(0, 1), (0, 2)])
+def overlapping_groups(tp):
+    first, second = (type(tp)("ascend", 4, members, "npu") for members in [(0, 1), (0, 2)])
     groups = first.group, second.group
     return [
         run(subgroup, "mm_reduce_scatter", comm_mode="ai_cpu")
@@ -177,12 +177,12 @@ def test_an_a2_fuses_on_the_ai_cpu_for_one_group_only():
     assert second.startswith("on an A2 all ai_cpu ops" if CHIP == "A2" else "ai_cpu")
 
 
-def warnings_of_repeated_fallbacks(place):
+def warnings_of_repeated_fallbacks(tp):
     handler, messages = logging.Handler(), []
     handler.emit = lambda record: messages.append(record.getMessage())
     logging.getLogger("flashcomm").addHandler(handler)
     for keywords in [{"k": 128}, {"k": 64}, {"fusion": "off"}, {"fusion": "auto"}, {}]:
-        run(place, "mm_reduce_scatter", **keywords)
+        run(tp, "mm_reduce_scatter", **keywords)
     return messages
 
 
@@ -191,17 +191,17 @@ def test_a_fallback_is_logged_once():
     assert message.startswith("mm_reduce_scatter runs as a matmul and a collective: K must be from 256")
 
 
-def capture(place):
+def capture(tp):
     x, w, bias = torch.ones(3, 256).half().npu(), torch.ones(8, 256).half().npu().t(), torch.ones(8).half().npu()
     options = {"bias": bias, "fusion": "on"}
     ops = torch.ops.flashcomm
 
     def calls():
-        shard = ops.mm_reduce_scatter(x, w, place.name, 2, **options)
+        shard = ops.mm_reduce_scatter(x, w, tp.name, 2, **options)
         return [
-            ops.all_gather(shard, place.name, num_tokens=3),
-            ops.mm_all_reduce(x, w, place.name, **options),
-            ops.all_gather_mm(x[:2], w, place.name, num_tokens=3, **options) * 2 - 1,
+            ops.all_gather(shard, tp.name, num_tokens=3),
+            ops.mm_all_reduce(x, w, tp.name, **options),
+            ops.all_gather_mm(x[:2], w, tp.name, num_tokens=3, **options) * 2 - 1,
         ]
 
     with pytest.raises(RuntimeError, match=r"call flashcomm.warmup\(group\)"), torch.npu.graph(torch.npu.NPUGraph()):

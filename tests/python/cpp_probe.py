@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 
 import flashcomm
-from ranks import Place
+from ranks import GroupSpec
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / f"probe-{torch.__version__}"
@@ -36,16 +36,16 @@ def communicator(group_name, bare_device=None):
 
 
 @dataclasses.dataclass(frozen=True)
-class ThroughCpp(Place):
-    """The ranks of a place, calling the C++ ops on their ProcessGroup or on its bare Backend."""
+class ThroughCpp(GroupSpec):
+    """The ranks of a group, calling the C++ ops on their ProcessGroup or on its bare Backend."""
 
     name: str = ""
     group: object = None
     bare: bool = False
 
     @classmethod
-    def on(cls, place, bare):
-        return cls(place.backend, place.world_size, place.members, place.device, place.name, place.group, bare)
+    def on(cls, tp, bare):
+        return cls(tp.backend, tp.world_size, tp.members, tp.device, tp.name, tp.group, bare)
 
     @property
     def handle(self):

@@ -97,8 +97,8 @@ def _serve(pipe, rank, size, backend, store, timeout, before_init):
 
 
 @dataclasses.dataclass(frozen=True)
-class Place:
-    """Where a test runs. A test that takes an argument named `place` runs on every rank of its group."""
+class GroupSpec:
+    """Where a test runs. A test that takes an argument named `tp` runs on every rank of its group."""
 
     backend: str  # flashcomm's: shm, c10d or ascend
     world_size: int
@@ -131,7 +131,7 @@ class Place:
         return len(self.members) if self.members else self.world_size
 
     def op(self, name, *tensors, **keywords):
-        """Calls an op with CPU tensors, moved to this place's device with their strides, and returns a CPU tensor."""
+        """Calls an op with CPU tensors, moved to this group's device with their strides, and returns a CPU tensor."""
         moved = [self.move(tensor) for tensor in tensors]
         keywords = {key: self.move(v) if isinstance(v, torch.Tensor) else v for key, v in keywords.items()}
         return self.call(name, moved, keywords).cpu()
@@ -157,10 +157,10 @@ _groups = {}
 
 
 def run_test(module, name, kwargs):
-    place = kwargs["place"]
-    if place.group == dist.GroupMember.NON_GROUP_MEMBER:
+    tp = kwargs["tp"]
+    if tp.group == dist.GroupMember.NON_GROUP_MEMBER:
         return
-    os.environ["FLASHCOMM_BACKEND"] = "c10d" if place.backend == "c10d" else "auto"
+    os.environ["FLASHCOMM_BACKEND"] = "c10d" if tp.backend == "c10d" else "auto"
     getattr(importlib.import_module(module), name)(**kwargs)
 
 
@@ -172,12 +172,12 @@ def new_group(**options):
 
 
 def shm(*sizes):
-    return [Place("shm", size) for size in sizes]
+    return [GroupSpec("shm", size) for size in sizes]
 
 
 def c10d(*sizes):
-    return [Place("c10d", size) for size in sizes]
+    return [GroupSpec("c10d", size) for size in sizes]
 
 
 def subgroups(backend):
-    return [Place(backend, 4, (1, 3)), Place(backend, 8, (1, 4, 6))]
+    return [GroupSpec(backend, 4, (1, 3)), GroupSpec(backend, 8, (1, 4, 6))]

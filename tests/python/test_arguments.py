@@ -52,22 +52,22 @@ def to_meta(value):
 
 
 @pytest.mark.on(shm(2))
-def test_wrong_arguments(place):
+def test_wrong_arguments(tp):
     for name, tensors, keywords, message in WRONG + WRONG_FOR_THE_GROUP:
         with pytest.raises((ValueError, TypeError), match=message):
-            place.call(name, tensors, keywords)
+            tp.call(name, tensors, keywords)
     for name, tensors, keywords, message in WRONG:
         with pytest.raises((ValueError, TypeError), match=message):
-            place.call(name, map(to_meta, tensors), {key: to_meta(value) for key, value in keywords.items()})
+            tp.call(name, map(to_meta, tensors), {key: to_meta(value) for key, value in keywords.items()})
     with pytest.raises(ValueError, match="group_size is 3, but the group has 2 ranks"):
-        ops.reduce_scatter(ones(2, 3), place.name, 3)
+        ops.reduce_scatter(ones(2, 3), tp.name, 3)
     for name in ("all_reduce", "all_gather", "mm_all_reduce", "all_gather_mm"):
         keywords = {"group_size": 0} | ({"num_tokens": 1} if "gather" in name else {})
         with pytest.raises(ValueError, match="group_size is 0, but the group has 2 ranks"):
-            place.call(name, [ones(2, 2)] * (1 + ("mm" in name)), keywords)
+            tp.call(name, [ones(2, 2)] * (1 + ("mm" in name)), keywords)
     with pytest.raises(ValueError, match="no process group is named 'nobody'"):
         ops.all_reduce(ones(2, 3), "nobody")
-    assert (place.op("mm_all_reduce", ones(2, 4), ones(4, 5), fusion=" ON ", comm_mode="AIV") == 8).all()
+    assert (tp.op("mm_all_reduce", ones(2, 4), ones(4, 5), fusion=" ON ", comm_mode="AIV") == 8).all()
 
 
 def test_meta_kernels_need_no_group():
@@ -85,7 +85,7 @@ def test_meta_kernels_need_no_group():
 
 
 @pytest.mark.on(shm(2))
-def test_a_gradient_is_an_error(place):
-    y = place.op("mm_all_reduce", ones(2, 4), ones(4, 5, requires_grad=True))
+def test_a_gradient_is_an_error(tp):
+    y = tp.op("mm_all_reduce", ones(2, 4), ones(4, 5, requires_grad=True))
     with pytest.raises(RuntimeError, match="derivative for flashcomm::mm_all_reduce is not implemented"):
         y.sum().backward()

@@ -64,21 +64,21 @@ def test_tune_saves_where_auto_looks(model, tmp_path, monkeypatch):
 
 
 @pytest.mark.on(shm(3))
-def test_a_wrong_result_on_one_rank_stops_the_benchmark(place):
+def test_a_wrong_result_on_one_rank_stops_the_benchmark(tp):
     load, watch = Workload("mm_all_reduce", 40, 8, 4, "float32", torch.device("cpu")), Stopwatch(torch.device("cpu"), 1)
     result = load.caller()()
     watch.require("ours", load.is_right(result))
     with pytest.raises(RuntimeError, match="theirs gave a wrong result"):
-        watch.require("theirs", load.is_right(result * (1.01 if place.rank == 1 else 1)))
+        watch.require("theirs", load.is_right(result * (1.01 if tp.rank == 1 else 1)))
 
 
 @pytest.mark.on(shm(2))
-def test_contenders_take_turns_and_the_slowest_rank_counts(place):
+def test_contenders_take_turns_and_the_slowest_rank_counts(tp):
     order, contenders = [], dict.fromkeys("ab", Contender(None))
 
     def measure(name, _):
         order.append(name)
-        return (len(order) + 10 * place.rank,)
+        return (len(order) + 10 * tp.rank,)
 
     timings = Stopwatch(torch.device("cpu"), 3).interleave("", contenders, measure)
     assert "".join(order) == "abbaab"

@@ -42,19 +42,19 @@ def ops_run_by(function):
 
 
 @pytest.mark.on(shm(3) + c10d(2))
-def test_opcheck(place):
-    x, w, bias = randn(7, 5, seed=place.rank), randn(9, 5, seed=1).t(), randn(9, seed=2)
+def test_opcheck(tp):
+    x, w, bias = randn(7, 5, seed=tp.rank), randn(9, 5, seed=1).t(), randn(9, seed=2)
     int8 = {"x_scale": torch.ones(7), "w_scale": torch.ones(9), "out_dtype": torch.float16}
     for name, tensors, keywords in [
         ("mm_reduce_scatter", (x, w), {"bias": bias, "align": 2}),
-        ("mm_all_reduce", (x, w), {"bias": bias, "shard_sizes": [5] * place.size}),
+        ("mm_all_reduce", (x, w), {"bias": bias, "shard_sizes": [5] * tp.size}),
         ("mm_all_reduce", (x.char(), w.char()), int8),
         ("all_gather_mm", (x, w), {"bias": bias, "num_tokens": 13}),
         ("reduce_scatter", (x,), {}),
         ("all_gather", (x,), {"num_tokens": 13}),
         ("all_reduce", (x,), {}),
     ]:
-        arguments = (*tensors, place.name, *[place.size][: "scatter" in name])
+        arguments = (*tensors, tp.name, *[tp.size][: "scatter" in name])
         torch.library.opcheck(getattr(ops, name).default, arguments, keywords)
         torch.library.opcheck(getattr(ops, "_ordered_" + name).default, (torch.zeros(()), *arguments), keywords)
 
@@ -68,7 +68,7 @@ def check_two_graphs_a_side(check, counter, threshold, ranks):
 
 
 @pytest.mark.on(shm(3))
-def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(place, cache):
+def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(tp, cache):
     block = Block(dist.new_group(), Config(fc1_min_tokens=8, align=4))  # rank 2 has only padding, then some, then none
     compiled, counter = compile_afresh(block, cache)
 
@@ -76,7 +76,7 @@ def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(p
         x = randn(tokens, 24, seed=tokens)
         assert_close(compiled(x), block.expected(x))
 
-    check_two_graphs_a_side(check, counter, 8, place.size)
+    check_two_graphs_a_side(check, counter, 8, tp.size)
     for tokens in (16, 3, 9, 16):
         check(tokens)
         expected = ["all_gather_mm", "mm_reduce_scatter", "all_gather"] if tokens >= 8 else ["mm_all_reduce"]
@@ -96,7 +96,7 @@ def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(p
     ],
     ids=["llama", "qwen3_5_moe"],
 )
-def test_a_model_takes_two_graphs_on_each_side_of_the_threshold(place, cache, family, backend, overrides):
+def test_a_model_takes_two_graphs_on_each_side_of_the_threshold(tp, cache, family, backend, overrides):
     whole = tiny(family, **overrides)
     compiled, counter = compile_afresh(
         flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1_min_tokens=8)), cache, backend
@@ -105,20 +105,20 @@ def test_a_model_takes_two_graphs_on_each_side_of_the_threshold(place, cache, fa
     def check(length):
         assert_matches(compiled(token_ids(1, length)).logits, whole(token_ids(1, length)).logits)
 
-    check_two_graphs_a_side(check, counter, 8, place.size)
+    check_two_graphs_a_side(check, counter, 8, tp.size)
 
 
 @pytest.mark.on(shm(2))
-def test_independent_layers_keep_their_order_whatever_their_sizes(place, cache):
+def test_independent_layers_keep_their_order_whatever_their_sizes(tp, cache):
     # Ordered by peak memory, each rank would start with the branch in which its own share is the larger.
     shares = [[2000, 2], [2, 2000]]
-    rows = [RowParallelLinear(torch.ones(3, k[place.rank]), shard_sizes=k) for k in shares]
+    rows = [RowParallelLinear(torch.ones(3, k[tp.rank]), shard_sizes=k) for k in shares]
 
     def branches(x):
-        inner = [x @ torch.full((4, k[place.rank]), value) for k, value in zip(shares, (1.0, 10.0), strict=True)]
+        inner = [x @ torch.full((4, k[tp.rank]), value) for k, value in zip(shares, (1.0, 10.0), strict=True)]
         first, second = rows[0](inner[0].sin()), rows[1](inner[1].sin())
         rows[0](inner[0].sin())  # the same again, and unused
-        return (first, second) if place.rank == 0 else (first, second + 0)
+        return (first, second) if tp.rank == 0 else (first, second + 0)
 
     compiled, _ = compile_afresh(branches, cache)
     x = torch.ones(64, 4)
@@ -128,7 +128,7 @@ def test_independent_layers_keep_their_order_whatever_their_sizes(place, cache):
 
 
 @pytest.mark.on(shm(2))
-def test_bare_ops_are_neither_dropped_nor_merged(place, cache):
+def test_bare_ops_are_neither_dropped_nor_merged(tp, cache):
     def thrice(x):
         ops.all_reduce(x, "0")
         return ops.all_reduce(x, "0"), ops.all_reduce(x, "0")
@@ -160,7 +160,7 @@ def test_a_cached_graph_is_replayed_only_on_its_own_group_size(cache):
 
 @pytest.mark.on(shm(3))
 @pytest.mark.parametrize("strict", [False, True])
-def test_export(place, strict):
+def test_export(tp, strict):
     torch.manual_seed(0)
     linear = nn.Linear(12, 5).requires_grad_(False)
     layer = RowParallelLinear.from_linear(linear)
@@ -168,13 +168,13 @@ def test_export(place, strict):
     program = torch.export.export(layer, (torch.ones(6, 4),), dynamic_shapes=(tokens,), strict=strict)
     assert ops.mm_all_reduce.default in [node.target for node in program.graph.nodes]
     x = randn(11, 12, seed=0)
-    assert_close(program.module()(share_of(x.t(), place.rank, 3).t()), linear(x))
+    assert_close(program.module()(share_of(x.t(), tp.rank, 3).t()), linear(x))
 
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_gradient_is_an_error(place, cache, fc1, compiled):
+def test_a_gradient_is_an_error(tp, cache, fc1, compiled):
     block = Block(dist.new_group(), Config(fc1=fc1))
     forward = compile_afresh(block, cache, "aot_eager")[0] if compiled else block
     with pytest.raises(RuntimeError, match=r"derivative for flashcomm::\w+ is not implemented"):

@@ -44,9 +44,9 @@ def test_no_process_group():
 
 
 @pytest.mark.on(shm(3))
-def test_what_only_python_has(place):
+def test_what_only_python_has(tp):
     ctx = build_context(38, config=Config(fc1="on", align=4))
-    assert (ctx.group_name, ctx.shape, ctx.local_tokens) == (place.name, (38,), 16)
+    assert (ctx.group_name, ctx.shape, ctx.local_tokens) == (tp.name, (38,), 16)
     with pytest.raises(AttributeError):
         ctx.enabled = False
     for tokens in (2.5, "7", True, torch.ones(2)):

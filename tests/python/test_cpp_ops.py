@@ -12,26 +12,26 @@ from test_arguments import WRONG
 pytestmark = pytest.mark.usefixtures("built_probe")
 
 
-def check_contract(place):
-    assert probe().warmup(place.handle) == place.backend
-    contract.test_fused_ops_match_float64(place, torch.bfloat16)
-    contract.test_shards_may_be_uneven_or_empty(place, "on")
-    contract.test_plain_sums(place, torch.float32)
-    contract.test_all_gather_moves_any_dtype_and_shape(place, torch.int64)
-    contract.test_int8_with_scales_that_differ_between_ranks(place, torch.float16)
-    contract.test_inputs_are_kept_and_outputs_are_new(place)
-    contract.test_inference_mode(place)
+def check_contract(tp):
+    assert probe().warmup(tp.handle) == tp.backend
+    contract.test_fused_ops_match_float64(tp, torch.bfloat16)
+    contract.test_shards_may_be_uneven_or_empty(tp, "on")
+    contract.test_plain_sums(tp, torch.float32)
+    contract.test_all_gather_moves_any_dtype_and_shape(tp, torch.int64)
+    contract.test_int8_with_scales_that_differ_between_ranks(tp, torch.float16)
+    contract.test_inputs_are_kept_and_outputs_are_new(tp)
+    contract.test_inference_mode(tp)
 
 
 @pytest.mark.on(shm(3) + c10d(2) + subgroups("shm")[:1])
 @pytest.mark.parametrize("bare", [False, True], ids=["ProcessGroup", "Backend"])
-def test_contract(place, bare):
-    check_contract(ThroughCpp.on(place, bare))
+def test_contract(tp, bare):
+    check_contract(ThroughCpp.on(tp, bare))
 
 
 @pytest.mark.on(shm(2))
-def test_mistakes_are_named_and_leave_the_group_working(place):
-    cpp, x = ThroughCpp.on(place, bare=True), torch.ones(2, 2)
+def test_mistakes_are_named_and_leave_the_group_working(tp):
+    cpp, x = ThroughCpp.on(tp, bare=True), torch.ones(2, 2)
     needs_gradient = x.clone().requires_grad_()
     only_here = [("mm_all_reduce", [x], {}, "w is undefined"), ("mm_all_reduce", [x, needs_gradient], {}, "inference")]
     for name, tensors, keywords, message in WRONG + only_here:
@@ -43,10 +43,10 @@ def test_mistakes_are_named_and_leave_the_group_working(place):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("bare", [None, "cpu"])
-def test_a_tensor_on_a_wrong_device_fails_the_peer(place, bare):
+def test_a_tensor_on_a_wrong_device_fails_the_peer(tp, bare):
     group = dist.new_group()
     handle = communicator(group.group_name, bare)
-    if place.rank == 1:
+    if tp.rank == 1:
         with pytest.raises(ValueError, match=r"on meta, which this .*group does not serve"):
             probe().call(handle, "all_reduce", torch.ones(1, 1, device="meta"))
     with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):

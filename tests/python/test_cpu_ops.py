@@ -18,31 +18,31 @@ ops = torch.ops.flashcomm
 
 @pytest.mark.on(shm(2, 3, 8) + c10d(2, 3))
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_sums_are_fp32_in_rank_order_and_rounded_once(place, dtype):
-    parts = [randn(700, 333, seed=rank, dtype=dtype) * 3**rank for rank in range(place.size)]
+def test_sums_are_fp32_in_rank_order_and_rounded_once(tp, dtype):
+    parts = [randn(700, 333, seed=rank, dtype=dtype) * 3**rank for rank in range(tp.size)]
     total = functools.reduce(torch.add, [part.float() for part in parts]).to(dtype)
     for tokens in (1, 5, 700):
-        mine = parts[place.rank][:tokens]
-        assert torch.equal(place.op("all_reduce", mine), total[:tokens])
-        assert torch.equal(place.op("reduce_scatter", mine), share_of(total[:tokens], place.rank, place.size))
+        mine = parts[tp.rank][:tokens]
+        assert torch.equal(tp.op("all_reduce", mine), total[:tokens])
+        assert torch.equal(tp.op("reduce_scatter", mine), share_of(total[:tokens], tp.rank, tp.size))
 
 
 @pytest.mark.on(shm(2))
-def test_fused_partial_results_are_not_rounded(place):
-    x = torch.full((1, 2), 60000.0 if place.rank == 0 else -59968.0).half()  # each partial overflows float16
-    assert place.op("mm_all_reduce", x, torch.ones(1, 2).half().t()).item() == 64
+def test_fused_partial_results_are_not_rounded(tp):
+    x = torch.full((1, 2), 60000.0 if tp.rank == 0 else -59968.0).half()  # each partial overflows float16
+    assert tp.op("mm_all_reduce", x, torch.ones(1, 2).half().t()).item() == 64
 
 
 @pytest.mark.on(shm(2, 3) + c10d(3))
 @pytest.mark.parametrize(("tokens", "k", "n"), [(2101, 9, 1531), (3, 5, 1_200_001), (1_200_001, 2, 3)])
-def test_tensors_larger_than_the_segment(place, tokens, k, n):
+def test_tensors_larger_than_the_segment(tp, tokens, k, n):
     for dtype, fusion in [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "off")]:
-        x, w, bias, expected = reducing_operands(place, tokens, [k] * place.size, n, dtype)
-        check_reducing_ops(place, x, w, expected, align=16 if tokens > 3 else 1, bias=bias, fusion=fusion)
-    whole, w = randn(tokens, n, seed=0).round(), randn(k, n, seed=place.rank).round().t()  # exact in fp32
-    mine = share_of(whole, place.rank, place.size)
-    assert torch.equal(place.op("all_gather", mine, num_tokens=tokens), whole)
-    assert torch.equal(place.op("all_gather_mm", mine, w, num_tokens=tokens), whole @ w)
+        x, w, bias, expected = reducing_operands(tp, tokens, [k] * tp.size, n, dtype)
+        check_reducing_ops(tp, x, w, expected, align=16 if tokens > 3 else 1, bias=bias, fusion=fusion)
+    whole, w = randn(tokens, n, seed=0).round(), randn(k, n, seed=tp.rank).round().t()  # exact in fp32
+    mine = share_of(whole, tp.rank, tp.size)
+    assert torch.equal(tp.op("all_gather", mine, num_tokens=tokens), whole)
+    assert torch.equal(tp.op("all_gather_mm", mine, w, num_tokens=tokens), whole @ w)
 
 
 def sum_more_than_2_gib():
@@ -60,7 +60,7 @@ def test_a_tensor_of_more_than_2_gib():
 
 
 @pytest.mark.on(shm(1, 2, 3, 4, 8) + c10d(2, 3))
-def test_property_any_shape_stride_type_and_alignment(place):
+def test_property_any_shape_stride_type_and_alignment(tp):
     # Derandomized, so that all ranks draw the same examples; shrinking would take them out of step.
     @settings(
         max_examples=60,
@@ -72,7 +72,7 @@ def test_property_any_shape_stride_type_and_alignment(place):
     )
     @given(
         tokens=st.integers(0, 140),
-        ks=st.lists(st.integers(0, 100), min_size=place.size, max_size=place.size),
+        ks=st.lists(st.integers(0, 100), min_size=tp.size, max_size=tp.size),
         n=st.integers(0, 130),
         dtype=st.sampled_from(DTYPES),
         align=st.sampled_from([1, 2, 3, 16]),
@@ -80,10 +80,10 @@ def test_property_any_shape_stride_type_and_alignment(place):
         fusion=st.sampled_from(["on", "off"]),
     )
     def check(tokens, ks, n, dtype, align, strides, fusion):
-        x, w, bias, expected = reducing_operands(place, tokens, ks, n, dtype)
+        x, w, bias, expected = reducing_operands(tp, tokens, ks, n, dtype)
         x, w = layouts(x)[strides[0]], layouts(w)[strides[1]]
-        check_reducing_ops(place, x, w, expected, align, bias=bias, shard_sizes=ks, fusion=fusion)
-        check_all_gather_mm(place, tokens, n, ks[place.rank], dtype, align, fusion=fusion)
+        check_reducing_ops(tp, x, w, expected, align, bias=bias, shard_sizes=ks, fusion=fusion)
+        check_all_gather_mm(tp, tokens, n, ks[tp.rank], dtype, align, fusion=fusion)
 
     check()
 
@@ -102,14 +102,14 @@ def cpu_ticks_by_thread():
 
 @pytest.mark.on(shm(1))
 @pytest.mark.parametrize("threads", [1, 2, 3])
-def test_set_num_threads_is_honoured(place, threads):
+def test_set_num_threads_is_honoured(tp, threads):
     x, w = randn(8, 2048, seed=0), randn(4096, 2048, seed=1).t()
-    expected = place.op("mm_all_reduce", x, w)
+    expected = tp.op("mm_all_reduce", x, w)
     torch.set_num_threads(threads)
     try:
         before = cpu_ticks_by_thread()
         for _ in range(30):
-            assert torch.equal(place.op("mm_all_reduce", x, w), expected)
+            assert torch.equal(tp.op("mm_all_reduce", x, w), expected)
         spent = [ticks - before.get(task, 0) for task, ticks in cpu_ticks_by_thread().items()]
     finally:
         torch.set_num_threads(1)
@@ -118,12 +118,12 @@ def test_set_num_threads_is_honoured(place, threads):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_ten_times_the_tokens_take_no_more_shared_memory_or_scratch(place, dtype):
+def test_ten_times_the_tokens_take_no_more_shared_memory_or_scratch(tp, dtype):
     def footprint(name, tokens):
         keywords = {"num_tokens": 2 * tokens} if "gather" in name else {}
         x, w = torch.ones(tokens, 256, dtype=dtype), torch.ones(512, 256, dtype=dtype).t()
         with torch.profiler.profile(profile_memory=True) as trace:
-            out = place.call(name, [x, w], keywords)
+            out = tp.call(name, [x, w], keywords)
         allocations = [event.nbytes() for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
         assert max(allocations, default=0) <= out.nbytes
         return [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line]
@@ -135,9 +135,9 @@ def test_ten_times_the_tokens_take_no_more_shared_memory_or_scratch(place, dtype
 
 
 @pytest.mark.on(shm(1))
-def test_a_recycled_block_is_never_one_in_use(place):
-    kept = [place.op("all_reduce", torch.full((64, 1024), float(value))) for value in range(40)][::2]
-    later = [place.op("all_reduce", torch.full((64, 1024), -1.0)) for _ in range(40)]
+def test_a_recycled_block_is_never_one_in_use(tp):
+    kept = [tp.op("all_reduce", torch.full((64, 1024), float(value))) for value in range(40)][::2]
+    later = [tp.op("all_reduce", torch.full((64, 1024), -1.0)) for _ in range(40)]
     assert [out.unique().item() for out in kept] == list(range(0, 40, 2))
     assert len({out.data_ptr() for out in kept + later}) == 60
     assert kept[0].resize_(128, 1024)[:64].eq(0).all()

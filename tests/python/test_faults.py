@@ -19,13 +19,13 @@ from tiny_models import tiny, token_ids
 ops = torch.ops.flashcomm
 
 
-def comparing_group(place):
+def comparing_group(tp):
     """A new group that compares its ranks' calls: shm always does, and the others on request."""
     with pytest.MonkeyPatch.context() as patch:
-        if place.backend != "shm":
+        if tp.backend != "shm":
             patch.setenv("FLASHCOMM_CHECK", "1")
         group = dist.new_group()
-        ops.all_reduce(torch.ones(1, 1, device=place.device), group.group_name)
+        ops.all_reduce(torch.ones(1, 1, device=tp.device), group.group_name)
     return group
 
 
@@ -85,16 +85,16 @@ def test_on_c10d_a_killed_peer_is_the_transports_error(check):
         (("reduce_scatter", (8, 4), torch.float32), r"reduce_scatter\(8 rows"),
     ],
 )
-def test_ranks_that_disagree_all_see_both_calls(place, odd_call, shown):
-    group = comparing_group(place).group_name
-    name, shape, dtype = odd_call if place.rank == 1 else ("all_reduce", (8, 4), torch.float32)
-    x = torch.ones(shape, dtype=dtype, device=place.device)
+def test_ranks_that_disagree_all_see_both_calls(tp, odd_call, shown):
+    group = comparing_group(tp).group_name
+    name, shape, dtype = odd_call if tp.rank == 1 else ("all_reduce", (8, 4), torch.float32)
+    x = torch.ones(shape, dtype=dtype, device=tp.device)
     with pytest.raises(RuntimeError, match=rf"rank 0 called all_reduce\(8 rows, 4 columns, float32.*1 called {shown}"):
-        getattr(ops, name)(x, group, *[place.size][: "scatter" in name])
-    one = torch.ones(1, 1, device=place.device)
+        getattr(ops, name)(x, group, *[tp.size][: "scatter" in name])
+    one = torch.ones(1, 1, device=tp.device)
     with pytest.raises(RuntimeError, match="group is broken, so create a new one: ranks disagree"):
         ops.all_reduce(one, group)
-    assert ops.all_reduce(one, comparing_group(place).group_name).item() == place.size
+    assert ops.all_reduce(one, comparing_group(tp).group_name).item() == tp.size
 
 
 def bare_op(group):
@@ -136,9 +136,9 @@ def fail_on_rank_1(call, calls_again):
 @pytest.mark.on(shm(2) + c10d(2))
 @pytest.mark.parametrize("calls_again", [False, True])
 @pytest.mark.parametrize("make", [bare_op, layer, compiled_layer, gather, model])
-def test_an_error_on_one_rank_fails_its_peers(place, make, calls_again):
+def test_an_error_on_one_rank_fails_its_peers(tp, make, calls_again):
     torch.compiler.reset()
-    call = make(comparing_group(place))
+    call = make(comparing_group(tp))
     with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType"):
         call(wrong=True)  # the same mistake on all ranks breaks nothing
     call(wrong=False)
@@ -147,14 +147,14 @@ def test_an_error_on_one_rank_fails_its_peers(place, make, calls_again):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("make", [bare_op, layer])
-def test_an_error_in_one_ranks_very_first_call(place, make):
+def test_an_error_in_one_ranks_very_first_call(tp, make):
     fail_on_rank_1(make(dist.new_group()), calls_again=False)
 
 
 @pytest.mark.on(shm(2) + c10d(2))
-def test_an_error_in_a_local_layer_waits_for_nobody_and_puts_its_rank_a_call_ahead(place):
+def test_an_error_in_a_local_layer_waits_for_nobody_and_puts_its_rank_a_call_ahead(tp):
     group = dist.new_group()
-    if place.rank == 1:
+    if tp.rank == 1:
         with pytest.raises(ValueError, match="last dimension"):
             flashcomm.ColumnParallelLinear(torch.ones(2, 2), group=group)(torch.ones(1, 3))
     dist.barrier()
@@ -165,10 +165,10 @@ def test_an_error_in_a_local_layer_waits_for_nobody_and_puts_its_rank_a_call_ahe
 
 
 @pytest.mark.on(shm(2))
-def test_a_peer_that_destroys_the_group_and_lives_on(place):
+def test_a_peer_that_destroys_the_group_and_lives_on(tp):
     group = dist.new_group(timeout=datetime.timedelta(seconds=20))
     flashcomm.warmup(group)
-    if place.rank == 1:
+    if tp.rank == 1:
         dist.destroy_process_group(group)
         del group
     else:
@@ -178,12 +178,12 @@ def test_a_peer_that_destroys_the_group_and_lives_on(place):
 
 
 @pytest.mark.on(shm(2))
-def test_a_slow_peer_is_waited_for_until_the_groups_timeout(place):
+def test_a_slow_peer_is_waited_for_until_the_groups_timeout(tp):
     dist.barrier()
     group = new_group(timeout=datetime.timedelta(seconds=3))
-    time.sleep(0.5 * place.rank)
+    time.sleep(0.5 * tp.rank)
     assert ops.all_reduce(torch.ones(1, 1), group).item() == 2
-    if place.rank == 0:
+    if tp.rank == 0:
         with pytest.raises(RuntimeError, match="timed out after 3000 ms waiting for rank 1"):
             ops.all_reduce(torch.ones(1, 1), group)
     dist.barrier()
@@ -208,9 +208,9 @@ def test_a_stopped_peer_is_waited_for_in_set_up_and_in_an_op():
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("is_set_up", [False, True])
-def test_ctrl_c_ends_a_wait(place, is_set_up):
+def test_ctrl_c_ends_a_wait(tp, is_set_up):
     group = new_group() if is_set_up else dist.new_group().group_name
-    if place.rank == 0:
+    if tp.rank == 0:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):

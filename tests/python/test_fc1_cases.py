@@ -50,21 +50,21 @@ MISTAKES = [
 ]
 
 
-def context_of(api, place, tokens, variables, options):
+def context_of(api, tp, tokens, variables, options):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in variables.items():
             patch.setenv(f"FLASHCOMM_{name}", value)
-        return api.build_context(tokens, place.group, **options)
+        return api.build_context(tokens, tp.group, **options)
 
 
 @pytest.mark.on(shm(1, 2, 3, 4, 8) + c10d(3))
-def test_cases(place, language):
+def test_cases(tp, language):
     api = LANGUAGES[language]
-    for _, tokens, variables, options, local, align, reason in (case for case in CASES if case[0] == place.size):
-        ctx, count = context_of(api, place, tokens, variables, options), math.prod(tokens)
+    for _, tokens, variables, options, local, align, reason in (case for case in CASES if case[0] == tp.size):
+        ctx, count = context_of(api, tp, tokens, variables, options), math.prod(tokens)
         assert (ctx.enabled, ctx.reason, ctx.align) == (local is not None, reason, align)
-        assert (ctx.rank, ctx.size, ctx.shape, ctx.num_tokens) == (place.rank, place.size, tokens, count)
-        padded = count if local is None else local * place.size
+        assert (ctx.rank, ctx.size, ctx.shape, ctx.num_tokens) == (tp.rank, tp.size, tokens, count)
+        padded = count if local is None else local * tp.size
         assert (ctx.local_tokens, ctx.padded_tokens, ctx.pad_size) == (local or count, padded, padded - count)
 
         whole = randn(*tokens, 5, seed=0)
@@ -72,20 +72,20 @@ def test_cases(place, language):
             assert all(f(whole, ctx) is whole for f in (api.pad_sequence, api.shard_sequence, api.gather_sequence))
             continue
         rows = whole.flatten(0, -2)
-        shares = [share_of(rows, rank, place.size, align) for rank in range(place.size)]
+        shares = [share_of(rows, rank, tp.size, align) for rank in range(tp.size)]
         for x in (whole, rows):
             assert torch.equal(api.pad_sequence(x, ctx), torch.cat(shares))
-            assert torch.equal(api.shard_sequence(x, ctx), shares[place.rank])
-        assert torch.equal(api.gather_sequence(shares[place.rank], ctx), whole)
+            assert torch.equal(api.shard_sequence(x, ctx), shares[tp.rank])
+        assert torch.equal(api.gather_sequence(shares[tp.rank], ctx), whole)
 
 
 @pytest.mark.on(shm(2))
-def test_mistakes(place, language):
+def test_mistakes(tp, language):
     api = LANGUAGES[language]
     for tokens, variables, options, message in MISTAKES:
         with pytest.raises((TypeError, ValueError), match=message):
-            context_of(api, place, tokens, variables, options)
-    x, ctx = torch.ones(3, 2), context_of(api, place, (8,), ON, {})
+            context_of(api, tp, tokens, variables, options)
+    x, ctx = torch.ones(3, 2), context_of(api, tp, (8,), ON, {})
     with pytest.raises(ValueError, match=r"x is \[3, 2\].*shape \[8\]"):
         api.shard_sequence(x, ctx)
     with pytest.raises(ValueError, match="each rank holds 4 rows"):

@@ -26,20 +26,20 @@ OPTIONS = {
 
 
 @pytest.mark.on(shm(2, 4) + c10d(3))
-def test_usual_options_with_ranks_seeded_differently(place):
-    whole, model = pair("llama", place)
+def test_usual_options_with_ranks_seeded_differently(tp):
+    whole, model = pair("llama", tp)
     ids, mask = token_ids(2, 7), torch.ones(2, 7, dtype=torch.long)
     mask[0, :3] = 0
     for name, options in OPTIONS.items():
         torch.manual_seed(0)
         expected = whole.generate(ids, attention_mask=mask, max_new_tokens=6, **options)
-        torch.manual_seed(place.rank)
+        torch.manual_seed(tp.rank)
         assert torch.equal(model.generate(ids, attention_mask=mask, max_new_tokens=6, **options), expected), name
 
 
 @pytest.mark.on(shm(2))
-def test_assisted_generation_embeddings_and_scores(place):
-    whole, model = pair("qwen3", place)
+def test_assisted_generation_embeddings_and_scores(tp):
+    whole, model = pair("qwen3", tp)
     ids, length = token_ids(1, 6).repeat(1, 2), {"max_new_tokens": 6}
     expected = whole.generate(ids, **length, output_logits=True, return_dict_in_generate=True)
     got = model.generate(ids, **length, output_logits=True, return_dict_in_generate=True)
@@ -52,25 +52,25 @@ def test_assisted_generation_embeddings_and_scores(place):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("alike", [True, False])
-def test_sampling_keeps_seeds_alike_or_apart_as_they_were(place, alike):
-    _, model = pair("llama", place)
-    torch.manual_seed(0 if alike else place.rank)
+def test_sampling_keeps_seeds_alike_or_apart_as_they_were(tp, alike):
+    _, model = pair("llama", tp)
+    torch.manual_seed(0 if alike else tp.rank)
     first, second = (model.generate(token_ids(1, 3), do_sample=True, max_new_tokens=8) for _ in range(2))
     assert not torch.equal(first, second)
-    draws = place.gather(torch.rand(()).item())
+    draws = tp.gather(torch.rand(()).item())
     assert (draws[0] == draws[1]) == alike
 
 
 @pytest.mark.on(shm(3))
-def test_one_ranks_clock_or_dice_cannot_split_the_ranks(place):
-    _, model = pair("llama", place, eos_token_id=None)
+def test_one_ranks_clock_or_dice_cannot_split_the_ranks(tp):
+    _, model = pair("llama", tp, eos_token_id=None)
     ids = token_ids(1, 3)
-    assert model.generate(ids, max_new_tokens=50, max_time=1e-9 if place.rank == 1 else 1e9).shape == (1, 4)
+    assert model.generate(ids, max_new_tokens=50, max_time=1e-9 if tp.rank == 1 else 1e9).shape == (1, 4)
 
     def own_dice(input_ids, scores):
         return scores + torch.tensor(list(os.urandom(scores.shape[1])))
 
-    results = place.gather(model.generate(ids, max_new_tokens=8, logits_processor=[own_dice]).tolist())
+    results = tp.gather(model.generate(ids, max_new_tokens=8, logits_processor=[own_dice]).tolist())
     assert results[0] == results[1] == results[2]
 
 
@@ -85,7 +85,7 @@ def smollm_answer():
 
 @pytest.mark.on(shm(1, 2, 3))
 @pytest.mark.parametrize("fc1", ["on", "off"])
-def test_smollm2_gives_transformers_greedy_tokens(place, fc1, smollm_answer):
+def test_smollm2_gives_transformers_greedy_tokens(tp, fc1, smollm_answer):
     prompt, expected = smollm_answer
     model = flashcomm.from_pretrained(SMOLLM, config=Config(fc1=fc1), dtype=torch.float32)
     assert model.generate(torch.tensor(prompt), max_new_tokens=24, do_sample=False).tolist() == expected

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import flashcomm
 from namespaces import PYTHON, run_isolated
-from ranks import Place
+from ranks import GroupSpec
 from test_contract import check_all_gather_mm, check_reducing_ops, reducing_operands
 
 TWO_HOSTS = Path(__file__).parents[2] / "benchmarks/two_hosts.sh"
@@ -37,20 +37,20 @@ def test_a_small_dev_shm(room, megabytes, backend):
 
 def main(megabytes):
     dist.init_process_group("gloo")
-    place = Place("shm", dist.get_world_size())  # the default group, whichever back end it gets
+    tp = GroupSpec("shm", dist.get_world_size())  # the default group, whichever back end it gets
     for tokens, fusion in [(5, "off"), (5, "on"), (701, "auto")]:
-        x, w, bias, expected = reducing_operands(place, tokens, [33, 0, 20][: place.size], 515, torch.float32)
-        check_reducing_ops(place, x, w, expected, bias=bias, fusion=fusion)
-        check_all_gather_mm(place, tokens, 515, 21, torch.bfloat16, fusion=fusion)
-    check_all_gather_mm(place, 3, 40_000, 2, torch.float32)  # one row is more than a small segment's tile
+        x, w, bias, expected = reducing_operands(tp, tokens, [33, 0, 20][: tp.size], 515, torch.float32)
+        check_reducing_ops(tp, x, w, expected, bias=bias, fusion=fusion)
+        check_all_gather_mm(tp, tokens, 515, 21, torch.bfloat16, fusion=fusion)
+    check_all_gather_mm(tp, 3, 40_000, 2, torch.float32)  # one row is more than a small segment's tile
 
     large = (torch.arange(megabytes << 18, dtype=torch.int32) % 9973).float().view(-1, 1024)
-    total = place.op("all_reduce", large * (place.rank + 1))
-    assert torch.equal(total, large * sum(range(place.size + 1)))
+    total = tp.op("all_reduce", large * (tp.rank + 1))
+    assert torch.equal(total, large * sum(range(tp.size + 1)))
 
     route = flashcomm.explain("all_reduce", large).routes["all_reduce"]
-    report = place.gather({"backend": route.backend, "reason": route.backend_reason})
-    if place.rank == 0:
+    report = tp.gather({"backend": route.backend, "reason": route.backend_reason})
+    if tp.rank == 0:
         print(json.dumps(report))
     dist.destroy_process_group()
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import flashcomm
 from flashcomm import Config
-from flashcomm._group import Member
+from flashcomm._group import GroupInfo
 from flashcomm.layers.shares import Reader
 from flashcomm.models.plan import shard_model
 from flashcomm.models.sharder import Sharder
@@ -54,9 +54,9 @@ def saved(tmp_path_factory):
 
 @pytest.mark.on(shm(3, 8))
 @pytest.mark.parametrize("family", list(CONFIGS))
-def test_single_and_indexed_checkpoints(place, family, saved):
+def test_single_and_indexed_checkpoints(tp, family, saved):
     ids, whole = token_ids(2, 6), tiny(family)
-    for folder, config in [(family, Config(fc1="on")), (f"{family}-indexed", Config(ep_size=place.size))]:
+    for folder, config in [(family, Config(fc1="on")), (f"{family}-indexed", Config(ep_size=tp.size))]:
         model = flashcomm.from_pretrained(saved / folder, config=config)
         assert type(model) is type(whole)
         assert not model.training
@@ -65,14 +65,14 @@ def test_single_and_indexed_checkpoints(place, family, saved):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("folder", ["qwen3_5_text-vision", "qwen3_5_moe_text-vision", "published"])
-def test_checkpoints_with_a_vision_tower(place, folder, saved):
+def test_checkpoints_with_a_vision_tower(tp, folder, saved):
     whole = transformers.AutoModelForImageTextToText.from_pretrained(saved / folder, **PLAIN_EXPERTS)
     model = flashcomm.from_pretrained(saved / folder, config=Config(fc1="on"))
     assert_matches(model(**image_prompt()).logits, whole(**image_prompt()).logits)
 
 
 @pytest.mark.on(shm(2))
-def test_types_ties_and_quantisation(place, saved):
+def test_types_ties_and_quantisation(tp, saved):
     assert flashcomm.from_pretrained(saved / "bfloat16").dtype == torch.bfloat16
     assert flashcomm.from_pretrained(saved / "bfloat16", dtype="Float16").dtype == torch.float16
     with pytest.raises(ValueError, match=r"dtype is torch\.int8"):
@@ -82,7 +82,7 @@ def test_types_ties_and_quantisation(place, saved):
         whole = transformers.AutoModelForCausalLM.from_pretrained(saved / folder, **PLAIN_EXPERTS)
         assert_matches(flashcomm.from_pretrained(saved / folder)(ids).logits, whole(ids).logits)
     with pytest.raises(ValueError, match=r"rank 0 has .*ep_size=1\) and rank 1 has .*ep_size=2\)"):
-        flashcomm.from_pretrained(saved / "qwen3_moe", config=Config(ep_size=1 + place.rank))
+        flashcomm.from_pretrained(saved / "qwen3_moe", config=Config(ep_size=1 + tp.rank))
     loaded = flashcomm.from_pretrained(saved / "qwen3_moe", config=config)
     assert torch.equal(loaded(ids).logits, flashcomm.parallelize(tiny("qwen3_moe"), config=config)(ids).logits)
 
@@ -108,11 +108,11 @@ DAMAGE = {
 
 
 @pytest.mark.on(shm(2))
-def test_damage_on_one_ranks_disk_is_named_on_every_rank(place, saved, tmp_path):
+def test_damage_on_one_ranks_disk_is_named_on_every_rank(tp, saved, tmp_path):
     for number, (message, damage) in enumerate(DAMAGE.items()):
         source = saved / ("qwen3_moe-indexed" if message.startswith("model") else "qwen3_moe")
-        folder = shutil.copytree(source, tmp_path / f"{place.rank}-{number}")
-        if place.rank == 1:
+        folder = shutil.copytree(source, tmp_path / f"{tp.rank}-{number}")
+        if tp.rank == 1:
             damage(folder)
         with pytest.raises((OSError, ValueError, RuntimeError), match=message):
             flashcomm.from_pretrained(folder)
@@ -174,7 +174,7 @@ def test_the_published_sizes_of_qwen3_5_35b_a3b(ranks, ep_size):
     with torch.device("meta"):
         model = transformers.Qwen3_5MoeForCausalLM(config)
     whole = model.num_parameters()
-    shard_model(model, Sharder(Member("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
+    shard_model(model, Sharder(GroupInfo("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
     assert model.num_parameters() < 1.02 * whole / ranks
     if ranks == 8:
         delta, attention = model.model.layers[0].linear_attn, model.model.layers[3].self_attn

@@ -20,9 +20,9 @@ each_family = pytest.mark.parametrize("family", list(CONFIGS))
 fc1_on_and_off = pytest.mark.parametrize("fc1", ["on", "off"])
 
 
-def pair(family, place, fc1="on", **overrides):
+def pair(family, tp, fc1="on", **overrides):
     whole = tiny(family, **overrides)
-    return whole, flashcomm.parallelize(copy.deepcopy(whole), place.group, Config(fc1=fc1))
+    return whole, flashcomm.parallelize(copy.deepcopy(whole), tp.group, Config(fc1=fc1))
 
 
 def count_collectives(function):
@@ -34,9 +34,9 @@ def count_collectives(function):
 
 @pytest.mark.on(shm(1, 2, 3, 4, 8) + c10d(2) + subgroups("shm")[1:])
 @each_family
-def test_logits_over_batches_chunked_prefill_and_decode(place, family):
+def test_logits_over_batches_chunked_prefill_and_decode(tp, family):
     for fc1 in ("on", "off"):
-        whole, model = pair(family, place, fc1)
+        whole, model = pair(family, tp, fc1)
         ids, mask = token_ids(3, 14), torch.ones(3, 14, dtype=torch.long)
         mask[1, :2] = 0
         expected = whole(ids, attention_mask=mask).logits
@@ -51,8 +51,8 @@ def test_logits_over_batches_chunked_prefill_and_decode(place, family):
 @pytest.mark.on(shm(2, 8))
 @each_family
 @fc1_on_and_off
-def test_takes_and_returns_all_that_the_original_does(place, family, fc1):
-    whole, model = pair(family, place, fc1, attn_implementation="eager")
+def test_takes_and_returns_all_that_the_original_does(tp, family, fc1):
+    whole, model = pair(family, tp, fc1, attn_implementation="eager")
     ids = token_ids(1, 5)
     everything = {"labels": ids, "output_hidden_states": True, "output_attentions": True}
     for inputs in ({"input_ids": ids}, {"inputs_embeds": whole.get_input_embeddings()(ids)}):
@@ -75,8 +75,8 @@ def test_takes_and_returns_all_that_the_original_does(place, family, fc1):
 
 
 @pytest.mark.on(shm(2))
-def test_pad_rows_never_reach_attention_or_the_cache(place):
-    whole, model = pair("llama", place)
+def test_pad_rows_never_reach_attention_or_the_cache(tp):
+    whole, model = pair("llama", tp)
     packed = {"input_ids": token_ids(1, 5), "position_ids": torch.tensor([[0, 1, 0, 1, 0]])}  # requests of 2, 2 and 1
     assert_matches(model(**packed, use_cache=False).logits, whole(**packed, use_cache=False).logits)
     keys = model(**packed, use_cache=True).cache.layers[0].keys
@@ -84,8 +84,8 @@ def test_pad_rows_never_reach_attention_or_the_cache(place):
 
 
 @pytest.mark.on(shm(3))
-def test_hidden_states_stay_sharded_from_the_embedding_to_the_last_norm(place):
-    _, model = pair("qwen3", place)
+def test_hidden_states_stay_sharded_from_the_embedding_to_the_last_norm(tp):
+    _, model = pair("qwen3", tp)
     seen = []
     for name, module in model.named_modules():
         if name.endswith(("layernorm", "model.norm")):
@@ -96,7 +96,7 @@ def test_hidden_states_stay_sharded_from_the_embedding_to_the_last_norm(place):
 
 
 @pytest.mark.on(shm(2))
-def test_explain_names_the_ops_that_run(place):
+def test_explain_names_the_ops_that_run(tp):
     model = flashcomm.parallelize(tiny("llama"), config=Config(fc1_min_tokens=4, fusion="off"))
     for shape, gathers_outside_layers in [((1, 6), 1), ((6, 1), 0)]:
         explanation = flashcomm.explain(model, shape)
@@ -109,14 +109,14 @@ def test_explain_names_the_ops_that_run(place):
 
 @pytest.mark.on(shm(3))
 @each_family
-def test_weights_are_really_sharded_and_survive_a_reload(place, family):
-    whole, model = pair(family, place)
+def test_weights_are_really_sharded_and_survive_a_reload(tp, family):
+    whole, model = pair(family, tp)
 
     def stored_bytes(module):
         return sum({p.untyped_storage().data_ptr(): p.untyped_storage().nbytes() for p in module.parameters()}.values())
 
     assert stored_bytes(model) < 0.47 * stored_bytes(whole)
-    assert len(model.lm_head.weight) == len(model.get_input_embeddings().weight) == (33, 34, 34)[place.rank]
+    assert len(model.lm_head.weight) == len(model.get_input_embeddings().weight) == (33, 34, 34)[tp.rank]
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == whole.config.tie_word_embeddings
 
     other, ids = flashcomm.parallelize(tiny(family, seed=1)), token_ids(1, 6)
@@ -131,8 +131,8 @@ def test_weights_are_really_sharded_and_survive_a_reload(place, family):
 
 
 @pytest.mark.on(shm(4))
-def test_a_device_mesh(place):
-    mesh, ids = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), token_ids(1, 5, seed=place.rank // 2)
+def test_a_device_mesh(tp):
+    mesh, ids = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), token_ids(1, 5, seed=tp.rank // 2)
     assert_matches(flashcomm.parallelize(tiny("qwen2"), mesh["tp"])(ids).logits, tiny("qwen2")(ids).logits)
     with pytest.raises(ValueError, match="2 dimensions"):
         flashcomm.parallelize(tiny("qwen2"), mesh)
@@ -140,15 +140,15 @@ def test_a_device_mesh(place):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("kind", ["AutoModel", "AutoModelForSequenceClassification"])
-def test_other_heads(place, kind):
-    whole, model = pair("llama", place, kind=getattr(transformers, kind))
+def test_other_heads(tp, kind):
+    whole, model = pair("llama", tp, kind=getattr(transformers, kind))
     assert_matches(model(token_ids(2, 5))[0], whole(token_ids(2, 5))[0])
 
 
 @pytest.mark.on(shm(2))
 @fc1_on_and_off
-def test_hooks_that_replace_a_blocks_input(place, fc1):
-    whole, model = pair("llama", place, fc1)
+def test_hooks_that_replace_a_blocks_input(tp, fc1):
+    whole, model = pair("llama", tp, fc1)
     for layer in (whole.model.layers[0], model.model.layers[0]):
         for module in (layer, layer.mlp):
             module.register_forward_pre_hook(lambda _, inputs: inputs[0] * 2)
@@ -158,7 +158,7 @@ def test_hooks_that_replace_a_blocks_input(place, fc1):
 @pytest.mark.on(shm(2, 3))
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
 @fc1_on_and_off
-def test_image_input(place, family, fc1):
+def test_image_input(tp, family, fc1):
     whole = tiny_with_vision(family)
     model = flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1=fc1))
     assert_matches(model(**image_prompt()).logits, whole(**image_prompt()).logits)
@@ -166,20 +166,20 @@ def test_image_input(place, family, fc1):
 
 
 @pytest.mark.on(shm(2))
-def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_of_the_state(place):
-    whole, model = pair("qwen3_5_text", place)
+def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_of_the_state(tp):
+    whole, model = pair("qwen3_5_text", tp)
     counts = count_collectives(lambda: model.model(token_ids(1, 5)))
     assert counts == {"reduce_scatter": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 1}
     ours, theirs = (each(token_ids(1, 5), use_cache=True).cache for each in (model, whole))
     assert_matches(
-        ours.get_recurrent_state(0, state_idx=0), theirs.get_recurrent_state(0, state_idx=0).chunk(2, 1)[place.rank]
+        ours.get_recurrent_state(0, state_idx=0), theirs.get_recurrent_state(0, state_idx=0).chunk(2, 1)[tp.rank]
     )
     assert 2 * ours.get_conv_state(0, state_idx=0).numel() == theirs.get_conv_state(0, state_idx=0).numel()
 
 
 @pytest.mark.on(shm(2))
-def test_the_native_rotation_gives_way_to_a_patched_one(place):
-    whole, model = pair("llama", place)
+def test_the_native_rotation_gives_way_to_a_patched_one(tp):
+    whole, model = pair("llama", tp)
     ids = token_ids(1, 7)
     with torch.profiler.profile() as profile:
         model(ids)
@@ -198,7 +198,7 @@ class Lora(nn.Module):
 
 
 @pytest.mark.on(shm(2))
-def test_an_unsupported_model_is_refused_by_name_and_unchanged(place):
+def test_an_unsupported_model_is_refused_by_name_and_unchanged(tp):
     adapted, hooked = tiny("llama"), tiny("llama")
     attention = adapted.model.layers[1].self_attn
     attention.o_proj = Lora(attention.o_proj)

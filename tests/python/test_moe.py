@@ -24,16 +24,16 @@ def run(layer, x, fc1, group=None):
 
 @pytest.mark.on(shm(1, 3, 4, 8) + c10d(4))
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
-def test_every_split_and_fewer_tokens_than_ranks(place, family):
+def test_every_split_and_fewer_tokens_than_ranks(tp, family):
     block = block_of(family)
-    for ep_size in (size for size in (1, 2, 3, 4, 8) if place.size % size == 0):
-        layer = ParallelMoE.from_module(block, place.group, config=Config(ep_size=ep_size))
-        assert sum(place.gather(layer.experts.down_proj.numel())) == block.experts.down_proj.numel()
+    for ep_size in (size for size in (1, 2, 3, 4, 8) if tp.size % size == 0):
+        layer = ParallelMoE.from_module(block, tp.group, config=Config(ep_size=ep_size))
+        assert sum(tp.gather(layer.experts.down_proj.numel())) == block.experts.down_proj.numel()
         for shape in [(1, 0), (1, 1), (1, 2), (1, 3), (3, 23)]:
             x = randn(*shape, 36, seed=1)
             poison_allocator(36, 72)
             for fc1 in ("on", "off"):
-                assert_close(run(layer, x, fc1, place.group), block(x))
+                assert_close(run(layer, x, fc1, tp.group), block(x))
 
 
 class ToExpertZero(nn.Module):
@@ -48,7 +48,7 @@ def expert_that_gives(value):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize(("shared", "expected"), [(None, 2), (10.0, 22)])
-def test_routed_and_shared_experts_are_reduced_exactly_once(place, shared, expected):
+def test_routed_and_shared_experts_are_reduced_exactly_once(tp, shared, expected):
     gate_up, down = expert_that_gives(1.0)
     layer = ParallelMoE(ToExpertZero(), gate_up[None], down[None], shared=shared and expert_that_gives(shared))
     ctx, results = build_context(4, config=Config(fc1="on")), []
@@ -59,16 +59,16 @@ def test_routed_and_shared_experts_are_reduced_exactly_once(place, shared, expec
 
 
 @pytest.mark.on(shm(2))
-def test_a_rank_that_receives_no_tokens_takes_part(place):
+def test_a_rank_that_receives_no_tokens_takes_part(tp):
     gate_up, down = expert_that_gives(3.0)
-    layer = ParallelMoE(ToExpertZero(), gate_up[None], down[None], first_expert=place.rank)
+    layer = ParallelMoE(ToExpertZero(), gate_up[None], down[None], first_expert=tp.rank)
     assert all((run(layer, torch.ones(3, 1), fc1) == 3).all() for fc1 in ("on", "off"))
 
 
 @pytest.mark.on(shm(4))
 @pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("fc1", ["on", "off"])
-def test_a_model_with_expert_parallelism_returns_whole_router_logits(place, family, fc1):
+def test_a_model_with_expert_parallelism_returns_whole_router_logits(tp, family, fc1):
     whole, ids = tiny(family), token_ids(2, 5)
     model = flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1=fc1, ep_size=2))
     got, expected = (each(ids, labels=ids, output_router_logits=True) for each in (model, whole))
@@ -79,7 +79,7 @@ def test_a_model_with_expert_parallelism_returns_whole_router_logits(place, fami
 
 
 @pytest.mark.on(shm(3))
-def test_mistakes_are_named(place):
+def test_mistakes_are_named(tp):
     block = block_of("qwen3_moe")
     mistakes = {
         "ep_size is 2, which does not divide": lambda: flashcomm.parallelize(

@@ -90,18 +90,18 @@ def test_the_default_file_is_optional_and_can_be_switched_off(tmp_path, monkeypa
     assert not caplog.messages
 
 
-def group_following(text, place, folder):
+def group_following(text, tp, folder):
     """A new group whose rank 0 alone has this profile."""
-    path = folder / f"rank-{place.rank}.json"
-    path.write_text(text if place.rank == 0 else "damaged")
+    path = folder / f"rank-{tp.rank}.json"
+    path.write_text(text if tp.rank == 0 else "damaged")
     with mock.patch.dict(os.environ, FLASHCOMM_PROFILE=str(path)):
         flashcomm.warmup(group := dist.new_group())
     return group
 
 
 @pytest.mark.on(shm(2) + c10d(2))
-def test_auto_follows_rank_0s_profile(place, tmp_path):
-    group = group_following(for_this_machine(backend=place.backend), place, tmp_path)
+def test_auto_follows_rank_0s_profile(tp, tmp_path):
+    group = group_following(for_this_machine(backend=tp.backend), tp, tmp_path)
 
     def route(tokens, n=576, **options):
         x, w = torch.ones(tokens, 288), torch.ones(288, n)
@@ -113,16 +113,16 @@ def test_auto_follows_rank_0s_profile(place, tmp_path):
     assert "tuned profile" not in route(2, n=8).reason
     assert [build_context(tokens, group).enabled for tokens in (31, 32)] == [False, True]
     assert not build_context(32, group, config=Config(fc1_min_tokens=33)).enabled
-    if place.backend == "c10d":
+    if tp.backend == "c10d":
         with torch.profiler.profile() as trace:
             route(100)
         assert sum(event.name == "aten::mm" for event in trace.events()) == 4  # its chunks
 
 
 @pytest.mark.on(shm(2))
-def test_a_profile_that_never_wants_fc1_and_one_that_is_damaged(place, tmp_path):
-    assert not build_context(1 << 20, group_following(for_this_machine(fc1_min_tokens=None), place, tmp_path)).enabled
-    assert "the default" in build_context(300, group_following("{", place, tmp_path)).reason
+def test_a_profile_that_never_wants_fc1_and_one_that_is_damaged(tp, tmp_path):
+    assert not build_context(1 << 20, group_following(for_this_machine(fc1_min_tokens=None), tp, tmp_path)).enabled
+    assert "the default" in build_context(300, group_following("{", tp, tmp_path)).reason
 
 
 def test_fc1s_threshold_is_where_it_gains_most():

@@ -44,24 +44,24 @@ class Gathered(TorchDispatchMode):
 
 @pytest.mark.on(shm(2, 3) + c10d(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
-def test_layers_equal_a_simulation_with_zero_rows_and_dirty_memory(place, fc1):
+def test_layers_equal_a_simulation_with_zero_rows_and_dirty_memory(tp, fc1):
     torch.manual_seed(0)
     up, down, x = nn.Linear(24, 12), nn.Linear(12, 24), randn(5, 24, seed=0)
     x[1] = 0
     config = w8a8(fc1=fc1)
-    column = ColumnParallelLinear.from_linear(up, place.group, config=config)
-    row = RowParallelLinear.from_linear(down, place.group, config=config)
-    ctx = build_context(5, place.group, config=config)
+    column = ColumnParallelLinear.from_linear(up, tp.group, config=config)
+    row = RowParallelLinear.from_linear(down, tp.group, config=config)
+    ctx = build_context(5, tp.group, config=config)
     poison_allocator(24, 48, 72, 3, 5)
     with Gathered() as gathered:
         hidden = column(shard_sequence(x, ctx), ctx)
     assert gathered.dtypes == [torch.int8] * ctx.enabled
 
-    parts = (rounded(x) @ rounded(up.weight).t() + up.bias).detach().chunk(place.size, 1)
-    assert_close(hidden, parts[place.rank])
-    weights = down.weight.chunk(place.size, 1)
+    parts = (rounded(x) @ rounded(up.weight).t() + up.bias).detach().chunk(tp.size, 1)
+    assert_close(hidden, parts[tp.rank])
+    weights = down.weight.chunk(tp.size, 1)
     expected = sum(rounded(part) @ rounded(weight).t() for part, weight in zip(parts, weights, strict=True)) + down.bias
-    assert_close(row(parts[place.rank], ctx), share_of(expected, place.rank, place.size) if ctx.enabled else expected)
+    assert_close(row(parts[tp.rank], ctx), share_of(expected, tp.rank, tp.size) if ctx.enabled else expected)
 
 
 @pytest.mark.parametrize(("rows", "k"), [(1, 576), (300, 1031)])
@@ -73,7 +73,7 @@ def test_the_cpu_kernel_on_many_panels(rows, k):
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
-def test_experts_are_quantised_and_the_router_sees_the_input_as_it_is(place, fc1):
+def test_experts_are_quantised_and_the_router_sees_the_input_as_it_is(tp, fc1):
     block, x, seen = block_of("qwen3_5_moe_text"), randn(1, 9, 36, seed=0), []
     expected = block(x)
     layer = ParallelMoE.from_module(block, config=w8a8(ep_size=2))
@@ -105,7 +105,7 @@ class Simulated(TorchFunctionMode):
 
 @pytest.mark.on(shm(1, 3))
 @pytest.mark.parametrize("family", list(CONFIGS))
-def test_models(place, family):
+def test_models(tp, family):
     whole, ids = tiny(family, scale=0.05), token_ids(2, 7)
     on, off = (flashcomm.parallelize(copy.deepcopy(whole), config=w8a8(fc1=fc1)) for fc1 in ("on", "off"))
     for name, parameter in on.named_parameters():
@@ -113,7 +113,7 @@ def test_models(place, family):
     exact = whole(ids).logits
     with Simulated(whole):
         simulated = whole(ids).logits
-    if place.size == 1:
+    if tp.size == 1:
         assert_matches(on(ids).logits, simulated)
     else:  # each rank rounds its own part of a row-parallel input, which costs no more than rounding it whole
         assert (on(ids).logits - exact).norm() < 1.5 * (simulated - exact).norm()
@@ -138,7 +138,7 @@ def text_and_perplexity():
 
 
 @pytest.mark.on(shm(2))
-def test_smollm2s_perplexity_stays_within_five_percent(place, text_and_perplexity):
+def test_smollm2s_perplexity_stays_within_five_percent(tp, text_and_perplexity):
     ids, expected = torch.tensor(text_and_perplexity[0]), text_and_perplexity[1]
     model = flashcomm.from_pretrained(SMOLLM, config=w8a8(), dtype=torch.float32)
     perplexity = model(ids, labels=ids).loss.exp().item()

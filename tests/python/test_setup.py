@@ -43,14 +43,14 @@ def test_a_peer_killed_in_set_up_is_named_within_a_second(victim, absent):
 
 
 @pytest.mark.on(shm(3))
-def test_a_peer_that_comes_too_late_for_set_up(place):
+def test_a_peer_that_comes_too_late_for_set_up(tp):
     dist.barrier()
     group = dist.new_group(timeout=datetime.timedelta(seconds=2))
-    if place.rank == 1:
+    if tp.rank == 1:
         dist.barrier()
     with pytest.raises(RuntimeError, match="timed out after 2000 ms waiting for rank 1 to join the group's set-up"):
         flashcomm.warmup(group)
-    if place.rank != 1:
+    if tp.rank != 1:
         dist.barrier()
     with pytest.raises(RuntimeError, match="group is broken"):
         flashcomm.warmup(group)
@@ -69,17 +69,17 @@ def test_a_peer_that_comes_too_late_for_set_up(place):
         ("ALIGN", "4", "8", "FLASHCOMM_ALIGN is '4' on rank 0 but '8' on rank 2"),
     ],
 )
-def test_wrong_settings_are_an_error_on_all_ranks_until_they_are_put_right(place, variable, usual, odd, message):
+def test_wrong_settings_are_an_error_on_all_ranks_until_they_are_put_right(tp, variable, usual, odd, message):
     group = dist.new_group()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(f"FLASHCOMM_{variable}", odd if place.rank == 2 else usual)
+        patch.setenv(f"FLASHCOMM_{variable}", odd if tp.rank == 2 else usual)
         with pytest.raises((RuntimeError, ValueError), match=message):
             flashcomm.warmup(group)
     assert ops.all_reduce(torch.ones(1, 1), group.group_name).item() == 3
 
 
 @pytest.mark.on(shm(3))
-def test_settings_that_are_only_typed_differently_agree(place):
+def test_settings_that_are_only_typed_differently_agree(tp):
     typed = {
         "BACKEND": ["c10d", " C10D\r", '\ufeff"c10d"'],
         "CHECK": ["1", "ON ", "true"],
@@ -89,17 +89,17 @@ def test_settings_that_are_only_typed_differently_agree(place):
     }
     with pytest.MonkeyPatch.context() as patch:
         for variable, texts in typed.items():
-            patch.setenv(f"FLASHCOMM_{variable}", texts[place.rank])
+            patch.setenv(f"FLASHCOMM_{variable}", texts[tp.rank])
         group = new_group()
     assert flashcomm.explain("all_reduce", torch.ones(1, 1), group=group).routes["all_reduce"].backend == "c10d"
     with pytest.raises(RuntimeError, match="ranks disagree"):
-        ops.all_reduce(torch.ones(1, 1 + place.rank), group)
+        ops.all_reduce(torch.ones(1, 1 + tp.rank), group)
 
 
 @pytest.mark.on(shm(2))
-def test_ranks_of_different_versions_are_told(place):
+def test_ranks_of_different_versions_are_told(tp):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(flashcomm, "__version__", f"9.{place.rank}")
+        patch.setattr(flashcomm, "__version__", f"9.{tp.rank}")
         with pytest.raises(RuntimeError, match=r"flashcomm's version is '9.0' on rank 0 but '9.1' on rank 1"):
             new_group()
 
@@ -132,7 +132,7 @@ def segments():
 
 
 @pytest.mark.on(shm(2))
-def test_the_segment_is_private_and_has_no_name(place):
+def test_the_segment_is_private_and_has_no_name(tp):
     flashcomm.warmup()
     assert {(stat.S_IMODE(s.st_mode), s.st_uid, s.st_nlink) for s in segments()} == {(0o600, os.geteuid(), 0)}
 

@@ -39,15 +39,15 @@ def test_two_threads_get_right_results_or_a_clear_error(backend):
 
 @pytest.mark.on(shm(2) + c10d(2))
 @pytest.mark.parametrize("threaded_ranks", [[0], [0, 1]], ids=str)
-def test_a_thread_for_each_request(place, threaded_ranks):
+def test_a_thread_for_each_request(tp, threaded_ranks):
     for _ in range(50):
         with ThreadPoolExecutor(1) as worker:
-            call = (lambda *args: worker.submit(place.op, *args).result()) if place.rank in threaded_ranks else place.op
+            call = (lambda *args: worker.submit(tp.op, *args).result()) if tp.rank in threaded_ranks else tp.op
             assert call("all_reduce", torch.ones(1, 1)).item() == call("all_reduce", torch.ones(1, 1)).item() == 2
 
 
 @pytest.mark.on(c10d(2))
-def test_c10d_refuses_a_second_live_worker(place):
+def test_c10d_refuses_a_second_live_worker(tp):
     group = new_group()
     with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
         first.submit(ops.all_reduce, torch.ones(1, 1), group).result()
@@ -56,9 +56,9 @@ def test_c10d_refuses_a_second_live_worker(place):
 
 
 @pytest.mark.on(shm(2))
-def test_threads_that_take_turns_in_different_orders(place):
+def test_threads_that_take_turns_in_different_orders(tp):
     group, workers = new_group(), [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
     for worker in workers:
         worker.submit(ops.all_reduce, torch.ones(1, 1), group).result()
     with pytest.raises(RuntimeError, match=r"from the thread of call 1, but .* from the thread of call 2"):
-        workers[place.rank].submit(ops.all_reduce, torch.ones(1, 1), group).result()
+        workers[tp.rank].submit(ops.all_reduce, torch.ones(1, 1), group).result()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeGuard
 from torch import Tensor, nn
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, Member, member_of
+from flashcomm._group import GroupLike, GroupInfo, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
 
@@ -67,9 +67,9 @@ class ParallelLayer(nn.Module):
 
     _like: Tensor
 
-    def __init__(self, group: GroupLike | Member, config: Config | None) -> None:
+    def __init__(self, group: GroupLike | GroupInfo, config: Config | None) -> None:
         super().__init__()
-        self._member = member_of(group)
+        self._tp = group_info(group)
         self._config = config_or_default(config)
 
     def _run(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
@@ -78,7 +78,7 @@ class ParallelLayer(nn.Module):
             return self._compute(x, ctx)
         except BaseException as error:
             may_wait = isinstance(error, Exception) and self._communicates(ctx)
-            _ops.announce_failure(self._member.name, self._like.device, may_wait)
+            _ops.announce_failure(self._tp.name, self._like.device, may_wait)
             raise
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
@@ -94,9 +94,9 @@ class ParallelLayer(nn.Module):
     def _shards_tokens(self, ctx: FC1Context | None) -> TypeGuard[FC1Context]:
         if ctx is None or not ctx.enabled:
             return False
-        if ctx.group_name != self._member.name:
+        if ctx.group_name != self._tp.name:
             raise ValueError(
-                f"the FC1 context is for group '{ctx.group_name}', but this layer for group '{self._member.name}'"
+                f"the FC1 context is for group '{ctx.group_name}', but this layer for group '{self._tp.name}'"
             )
         return True
 

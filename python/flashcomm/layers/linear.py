@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, Member, member_of
+from flashcomm._group import GroupLike, GroupInfo, group_info
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, check_sharded
 from flashcomm.layers.base import ParallelLayer, PlannedCall, blank, check_plain, frozen, span_of, split_evenly
@@ -25,7 +25,7 @@ class ParallelLinear(ParallelLayer, KeepsScales):
         self,
         weight: Tensor,
         bias: Tensor | None,
-        group: GroupLike | Member,
+        group: GroupLike | GroupInfo,
         shard_sizes: Sequence[int] | None,
         config: Config | None,
     ) -> None:
@@ -39,10 +39,10 @@ class ParallelLinear(ParallelLayer, KeepsScales):
             given = list(bias.shape) if isinstance(bias, Tensor) else f"a {type(bias).__name__}"
             raise ValueError(f"{name}: weight is {list(weight.shape)}, so bias must be [{len(weight)}], not {given}")
         own = weight.shape[self._split_dim]
-        if shard_sizes is not None and (len(shard_sizes) != self._member.size or shard_sizes[self._member.rank] != own):
+        if shard_sizes is not None and (len(shard_sizes) != self._tp.size or shard_sizes[self._tp.rank] != own):
             raise ValueError(
-                f"{name}: shard_sizes is {list(shard_sizes)}, but must have {self._member.size} entries, "
-                f"with {own} for rank {self._member.rank}"
+                f"{name}: shard_sizes is {list(shard_sizes)}, but must have {self._tp.size} entries, "
+                f"with {own} for rank {self._tp.rank}"
             )
         self._keep_dtype_of(weight)
         self.weight, scale = prepare_weight(weight, self._config)
@@ -64,21 +64,21 @@ class ParallelLinear(ParallelLayer, KeepsScales):
         The split is as even as can be, unless `shard_sizes` gives every rank's size. `options` go to the constructor.
         """
         check_plain(linear, nn.Linear, "linear")
-        member = member_of(group)
+        tp = group_info(group)
         total = linear.weight.shape[cls._split_dim]
-        sizes = split_evenly(total, member.size) if shard_sizes is None else list(shard_sizes)
-        if len(sizes) != member.size or sum(sizes) != total or min(sizes) < 0:
-            raise ValueError(f"shard_sizes is {sizes}, but must be {member.size} sizes that add up to {total}")
-        spans, take = [span_of(sizes, member.rank)], Reader().take
+        sizes = split_evenly(total, tp.size) if shard_sizes is None else list(shard_sizes)
+        if len(sizes) != tp.size or sum(sizes) != total or min(sizes) < 0:
+            raise ValueError(f"shard_sizes is {sizes}, but must be {tp.size} sizes that add up to {total}")
+        spans, take = [span_of(sizes, tp.rank)], Reader().take
         bias = None if linear.bias is None else take(linear.bias, spans if cls._split_dim == 0 else None)
-        return cls(take(linear.weight, spans, cls._split_dim), bias, member, shard_sizes=sizes, **options)
+        return cls(take(linear.weight, spans, cls._split_dim), bias, tp, shard_sizes=sizes, **options)
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The `x` and `w` of a matmul."""
         weight = self.weight
         if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
             raise ValueError(
-                f"{type(self).__name__}: x is {list(x.shape)}, but on rank {self._member.rank} "
+                f"{type(self).__name__}: x is {list(x.shape)}, but on rank {self._tp.rank} "
                 f"its last dimension must be {weight.shape[1]}"
             )
         if x.dtype != weight.dtype and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type):
@@ -111,8 +111,8 @@ class ParallelLinear(ParallelLayer, KeepsScales):
         return PlannedCall(op, x, self.weight.t(), keywords | self._routing())
 
     def extra_repr(self) -> str:
-        shape, member = list(self.weight.shape), self._member
-        return f"weight={shape}, bias={self.bias is not None}, rank {member.rank} of {member.size}"
+        shape, tp = list(self.weight.shape), self._tp
+        return f"weight={shape}, bias={self.bias is not None}, rank {tp.rank} of {tp.size}"
 
 
 class ColumnParallelLinear(ParallelLinear):
@@ -133,7 +133,7 @@ class ColumnParallelLinear(ParallelLinear):
         self,
         weight: Tensor,
         bias: Tensor | None = None,
-        group: GroupLike | Member = None,
+        group: GroupLike | GroupInfo = None,
         *,
         shard_sizes: Sequence[int] | None = None,
         gather_output: bool = False,
@@ -147,16 +147,16 @@ class ColumnParallelLinear(ParallelLinear):
         return self._run(x, ctx)
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
-        member = self._member
+        tp = self._tp
         if self._shards_tokens(ctx):
             rows, w, keywords = self._operands(x)
             check_sharded(rows, ctx)
-            y = _ops.all_gather_mm(rows, w, member.name, num_tokens=ctx.num_tokens, group_size=member.size, **keywords)
+            y = _ops.all_gather_mm(rows, w, tp.name, num_tokens=ctx.num_tokens, group_size=tp.size, **keywords)
             shape = ctx.shape
         else:
             y, shape = self._local_mm(x, self.bias), x.shape[:-1]
         if self.gather_output:
-            y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * member.size, member)
+            y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * tp.size, tp)
         return y.view(*shape, y.shape[1])
 
     def _communicates(self, ctx: FC1Context | None) -> bool:
@@ -164,7 +164,7 @@ class ColumnParallelLinear(ParallelLinear):
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         if self.gather_output:
-            return PlannedCall("all_gather", blank(self.weight, 1, 1), None, {"num_tokens": self._member.size})
+            return PlannedCall("all_gather", blank(self.weight, 1, 1), None, {"num_tokens": self._tp.size})
         return self._planned_mm("all_gather_mm", ctx.local_tokens, num_tokens=ctx.num_tokens) if ctx.enabled else None
 
 
@@ -186,7 +186,7 @@ class RowParallelLinear(ParallelLinear):
         self,
         weight: Tensor,
         bias: Tensor | None = None,
-        group: GroupLike | Member = None,
+        group: GroupLike | GroupInfo = None,
         *,
         shard_sizes: Sequence[int] | None = None,
         reduce: bool = True,
@@ -202,17 +202,17 @@ class RowParallelLinear(ParallelLinear):
         return self._run(x, ctx)
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
-        member = self._member
+        tp = self._tp
         if not self.reduce:
-            y = self._local_mm(x, self.bias if member.rank == 0 else None)
+            y = self._local_mm(x, self.bias if tp.rank == 0 else None)
         elif self._shards_tokens(ctx):
             rows, w, keywords = self._operands(x)
             if rows.shape[0] != ctx.num_tokens:
                 raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
-            return _ops.mm_reduce_scatter(rows, w, member.name, member.size, align=ctx.align, **keywords)
+            return _ops.mm_reduce_scatter(rows, w, tp.name, tp.size, align=ctx.align, **keywords)
         else:
             rows, w, keywords = self._operands(x)
-            y = _ops.mm_all_reduce(rows, w, member.name, group_size=member.size, **keywords)
+            y = _ops.mm_all_reduce(rows, w, tp.name, group_size=tp.size, **keywords)
         return y.view(*x.shape[:-1], y.shape[1])
 
     def _communicates(self, ctx: FC1Context | None) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, Member, member_of
+from flashcomm._group import GroupLike, GroupInfo, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context, check_sharded
 from flashcomm.layers.base import (
@@ -78,7 +78,7 @@ class ParallelMoE(ParallelLayer):
         router: nn.Module,
         gate_up: Tensor,
         down: Tensor,
-        group: GroupLike | Member = None,
+        group: GroupLike | GroupInfo = None,
         *,
         first_expert: int = 0,
         shared: tuple[Tensor, Tensor] | None = None,
@@ -102,26 +102,26 @@ class ParallelMoE(ParallelLayer):
         The experts are dealt out to `config.ep_size` sets of ranks, and each is split among the ranks of its set.
         The shared expert is split among all.
         """
-        member, config = member_of(group), config_or_default(config)
-        check_block(block, "block", member, config)
-        return split_block(block, member, config, Reader())
+        tp, config = group_info(group), config_or_default(config)
+        check_block(block, "block", tp, config)
+        return split_block(block, tp, config, Reader())
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` and the result are both whole, or both this rank's `[local_tokens, hidden]` if `ctx` is enabled."""
         return self._run(x, ctx)
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
-        member, hidden = self._member, self.experts.down_proj.shape[1]
+        tp, hidden = self._tp, self.experts.down_proj.shape[1]
         if x.dim() == 0 or x.shape[-1] != hidden:
             raise ValueError(f"ParallelMoE: x is {list(x.shape)}, but its last dimension must be {hidden}")
         rows = x.reshape(math.prod(x.shape[:-1]), hidden)
         if not self._shards_tokens(ctx):
             partial = self._partial(self._route(rows), x.dtype)
-            return _ops.all_reduce(partial, member.name, group_size=member.size).view(x.shape)
+            return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(x.shape)
         check_sharded(rows, ctx)
         # Each rank routes its own tokens and tells the others, so no two can route a token differently.
-        routed = _Routed(*_ops.gather_together(self._route(rows), member, ctx.num_tokens))
-        return _ops.reduce_scatter(self._partial(routed, x.dtype), member.name, member.size, align=ctx.align)
+        routed = _Routed(*_ops.gather_together(self._route(rows), tp, ctx.num_tokens))
+        return _ops.reduce_scatter(self._partial(routed, x.dtype), tp.name, tp.size, align=ctx.align)
 
     def _route(self, x: Tensor) -> _Routed:
         *_, weights, choices = self.gate(x)
@@ -145,12 +145,12 @@ def is_silu(activation: nn.Module) -> bool:
     return type(activation).__name__ in ("SiLU", "SiLUActivation")
 
 
-def check_block(block: Any, name: str, member: Member, config: Config) -> None:
+def check_block(block: Any, name: str, tp: GroupInfo, config: Config) -> None:
     """Refuses a transformers MoE block that `split_block` would not reproduce."""
     if type(block).__name__ not in ("Qwen3MoeSparseMoeBlock", "Qwen3_5MoeSparseMoeBlock"):
         raise ValueError(f"{name} is a {type(block).__name__}, not the MoE block of Qwen3-MoE or Qwen3.5-MoE")
-    if member.size % config.ep_size:
-        raise ValueError(f"ep_size is {config.ep_size}, which does not divide the group's {member.size} ranks")
+    if tp.size % config.ep_size:
+        raise ValueError(f"ep_size is {config.ep_size}, which does not divide the group's {tp.size} ranks")
     check_unhooked(block, name)
     for part in ("experts", "shared_expert") if hasattr(block, "shared_expert") else ("experts",):
         module = getattr(block, part)
@@ -164,20 +164,20 @@ def check_block(block: Any, name: str, member: Member, config: Config) -> None:
             check_plain(getattr(block.shared_expert, projection), nn.Linear, f"{name}.shared_expert.{projection}")
 
 
-def split_block(block: Any, member: Member, config: Config, reader: Reader) -> ParallelMoE:
+def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> ParallelMoE:
     count, _, inner = block.experts.down_proj.shape
-    set_size = member.size // config.ep_size
-    experts = span_of(split_evenly(count, config.ep_size), member.rank // set_size)
-    gate = span_of(split_evenly(inner, set_size), member.rank % set_size)
+    set_size = tp.size // config.ep_size
+    experts = span_of(split_evenly(count, config.ep_size), tp.rank // set_size)
+    gate = span_of(split_evenly(inner, set_size), tp.rank % set_size)
     up = range(inner + gate.start, inner + gate.stop)
     gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, up], dim=1)
     down = reader.stack(block.experts.down_proj, experts, [gate], dim=2)
 
     shared = None
     if mlp := getattr(block, "shared_expert", None):
-        span = span_of(split_evenly(mlp.down_proj.in_features, member.size), member.rank)
+        span = span_of(split_evenly(mlp.down_proj.in_features, tp.size), tp.rank)
         both = reader.join([(mlp.gate_proj.weight, span), (mlp.up_proj.weight, span)])
         shared = both, reader.take(mlp.down_proj.weight, [span], dim=1)
     shared_gate = getattr(block, "shared_expert_gate", None)
     options: dict[str, Any] = {"first_expert": experts.start, "shared": shared, "shared_gate": shared_gate}
-    return ParallelMoE(block.gate, gate_up, down, member, config=config, **options)
+    return ParallelMoE(block.gate, gate_up, down, tp, config=config, **options)

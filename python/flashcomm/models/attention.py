@@ -23,8 +23,8 @@ class Attention:
         width = block.head_dim
         heads, kv_heads = block.o_proj.in_features // width, block.k_proj.out_features // width
         q_width = block.q_proj.out_features // heads  # in Qwen3.5 each head's query is followed by its gate
-        shares = deal_heads(heads, kv_heads, sharder.member.size)
-        mine = shares[sharder.member.rank]
+        shares = deal_heads(heads, kv_heads, sharder.tp.size)
+        mine = shares[sharder.tp.rank]
 
         rows = [
             {
@@ -69,5 +69,5 @@ def _rotate_both(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
 def whole_attention(block: Any, weights: Tensor) -> Tensor:
     """The attention weights of all heads, from this rank's `[batch, heads, queries, keys]`."""
-    member, counts = block.o_proj._member, block._head_counts
-    return _ops.join_shards(weights.narrow(1, block._first_head, counts[member.rank]), 1, counts, member)
+    tp, counts = block.o_proj._tp, block._head_counts
+    return _ops.join_shards(weights.narrow(1, block._first_head, counts[tp.rank]), 1, counts, tp)

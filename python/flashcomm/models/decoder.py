@@ -37,7 +37,7 @@ def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
         return _run_decoder(decoder, *args, **kwargs)
     except BaseException as error:
         embedding = decoder.embed_tokens
-        _ops.announce_failure(embedding._member.name, embedding.weight.device, may_wait=isinstance(error, Exception))
+        _ops.announce_failure(embedding._tp.name, embedding.weight.device, may_wait=isinstance(error, Exception))
         raise
 
 
@@ -47,9 +47,9 @@ def _run_decoder(decoder: Any, *args: Any, **kwargs: Any) -> Any:
     if (ids is None) == (embeds is None):
         return type(decoder).forward(decoder, **kwargs)  # which raises its own error
 
-    weight, member, config = decoder.embed_tokens.weight, decoder.embed_tokens._member, decoder.embed_tokens._config
+    weight, tp, config = decoder.embed_tokens.weight, decoder.embed_tokens._tp, decoder.embed_tokens._config
     shape = embeds.shape[:-1] if ids is None else ids.shape  # type: ignore[union-attr]
-    ctx = build_context(shape, member, is_prefill=shape[-1] > 1, config=config, device=weight.device)
+    ctx = build_context(shape, tp, is_prefill=shape[-1] > 1, config=config, device=weight.device)
     if ctx.enabled:
         if embeds is None:
             shard = decoder.embed_tokens(ids, ctx)

@@ -22,9 +22,9 @@ class GatedDelta:
         check_plain(block.conv1d, nn.Conv1d, f"{name}.conv1d")
 
     def split(self, block: Any, sharder: Sharder) -> nn.Module:
-        shares = deal_delta_heads(block.num_v_heads, block.num_k_heads, sharder.member.size)
+        shares = deal_delta_heads(block.num_v_heads, block.num_k_heads, sharder.tp.size)
         rows = [_rows_of(block, share) for share in shares]
-        mine, my_rows, take = shares[sharder.member.rank], rows[sharder.member.rank], sharder.reader.take
+        mine, my_rows, take = shares[sharder.tp.rank], rows[sharder.tp.rank], sharder.reader.take
 
         block.in_proj = sharder.merge_columns(block, rows)
         block.out_proj = sharder.split_rows(block.out_proj, [len(s.counted) * block.head_v_dim for s in shares])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, Member, current_device, member_of
+from flashcomm._group import GroupLike, GroupInfo, current_device, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.layers.base import frozen
 from flashcomm.models.families import family_of
@@ -39,10 +39,10 @@ def from_pretrained(
         dtype: float32, bfloat16 or float16; the default is the checkpoint's.
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
     """
-    member, config = member_of(group), config_or_default(config)
-    target, wanted = current_device(device or member.device_type), _parse_dtype(dtype)
-    check_ranks_agree(member, config)
-    return _on_all_ranks_or_none(lambda: _load(name_or_path, member, config, wanted, target), member)
+    tp, config = group_info(group), config_or_default(config)
+    target, wanted = current_device(device or tp.device_type), _parse_dtype(dtype)
+    check_ranks_agree(tp, config)
+    return _on_all_ranks_or_none(lambda: _load(name_or_path, tp, config, wanted, target), tp)
 
 
 def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
@@ -54,13 +54,13 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     return getattr(torch, name)
 
 
-def _on_all_ranks_or_none(work: Callable[[], Any], member: Member) -> Any:
+def _on_all_ranks_or_none(work: Callable[[], Any], tp: GroupInfo) -> Any:
     try:
         result = work()
     except Exception as error:
-        _ops.share_text(str(error).strip() or type(error).__name__, member)
+        _ops.share_text(str(error).strip() or type(error).__name__, tp)
         raise
-    for rank, message in enumerate(_ops.share_text("", member)):
+    for rank, message in enumerate(_ops.share_text("", tp)):
         if message:
             raise RuntimeError(f"rank {rank} could not load the model: {message}")
     return result
@@ -68,7 +68,7 @@ def _on_all_ranks_or_none(work: Callable[[], Any], member: Member) -> Any:
 
 def _load(
     name_or_path: str | os.PathLike[str],
-    member: Member,
+    tp: GroupInfo,
     config: Config,
     dtype: torch.dtype | None,
     device: torch.device,
@@ -79,7 +79,7 @@ def _load(
     checkpoint = Checkpoint(download(name_or_path))
     model = _skeleton(hf_config, checkpoint, dtype)
     reader = CheckpointReader(checkpoint, model, device)
-    shard_model(model, Sharder(member, config, reader))
+    shard_model(model, Sharder(tp, config, reader))
     for module in model.modules():
         for name, whole in list(module.named_parameters(recurse=False)):
             if whole.is_meta:

@@ -19,7 +19,7 @@ class GatedMLP:
         check_projections(block, name, "gate_proj", "up_proj", "down_proj")
 
     def split(self, block: Any, sharder: Sharder) -> nn.Module:
-        sizes = split_evenly(block.down_proj.in_features, sharder.member.size)
+        sizes = split_evenly(block.down_proj.in_features, sharder.tp.size)
         spans = [span_of(sizes, rank) for rank in range(len(sizes))]
         block.gate_up_proj = sharder.merge_columns(block, [{"gate_proj": [span], "up_proj": [span]} for span in spans])
         block.down_proj = sharder.split_rows(block.down_proj, sizes)
@@ -39,7 +39,7 @@ class SparseMoE:
     """The block becomes a `ParallelMoE` around the same router."""
 
     def check(self, block: Any, name: str, sharder: Sharder) -> None:
-        check_block(block, name, sharder.member, sharder.config)
+        check_block(block, name, sharder.tp, sharder.config)
 
     def split(self, block: Any, sharder: Sharder) -> nn.Module:
         return split_block(block, *sharder)

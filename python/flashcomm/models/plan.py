@@ -8,7 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import nn
 
-from flashcomm._group import GroupLike, Member, member_of
+from flashcomm._group import GroupLike, GroupInfo, group_info
 from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
 from flashcomm.layers.base import check_plain, span_of, split_evenly
@@ -35,15 +35,15 @@ def parallelize(model: _Model, group: GroupLike = None, config: Config | None = 
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
     """
-    member, config = member_of(group), config_or_default(config)
-    check_ranks_agree(member, config)
-    shard_model(model, Sharder(member, config, Reader()))
+    tp, config = group_info(group), config_or_default(config)
+    check_ranks_agree(tp, config)
+    shard_model(model, Sharder(tp, config, Reader()))
     return model
 
 
-def check_ranks_agree(member: Member, config: Config) -> None:
+def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
     """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
-    configs = share_text(repr(config), member)
+    configs = share_text(repr(config), tp)
     for rank, theirs in enumerate(configs):
         if theirs != configs[0]:
             raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
@@ -65,7 +65,7 @@ def shard_model(model: Any, sharder: Sharder) -> None:
     if hasattr(model, "generate"):
         from flashcomm.models.generation import keep_in_step
 
-        keep_in_step(model, sharder.member)
+        keep_in_step(model, sharder.tp)
 
 
 def _check(model: Any, sharder: Sharder) -> tuple[Any, list[tuple[nn.Module, str, Block]]]:
@@ -87,7 +87,7 @@ def _check(model: Any, sharder: Sharder) -> tuple[Any, list[tuple[nn.Module, str
         raise ValueError(f"this {title} uses one block in several layers; give each layer a copy of its own")
     if hasattr(model, "lm_head"):
         check_plain(model.lm_head, nn.Linear, "lm_head")
-    _check_embedding(decoder.embed_tokens, names[decoder.embed_tokens], sharder.member.size)
+    _check_embedding(decoder.embed_tokens, names[decoder.embed_tokens], sharder.tp.size)
     for name, parameter in model.named_parameters():
         if parameter.dtype not in DTYPES or type(parameter) is not nn.Parameter:
             kind = parameter.dtype if type(parameter) is nn.Parameter else f"a {type(parameter).__name__}"
@@ -126,18 +126,18 @@ def _class_name(module: nn.Module) -> str | None:
 
 
 def _split_vocabulary(model: Any, decoder: Any, sharder: Sharder) -> None:
-    member, take = sharder.member, sharder.reader.take
+    tp, take = sharder.tp, sharder.reader.take
     config = dataclasses.replace(sharder.config, quantization=None)
     whole = decoder.embed_tokens.weight
-    span = span_of(split_evenly(len(whole), member.size), member.rank)
-    decoder.embed_tokens = VocabParallelEmbedding(take(whole, [span]), span, len(whole), member, config)
+    span = span_of(split_evenly(len(whole), tp.size), tp.rank)
+    decoder.embed_tokens = VocabParallelEmbedding(take(whole, [span]), span, len(whole), tp, config)
     if hasattr(model, "lm_head"):
         head, tied = model.lm_head, model.lm_head.weight is whole
-        sizes = split_evenly(head.out_features, member.size)
-        spans = [span_of(sizes, member.rank)]
+        sizes = split_evenly(head.out_features, tp.size)
+        spans = [span_of(sizes, tp.rank)]
         weight = decoder.embed_tokens.weight if tied else take(head.weight, spans)
         bias = None if head.bias is None else take(head.bias, spans)
-        model.lm_head = ColumnParallelLinear(weight, bias, member, shard_sizes=sizes, gather_output=True, config=config)
+        model.lm_head = ColumnParallelLinear(weight, bias, tp, shard_sizes=sizes, gather_output=True, config=config)
         if tied:
             model.lm_head.weight = weight
 

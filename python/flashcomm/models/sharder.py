@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
-from flashcomm._group import Member
+from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.layers.base import check_plain, span_of
 from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
@@ -13,7 +13,7 @@ from flashcomm.layers.shares import Reader
 
 
 class Sharder(NamedTuple):
-    member: Member
+    tp: GroupInfo
     config: Config
     reader: Reader
 
@@ -22,7 +22,7 @@ class Sharder(NamedTuple):
 
         `rows[rank]` gives, by projection name, the rows of its weight that the rank holds.
         """
-        parts = [(getattr(module, name), span) for name, spans in rows[self.member.rank].items() for span in spans]
+        parts = [(getattr(module, name), span) for name, spans in rows[self.tp.rank].items() for span in spans]
         weight = self.reader.join([(linear.weight, span) for linear, span in parts])
         bias = None
         if any(linear.bias is not None for linear, _ in parts):
@@ -33,12 +33,12 @@ class Sharder(NamedTuple):
         for name in rows[0]:
             delattr(module, name)
         sizes = [sum(len(span) for spans in share.values() for span in spans) for share in rows]
-        return ColumnParallelLinear(weight, bias, self.member, shard_sizes=sizes, config=self.config)
+        return ColumnParallelLinear(weight, bias, self.tp, shard_sizes=sizes, config=self.config)
 
     def split_rows(self, linear: Any, sizes: Sequence[int]) -> RowParallelLinear:
-        weight = self.reader.take(linear.weight, [span_of(sizes, self.member.rank)], dim=1)
+        weight = self.reader.take(linear.weight, [span_of(sizes, self.tp.rank)], dim=1)
         bias = None if linear.bias is None else self.reader.take(linear.bias)
-        return RowParallelLinear(weight, bias, self.member, shard_sizes=sizes, config=self.config)
+        return RowParallelLinear(weight, bias, self.tp, shard_sizes=sizes, config=self.config)
 
 
 class Block(Protocol):
