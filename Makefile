@@ -3,12 +3,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The tests start hundreds of interpreters, which should not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+OLDER_TRANSFORMERS := 5.5.4 5.19.0
 
-.PHONY: install demo test test-cpp test-python test-ascend test-aarch64 test-sanitizers test-package test-vllm soak \
-	bench lint format clean
+.PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
+	test-aarch64 test-sanitizers test-package test-vllm soak bench lint format clean
 
 install: build/installed
 
@@ -17,43 +20,57 @@ demo: install
 
 test: test-cpp test-python test-ascend
 
+test-all: test test-python-slow test-ascend-slow test-vllm test-versions test-package test-aarch64 test-sanitizers
+
+CONFIGURE = cmake -S . -G Ninja -DFLASHCOMM_TESTS=ON \
+	-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(realpath build/googletest/usr/src/googletest)
+CTEST := ctest --output-on-failure --no-tests=error --timeout 900 --test-dir
 test-cpp: build/cpp/build.ninja
 	cmake --build build/cpp --target flashcomm_tests
-	ctest --test-dir build/cpp --output-on-failure
+	$(CTEST) build/cpp
 
 test-python: install $(VENV)/.dev
-	pytest
+	pytest -m 'not slow'
+
+test-python-slow: install $(VENV)/.dev
+	pytest -m slow
 
 # The real torch_npu over a stand-in for CANN: everything on an A2, and what depends on the chip on an A3 and an A5.
-ON_NPU := tests/ascend/python -m pytest --device npu tests/python/test_contract.py
+ON_NPU := STAND_IN_PYTHON=$(BIN)/python tests/ascend/python -m pytest --device npu tests/python/test_contract.py tests/ascend
 test-ascend: install $(VENV)/.dev
-	STAND_IN_SOC=Ascend910B3 $(ON_NPU) tests/ascend
-	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) tests/ascend/test_routes.py tests/ascend/test_blocks.py
-	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) tests/ascend/test_routes.py tests/ascend/test_blocks.py
+	STAND_IN_SOC=Ascend910B3 $(ON_NPU) -m 'not slow'
+
+test-ascend-slow: install $(VENV)/.dev
+	STAND_IN_SOC=Ascend910B3 $(ON_NPU) -m slow
+	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) -m each_chip
+	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) -m each_chip
+
+test-versions: install $(VENV)/.dev $(OLDER_TRANSFORMERS:%=build/transformers-%)
+	for version in $(OLDER_TRANSFORMERS); do \
+		PYTHONPATH=$(CURDIR)/build/transformers-$$version pytest tests/python -m versions || exit; \
+	done
 
 # The NEON kernels and the shm protocol under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-aarch64: $(VENV)/.tools
-	cmake -S . -B build/aarch64 -G Ninja -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_TESTS=ON -DFLASHCOMM_CORE_ONLY=ON \
-		--toolchain cmake/aarch64-qemu.cmake
+test-aarch64: $(VENV)/.tools | build/googletest
+	$(CONFIGURE) -B build/aarch64 -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_CORE_ONLY=ON --toolchain cmake/aarch64-qemu.cmake
 	cmake --build build/aarch64
-	ctest --test-dir build/aarch64 --output-on-failure
+	$(CTEST) build/aarch64
 
 # gtest again: the shm protocol under ThreadSanitizer, and everything under Address- and UndefinedBehaviorSanitizer.
 # Older sanitizers cannot start under the address randomisation of newer kernels, hence setarch.
 define sanitized
-	cmake -S . -B build/$(1) -G Ninja -DFLASHCOMM_TESTS=ON -DFLASHCOMM_CORE_ONLY=ON \
-		-DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=$(2) -fno-sanitize-recover=all"
+	$(CONFIGURE) -B build/$(1) -DFLASHCOMM_CORE_ONLY=ON -DCMAKE_CXX_FLAGS="-Og -g1 -fsanitize=$(2) -fno-sanitize-recover=all"
 	cmake --build build/$(1)
-	setarch -R build/$(1)/tests/cpp/flashcomm_tests --gtest_brief=1 --gtest_filter='$(3)'
+	GTEST_FILTER='$(3)' setarch -R $(CTEST) build/$(1)
 endef
 test-sanitizers: COMMA := ,
-test-sanitizers: $(VENV)/.tools
+test-sanitizers: $(VENV)/.tools | build/googletest
 	$(call sanitized,tsan,thread,Shm*)
 	$(call sanitized,asan,address$(COMMA)undefined,*)
 
 # The plug-in in a real vLLM, which gets an environment of its own in build/vllm.
-test-vllm: install
-	tests/vllm/python -m pytest tests/vllm
+test-vllm: install $(VENV)/.dev
+	tests/vllm/python -m pytest tests/vllm --timeout 900
 
 soak: install $(VENV)/.dev
 	python tests/python/soak.py
@@ -62,10 +79,10 @@ soak: install $(VENV)/.dev
 bench: install
 	$(EDITABLE) '.[bench]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
-	flashcomm bench ops --json build/ops.json --plot build/ops.png
+	python benchmarks/peers.py --json build/ops.json --plot build/ops.png
 	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --json build/model.json --plot build/model.png
 
-# Builds a wheel from an sdist and installs it outside the checkout, so it takes as long as a first build.
+# Builds a wheel from an sdist and installs it outside the checkout. Without ccache it takes as long as a first build.
 test-package: install $(VENV)/.dev
 	pytest tests/package
 
@@ -95,7 +112,19 @@ $(VENV)/.dev: pyproject.toml | build/installed
 	$(EDITABLE) '.[dev]'
 	touch $@
 
+# transformers does not depend on torch, so this brings no second one.
+build/transformers-%: | $(VENV)/.tools
+	rm -rf $@.partial
+	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial transformers==$*
+	mv $@.partial $@
+
+# GoogleTest's source from Debian's package, unpacked without root. Where this fails, CMake clones it instead.
+APT := apt-get -qq -o Dir::State::Lists=$(CURDIR)/build/googletest/lists -o Dir::Cache=$(CURDIR)/build/googletest
+build/googletest:
+	mkdir -p $@/lists/partial
+	-cd $@ && $(APT) update && $(APT) download googletest && dpkg-deb --extract googletest_*.deb .
+
 # clang-tidy reads these compile commands, and cannot read a header that gcc has precompiled.
-build/cpp/build.ninja: $(VENV)/.tools
-	cmake -S . -B build/cpp -G Ninja -DCMAKE_BUILD_TYPE=Release -DFLASHCOMM_TESTS=ON -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
+build/cpp/build.ninja: $(VENV)/.tools CMakeLists.txt tests/cpp/CMakeLists.txt $(wildcard cmake/*.cmake) | build/googletest
+	$(CONFIGURE) -B build/cpp -DCMAKE_BUILD_TYPE=Release -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON \
 		-DPython_EXECUTABLE=$(BIN)/python -Dpybind11_DIR="$$($(BIN)/python -m pybind11 --cmakedir)"

@@ -60,19 +60,19 @@ def transport(worker: Any) -> str:
 
 def start_engines(args: argparse.Namespace) -> dict[str, Any]:
     # Each name has its worker class, and the transport that it must turn out to use.
-    contenders = {
+    variants = {
         PLUG_IN: ("auto", "flashcomm"),
         "stock, gloo": (f"{Path(__file__).stem}.GlooWorker", "gloo"),
     }
     if hasattr(torch.ops._C, "init_shm_manager"):
-        contenders["stock, vLLM's shm"] = ("auto", "shm")
+        variants["stock, vLLM's shm"] = ("auto", "shm")
     else:
         print("vLLM has no shm of its own on this CPU, so timing it with no communication instead", file=sys.stderr)
-        contenders["stock, no communication"] = (f"{Path(__file__).stem}.SilentWorker", "gloo")
+        variants["stock, no communication"] = (f"{Path(__file__).stem}.SilentWorker", "gloo")
 
     cache = Path(os.environ.get("VLLM_CACHE_ROOT", Path.home() / ".cache/vllm"))
     engines = {}
-    for name, (worker, expected) in contenders.items():
+    for name, (worker, expected) in variants.items():
         os.environ["FLASHCOMM_VLLM"] = str(int(name == PLUG_IN))
         os.environ["VLLM_CACHE_ROOT"] = str(cache / worker)  # the worker class is not in the key of vLLM's cache
         engines[name] = LLM(

@@ -1,32 +1,15 @@
-# Provides GTest::gtest_main without root: the installed one, else Debian's source package, else the upstream release.
+# Provides GTest::gtest_main: the installed one, else one built from the source in FETCHCONTENT_SOURCE_DIR_GOOGLETEST,
+# else the upstream release.
 
 find_package(GTest QUIET)
 if(GTest_FOUND)
   return()
 endif()
 
-set(apt_dir "${CMAKE_BINARY_DIR}/apt")
-set(gtest_source "${apt_dir}/usr/src/googletest")
-find_program(apt_get apt-get)
-if(apt_get AND NOT EXISTS "${gtest_source}")
-  file(MAKE_DIRECTORY "${apt_dir}/lists/partial")
-  set(apt "${apt_get}" -qq -o "Dir::State::Lists=${apt_dir}/lists" -o "Dir::Cache=${apt_dir}")
-  execute_process(COMMAND ${apt} update ERROR_QUIET)
-  execute_process(COMMAND ${apt} download googletest WORKING_DIRECTORY "${apt_dir}" ERROR_QUIET)
-  file(GLOB package "${apt_dir}/googletest_*.deb")
-  if(package)
-    execute_process(COMMAND dpkg-deb --extract "${package}" "${apt_dir}" COMMAND_ERROR_IS_FATAL ANY)
-  endif()
-endif()
-
 include(FetchContent)
-if(EXISTS "${gtest_source}")
-  FetchContent_Declare(googletest SOURCE_DIR "${gtest_source}" SYSTEM)
-else()
-  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 SYSTEM)
-endif()
+FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 SYSTEM)
 set(BUILD_GMOCK OFF)
 set(INSTALL_GTEST OFF)
 set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
 FetchContent_MakeAvailable(googletest)
-target_compile_options(gtest PRIVATE -w)
+target_compile_options(gtest PRIVATE -w -O0)

@@ -1,12 +1,16 @@
+"""Runs the tests that take `tp` on pools of ranks, and sorts the tests into tiers."""
+
+import collections
 import dataclasses
+import gc
 import inspect
 import os
 
 import pytest
 
-import cpp_probe
-from ranks import RankError, World, c10d, run_test, shm, subgroups
+from ranks import HELPERS, World, c10d, run_test, shm, subgroups
 
+pytest.register_assert_rewrite(*HELPERS)
 os.environ["FLASHCOMM_PROFILE"] = "off"  # a profile in the user's home must not change the routes under test
 _worlds = {}
 
@@ -15,25 +19,42 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="run the contract suite on cpu, cuda (over gloo) or npu tensors")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "on(groups): run the test on every rank of each of these groups")
-
-
 def contract_groups(device):
+    """The groups that run every case of the contract suite, and those that run one case of each of its tests."""
     if device == "cpu":
-        return shm(1, 2, 3, 4, 8) + subgroups("shm") + c10d(1, 2, 3, 4, 8) + subgroups("c10d")
+        return shm(2, 3) + c10d(2, 3), shm(1, 4, 8) + c10d(1, 4, 8) + subgroups("shm") + subgroups("c10d")
     if device == "npu":
         from npu_ranks import npu, npu_subgroups
 
-        return npu(2, 4, 8) + npu_subgroups()
-    return [dataclasses.replace(tp, device=device) for tp in c10d(1, 2, 3, 4) + subgroups("c10d")]
+        return npu(2), npu(4, 8) + npu_subgroups()
+    return [dataclasses.replace(tp, device=device) for tp in c10d(1, 2, 3, 4) + subgroups("c10d")], []
 
 
 def pytest_generate_tests(metafunc):
     if "tp" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("on")
-        groups = marker.args[0] if marker else contract_groups(metafunc.config.getoption("device"))
-        metafunc.parametrize("tp", groups, ids=str)
+        full, sampled = (marker.args[0], []) if marker else contract_groups(metafunc.config.getoption("device"))
+        metafunc.parametrize("tp", full + sampled, ids=str)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    _, sampled = contract_groups(config.getoption("device"))
+    cases = collections.defaultdict(list)
+    for item in (item for item in items if "tp" in item.fixturenames):
+        tp = item.callspec.params["tp"]
+        if tp.world_size > 3:
+            item.add_marker("slow")
+        if tp in sampled and not item.get_closest_marker("on"):
+            cases[item.function, sampled.index(tp)].append(item)
+    # Each of these groups takes the next case of a test, so that together they take all.
+    chosen = {alike[turn % len(alike)] for (_, turn), alike in cases.items()}
+    repeats = {item for alike in cases.values() for item in alike} - chosen
+    items[:] = [item for item in items if item not in repeats]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every full collection would otherwise walk all of torch and transformers
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,14 +67,16 @@ def pytest_pyfunc_call(pyfuncitem):
         _worlds[key] = World(*key)
     try:
         _worlds[key].run(run_test, pyfuncitem.module.__name__, pyfuncitem.originalname, kwargs)
-    except (RankError, KeyboardInterrupt):
-        _worlds.pop(key).close()  # its ranks may be out of step
+    except BaseException:  # a failure, a timeout or Ctrl-C may leave the ranks out of step
+        _worlds.pop(key).close()
         raise
     return True
 
 
 @pytest.fixture(scope="session")
 def built_probe():
+    import cpp_probe
+
     cpp_probe.build()
 
 

@@ -35,12 +35,14 @@ def run_block(fc1, compiled):
         assert fused_ops() == expected_fused_ops(fc1)
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
 def test_eager_block(tp, fc1):
     run_block(fc1, compiled=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fc1", ["on", "off"])
 def test_compiled_block_from_the_very_first_call(fc1):
     with World(2, "hccl") as world:
@@ -71,6 +73,7 @@ def test_qwen2_against_the_cpu(tp, fc1):
     assert model.generate(ids.npu(), max_new_tokens=2).tolist() == whole.generate(ids, max_new_tokens=2).tolist()
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
@@ -91,6 +94,7 @@ def test_w8a8_block_uses_torch_npus_int8_ops(tp, fc1, dtype):
     assert sum(call["entry"] == "aclnnDynamicQuantV2" for call in calls) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("quantization", [None, "w8a8_dynamic"])
 def test_moe_loaded_straight_to_the_npu(tp, quantization, tmp_path):

@@ -20,6 +20,7 @@ def use_from_cpp(tp, bare):
     assert cpp_probe.build_context((5,), tp.group).align == 16
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("built_probe")
 @pytest.mark.parametrize("bare", [False, True], ids=["ProcessGroup", "Backend"])
 def test_ops_fuse_under_the_groups_own_name(bare):

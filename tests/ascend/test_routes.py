@@ -42,6 +42,7 @@ def in_new_world(size, function, *args, **options):
         return world.run(function, npu(size)[0], *args)[0]
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2, 8))
 @pytest.mark.parametrize("op", SHARDED_OPS)
 def test_modes_of_reduce_scatter_and_all_gather(tp, op):
@@ -54,6 +55,7 @@ def test_modes_of_reduce_scatter_and_all_gather(tp, op):
         run(tp, op, comm_mode="aicpu")
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(4))
 def test_modes_of_all_reduce(tp):
     if CHIP == "A3":
@@ -69,6 +71,7 @@ def test_modes_of_all_reduce(tp):
     assert run(other, "mm_all_reduce", comm_mode="ccu").startswith("this torch_npu" if BEFORE_2_11 else "ccu")
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize("op", SHARDED_OPS)
 def test_fallbacks(tp, op):
@@ -82,17 +85,20 @@ def test_fallbacks(tp, op):
     assert run(tp, op, fusion="off") == "fusion is off"
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 def test_uneven_shards_are_not_fused(tp):
     assert "shards differ" in run(tp, "mm_reduce_scatter", shard_sizes=[256, 100])
     assert run(tp, "mm_reduce_scatter", shard_sizes=[256, 256]) == PREFERRED
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu_subgroups())
 def test_subgroups_fuse_under_their_own_name(tp):
     assert run(tp, "mm_reduce_scatter").startswith(PREFERRED if tp.size == 2 else "the group size must be")
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 def test_auto_is_conservative(tp):
     assert run(tp, "mm_reduce_scatter", tokens=1001, fusion="auto") == PREFERRED
@@ -101,6 +107,7 @@ def test_auto_is_conservative(tp):
     assert fused == [CHIP != "A3", False, CHIP != "A3"]
 
 
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 def test_padding_takes_one_copy_at_most(tp):
     w = torch.ones(16, 256).half().npu().t()
@@ -117,6 +124,7 @@ def nz_weights(tp):
     return [run(tp, op, prepare=lambda w: torch_npu.npu_format_cast(w.contiguous(), 29)) for op in ENTRIES]
 
 
+@pytest.mark.each_chip
 def test_nz_weights():
     scatter, gather, _ = in_new_world(2, nz_weights)
     assert scatter.startswith("an NZ weight needs aiv" if CHIP == "A5" else "aiv")
@@ -127,6 +135,8 @@ def on_and_auto(tp):
     return run(tp, "mm_reduce_scatter"), run(tp, "mm_reduce_scatter", tokens=1001, n=2, fusion="auto")
 
 
+@pytest.mark.slow
+@pytest.mark.each_chip
 def test_sixteen_ranks():
     on, auto = in_new_world(16, on_and_auto)
     assert on.startswith("an A2 fuses on 2, 4 or 8" if CHIP == "A2" else "ai_cpu")
@@ -142,6 +152,8 @@ class OnRank1:
             os.environ[self.name] = self.value
 
 
+@pytest.mark.slow
+@pytest.mark.each_chip
 @pytest.mark.parametrize(
     ("setting", "outcome"),
     [
@@ -155,6 +167,7 @@ def test_all_ranks_follow_the_one_with_the_least(setting, outcome):
     assert in_new_world(2, run, "mm_reduce_scatter", before_init=OnRank1(*setting)).startswith(outcome)
 
 
+@pytest.mark.slow
 def test_an_old_toolkit(monkeypatch):
     monkeypatch.setenv("STAND_IN_CANN", "8.0.RC1")  # torch_npu reads it at import, so these ranks are not forked
     outcome = in_new_world(2, run, "mm_reduce_scatter", context=multiprocessing.get_context("spawn"))
@@ -171,6 +184,8 @@ def overlapping_groups(tp):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.each_chip
 def test_an_a2_fuses_on_the_ai_cpu_for_one_group_only():
     first, second = in_new_world(4, overlapping_groups)
     assert first == "ai_cpu"
@@ -217,5 +232,6 @@ def capture(tp):
     return [result.cpu().unique().tolist() for result in results]
 
 
+@pytest.mark.each_chip
 def test_graph_capture_needs_a_warmup_and_nothing_else():
     assert in_new_world(2, capture) == [[1025.0]] * 3

@@ -1,31 +1,15 @@
-"""torch_npu's own fused ops over the stand-in for CANN: right results, and refusals where the vendor documents them.
-
-Each test runs this file again on two ranks, through tests/ascend/python, so it needs no torch_npu itself.
-"""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""torch_npu's own fused ops over the stand-in for CANN: right results, and refusals where the vendor documents them."""
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch_npu
+
+from cann import take_calls
+from npu_ranks import CHIP
+from ranks import World
 
 RANKS = 2
-A2, A3, A5 = "Ascend910B3", "Ascend910_9391", "Ascend950PR_9599"
-
-
-@pytest.mark.parametrize("soc", [A2, A3, A5])
-def test_fused_ops(soc, tmp_path):
-    command = [Path(__file__).with_name("python"), __file__, tmp_path / "store"]
-    environment = {**os.environ, "STAND_IN_SOC": soc, "STAND_IN_TIMEOUT": "30"}
-    ranks = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(RANKS)]
-    try:
-        assert [rank.wait(timeout=300) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def comm_name(group):
@@ -58,43 +42,42 @@ def refused(rule, op, *args, **options):
         op(*args, **options)
 
 
-def check_results(soc, rank):
-    from cann import take_calls
-
+def check_results():
+    rank = dist.get_rank()
     xs, weights, bias = whole_numbers(RANKS, 4, 256), whole_numbers(RANKS, 24, 256), whole_numbers(24)
     x, w = xs[rank].npu(), weights[rank].npu().t()
     total = (xs @ weights.mT).sum(0)
-    for mode in ["ai_cpu", "ccu" if soc == A5 else "aiv"]:
+    for mode in ["ai_cpu", "ccu" if CHIP == "A5" else "aiv"]:
         take_calls()
         assert torch.equal(reduce_scatter(x, w, comm_mode=mode).cpu(), total.chunk(RANKS)[rank])
         assert torch.equal(all_gather(x, w, comm_mode=mode).cpu(), xs.flatten(0, 1) @ weights[rank].t())
         calls = [call for call in take_calls() if "w_data" in call]
-        version = "" if mode == "ai_cpu" and (soc != A5 or torch.__version__ < "2.13") else "V2"
+        version = "" if mode == "ai_cpu" and (CHIP != "A5" or torch.__version__ < "2.13") else "V2"
         entries = [f"aclnnMatmulReduceScatter{version}", f"aclnnAllGatherMatmul{version}"]
         assert [call["entry"] for call in calls] == entries
         for call in calls:
             assert call["group"] == comm_name(dist.group.WORLD)
             assert (call["w_data"], call["w_strides"]) == (w.data_ptr(), [1, 256])
-    if soc != A3:
+    if CHIP != "A3":
         assert torch.equal(all_reduce(x, w, bias=bias.npu()).cpu(), total + RANKS * bias)
-    if soc == A5:
+    if CHIP == "A5":
         assert torch.equal(reduce_scatter(x, w, bias=bias.npu()).cpu(), total.chunk(RANKS)[rank] + RANKS * bias)
 
 
-def check_refusals(soc):
+def check_refusals():
     x, w = operands()
     refused("K is 255", reduce_scatter, *operands(k=255))
     refused("fp16 or bf16", all_gather, x.float(), w.float())
     refused("not transposed", reduce_scatter, x.t().contiguous().t(), w)
     refused("w must be contiguous", reduce_scatter, x, w[:, :8])
     refused("no communicator is named", reduce_scatter, x, w, group="0")
-    refused("comm_mode must be", reduce_scatter, x, w, comm_mode="aiv" if soc == A5 else "ccu")
-    if soc != A5:
+    refused("comm_mode must be", reduce_scatter, x, w, comm_mode="aiv" if CHIP == "A5" else "ccu")
+    if CHIP != "A5":
         refused("must not be empty", reduce_scatter, *operands(rows=0), comm_mode="aiv")
         refused("gather_output", all_gather, x, w, comm_mode="aiv", gather_output=False)
-    if soc == A2:
+    if CHIP == "A2":
         refused("one communicator", reduce_scatter, x, w, group=comm_name(dist.new_group(range(RANKS))))
-    if soc == A3:
+    if CHIP == "A3":
         refused("no fused all-reduce", all_reduce, x, w)
 
 
@@ -105,11 +88,8 @@ def check_dynamic_quant():
     refused("fp16 or bf16", torch.ops.npu.npu_dynamic_quant, x.float())
 
 
-def check_int8(soc, rank):
-    import torch_npu
-
-    from cann import take_calls
-
+def check_int8():
+    rank = dist.get_rank()
     xs, weight = whole_numbers(RANKS, 4, 256), whole_numbers(24, 256)
     x_scales, w_scale = 2 ** whole_numbers(RANKS, 4).float(), 2 ** whole_numbers(24).float()
     products = (xs @ weight.t()) * x_scales[..., None] * w_scale
@@ -126,13 +106,13 @@ def check_int8(soc, rank):
     for dtype in [torch.half, torch.bfloat16]:
         y = torch_npu.npu_quant_matmul(x, w, w_scale, pertoken_scale=x_scale, output_dtype=dtype)
         check("aclnnQuantMatmulV5", y, products[rank])
-    if soc == A5:
+    if CHIP == "A5":
         refused("int8", reduce_scatter, x, w, **aiv)
     else:
         check("aclnnMatmulReduceScatterV2", reduce_scatter(x, w, **aiv), products.sum(0).chunk(RANKS)[rank])
         check("aclnnAllGatherMatmulV2", all_gather(x, w, **aiv), products.flatten(0, 1))
         refused("x1_scale must be", all_gather, x, w, **{**aiv, "x1_scale": x_scale})
-    if soc != A3:
+    if CHIP != "A3":
         y = all_reduce(x, w, dequant_scale=w_scale, pertoken_scale=x_scale)
         check("aclnnQuantMatmulAllReduceV2", y, products.sum(0))
 
@@ -150,18 +130,13 @@ def check_graph_capture():
     assert torch.equal(y.cpu(), sum((RANKS * x.cpu() @ w.cpu()).chunk(RANKS)))
 
 
-def run_rank(store, rank):
-    soc = os.environ["STAND_IN_SOC"]
+def seed():
     torch.manual_seed(0)
-    torch.npu.set_device(rank)
-    dist.init_process_group("hccl", init_method=f"file://{store}", rank=rank, world_size=RANKS)
-    check_results(soc, rank)
-    check_refusals(soc)
-    check_dynamic_quant()
-    check_int8(soc, rank)
-    check_graph_capture()
-    dist.destroy_process_group()
 
 
-if __name__ == "__main__":
-    run_rank(sys.argv[1], int(sys.argv[2]))
+@pytest.mark.each_chip
+def test_fused_ops():
+    with World(RANKS, "hccl") as world:
+        world.run(seed)
+        for check in (check_results, check_refusals, check_dynamic_quant, check_int8, check_graph_capture):
+            world.run(check)

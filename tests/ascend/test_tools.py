@@ -2,32 +2,41 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch_npu
 
+from commands import run_forked
 from flashcomm import profile
 from tiny_models import tiny
+
+pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 
 
 def run(*command):
-    result = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def flashcomm(*arguments):
+    result = run_forked("flashcomm", *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
 def test_check():
-    table = run(sys.executable, "-m", "flashcomm", "check", "--tp", "2", "--device", "npu")
+    table = flashcomm("check", "--tp", "2", "--device", "npu")
     assert "84 of 84 cases are right" in table
     assert "| ascend ai_cpu" in table
 
 
 def test_doctor():
-    report = run(sys.executable, "-m", "flashcomm", "doctor")
+    report = flashcomm("doctor")
     for expected in (torch.npu.get_device_name(), "CANN              9.1.0", torch_npu.__version__.partition("+")[0]):
         assert expected in report
 
@@ -55,6 +64,6 @@ def test_our_signatures_match_the_wheels_headers(tmp_path):
 def test_tune_measures_the_comm_modes(tmp_path):
     tiny("qwen3", hidden_size=256, intermediate_size=512, num_hidden_layers=1).half().save_pretrained(tmp_path)
     options = ["--device", "npu", "--tokens", "33", "--rounds", "1", "--output", tmp_path / "profile.json"]
-    report = run(sys.executable, "-m", "flashcomm", "tune", tmp_path, *options)
+    report = flashcomm("tune", tmp_path, *options)
     assert "fused, ai_cpu" in report
     assert profile.read(tmp_path / "profile.json")[:3] == (torch.npu.get_device_name(), "ascend", 2)

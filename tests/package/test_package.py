@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytestmark = pytest.mark.timeout(1800)  # without ccache, the first test waits for a whole build
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -25,7 +27,11 @@ def run(*command, cwd, **variables):
 def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", folder, ROOT, cwd=folder)
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", *folder.glob("*.tar.gz"), cwd=folder)
+    run("tar", "--extract", "--strip-components=1", "--file", *folder.glob("*.tar.gz"), cwd=folder)
+    # With the environment and the build where the checkout has them, ccache knows the compilations from `make install`.
+    (folder / ".venv").symlink_to(sys.prefix)
+    build = ["wheel", "--no-deps", "--no-cache-dir", "--config-settings=build-dir=build/wheel", "."]
+    run(folder / ".venv/bin/python", "-m", "pip", *build, cwd=folder, CCACHE_BASEDIR=str(folder))
     return next(folder.glob("*.whl"))
 
 
@@ -33,8 +39,8 @@ def wheel(tmp_path_factory):
 def environment(wheel, tmp_path_factory):
     """A new environment with the wheel installed. It borrows torch and transformers from this one."""
     folder = tmp_path_factory.mktemp("environment")
-    venv.create(folder, with_pip=True)
-    run(folder / "bin/pip", "install", "--no-deps", wheel, cwd=folder)
+    venv.create(folder)
+    run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", wheel, cwd=folder)
     (next(folder.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return folder
 
@@ -55,11 +61,16 @@ def test_runs_a_model(environment):
     assert found.startswith(str(environment))
     generate = ["generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--tp", "2", "--max-new-tokens", "12", "--json"]
     prompt = ["--prompt", "What is the capital of France?"]
-    report = json.loads(run(environment / "bin/flashcomm", *generate, *prompt, cwd=environment))
+    command = [environment / "bin/flashcomm", *generate, *prompt]
+    result = subprocess.run(command, cwd=environment, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "Warning" not in result.stderr
+    report = json.loads(result.stdout)
     assert "Paris" in report["text"]
     assert report["backend"] == "shm"
 
 
+@pytest.fixture(scope="module")
 def cmake_prefix(environment):
     found = run(
         environment / "bin/python", "-c", "import flashcomm; print(flashcomm.cmake_prefix_path)", cwd=environment
@@ -68,8 +79,8 @@ def cmake_prefix(environment):
     return "-DCMAKE_PREFIX_PATH=" + found.strip()
 
 
-def test_the_cpp_example_runs_with_no_python(environment, tmp_path):
-    run("cmake", "-S", ROOT / "examples/cpp", "-B", ".", cmake_prefix(environment), cwd=tmp_path)
+def test_the_cpp_example_runs_with_no_python(cmake_prefix, tmp_path):
+    run("cmake", "-S", ROOT / "examples/cpp", "-B", ".", cmake_prefix, cwd=tmp_path)
     run("cmake", "--build", ".", cwd=tmp_path)
     libraries = [line.split()[0] for line in run("ldd", "fc1_block", cwd=tmp_path).splitlines()]
     assert "libflashcomm.so" in libraries
@@ -80,9 +91,9 @@ def test_the_cpp_example_runs_with_no_python(environment, tmp_path):
 
 
 @pytest.mark.parametrize(("version", "message"), [("2.1.0+cpu", "but torch 2.1.0 was found"), (None, "no torch here")])
-def test_cmake_names_a_wrong_torch(environment, tmp_path, version, message):
+def test_cmake_names_a_wrong_torch(cmake_prefix, tmp_path, version, message):
     if version:
         (tmp_path / "version.py").write_text(f"__version__ = '{version}'")
-    options = [cmake_prefix(environment), f"-Dflashcomm_TORCH_ROOT={tmp_path}"]
+    options = [cmake_prefix, f"-Dflashcomm_TORCH_ROOT={tmp_path}"]
     with pytest.raises(AssertionError, match=message.replace(" ", r"\s+")):
         run("cmake", "-S", ROOT / "examples/cpp", "-B", "build", *options, cwd=tmp_path)

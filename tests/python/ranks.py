@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import gc
 import importlib
 import multiprocessing
 import os
@@ -10,13 +11,17 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import flashcomm
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["flashcomm", "pytest", "torch._dynamo", "transformers.modeling_utils"])
+FORKSERVER = multiprocessing.get_context("forkserver")
+FORKSERVER.set_forkserver_preload(
+    ["flashcomm.cli", "pytest", "torch._dynamo", "transformers.models.llama.modeling_llama"]
+)
+HELPERS = ["commands", "namespaces", "npu_ranks", "reference", "soak", "tiny_models"]  # they assert, but hold no tests
 
 
 class RankError(AssertionError):
@@ -26,16 +31,17 @@ class RankError(AssertionError):
 class World:
     """`size` processes with a default process group."""
 
-    def __init__(self, size, backend="gloo", timeout=120, before_init=None, context=_CONTEXT):
+    def __init__(self, size, backend="gloo", timeout=120, before_init=None, context=FORKSERVER):
         self.folder = tempfile.TemporaryDirectory(prefix="flashcomm-test-")
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            args = (theirs, rank, size, backend, f"{self.folder.name}/store", timeout, before_init)
+            args = (theirs, rank, size, backend, f"{self.folder.name}/store", timeout)
             self.processes.append(context.Process(target=_serve, args=args, daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
+            ours.send(before_init)  # not among the arguments, or its module would be imported too early to be rewritten
 
     def start(self, function, *args, **kwargs):
         for pipe in self.pipes:
@@ -76,10 +82,19 @@ class World:
         self.close()
 
 
-def _serve(pipe, rank, size, backend, store, timeout, before_init):
+def _rewrite_asserts():
+    """Installs pytest's import hook, so that a failed assert in this process shows its values."""
+    options = ["--noconftest", "--capture=no", "--disable-plugin-autoload", "--config-file", os.devnull]
+    pytest.Config.fromdictargs({}, options)
+    pytest.register_assert_rewrite(*HELPERS)
+
+
+def _serve(pipe, rank, size, backend, store, timeout):
+    gc.freeze()  # a full collection would copy every page that this process shares with the fork server
+    _rewrite_asserts()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    if before_init:
+    if before_init := pipe.recv():
         before_init(rank)
     if backend == "hccl":
         torch.npu.set_device(rank)

@@ -18,17 +18,17 @@ SIZES = range(2, 9)
 OPS = ["all_reduce", "reduce_scatter", "all_gather", "mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"]
 
 
-def draw_case(dice, rank, size):
+def draw_case(rng, rank, size):
     """An op's arguments, and its result by float64. The numbers are small and whole, so exact in every type."""
-    name, dtype = dice.choice(OPS), dice.choice([torch.float32, torch.bfloat16, torch.float16])
-    tokens, n = (dice.randint(300, 1200), 1031) if dice.random() < 0.01 else (dice.randint(0, 40), dice.randint(1, 96))
-    k, align = dice.randint(1, 9), dice.choice([1, 1, 2, 16])
-    generator = torch.Generator().manual_seed(dice.getrandbits(32))
+    name, dtype = rng.choice(OPS), rng.choice([torch.float32, torch.bfloat16, torch.float16])
+    tokens, n = (rng.randint(300, 1200), 1031) if rng.random() < 0.01 else (rng.randint(0, 40), rng.randint(1, 96))
+    k, align = rng.randint(1, 9), rng.choice([1, 1, 2, 16])
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
     xs, ws, bias = (
         torch.randint(-1, 2, shape, generator=generator).double()
         for shape in [(size, tokens, k if "mm" in name else n), (size, k, n), (n,)]
     )
-    keywords = {"bias": bias.to(dtype), "fusion": dice.choice(["on", "off"])} if "mm" in name else {}
+    keywords = {"bias": bias.to(dtype), "fusion": rng.choice(["on", "off"])} if "mm" in name else {}
     if "gather" in name:
         x, expected = share_of(xs[0], rank, size, align), xs[0] @ ws[rank] + bias if "mm" in name else xs[0]
         keywords["num_tokens"] = tokens
@@ -43,13 +43,13 @@ def draw_case(dice, rank, size):
 
 class Caller:
     def __init__(self, seed, cases):
-        self.shared_dice, self.own_dice = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
-        self.cases = [draw_case(self.shared_dice, dist.get_rank(), dist.get_world_size()) for _ in range(cases)]
+        self.shared_rng, self.own_rng = random.Random(seed), random.Random(f"{seed} {dist.get_rank()}")
+        self.cases = [draw_case(self.shared_rng, dist.get_rank(), dist.get_world_size()) for _ in range(cases)]
 
     def call(self, group):
-        op, tensors, keywords, expected = self.shared_dice.choice(self.cases)
-        if self.own_dice.random() < 0.002:  # peers then spin, yield or sleep, by the length of the stall
-            time.sleep(10 ** self.own_dice.uniform(-5, -1.5))
+        op, tensors, keywords, expected = self.shared_rng.choice(self.cases)
+        if self.own_rng.random() < 0.002:  # peers then spin, yield or sleep, by the length of the stall
+            time.sleep(10 ** self.own_rng.uniform(-5, -1.5))
         assert torch.equal(op(*tensors, group, **keywords), expected), f"{op} is wrong for {tensors[0].shape}"
 
 
@@ -77,14 +77,14 @@ def call_until_error():
         return str(error), time.monotonic()
 
 
-def kill_one(dice):
+def kill_one(rng):
     """Returns how long the last survivor took to raise, and whether any did so in set-up."""
-    size = dice.choice(SIZES)
-    victim = dice.randrange(size)
+    size = rng.choice(SIZES)
+    victim = rng.randrange(size)
     with World(size) as world:
-        world.run(prepare_for_a_kill, dice.getrandbits(32), set_up=dice.random() < 0.5)
+        world.run(prepare_for_a_kill, rng.getrandbits(32), set_up=rng.random() < 0.5)
         world.start(call_until_error)
-        time.sleep(dice.uniform(0, 0.004 * size * size))
+        time.sleep(rng.uniform(0, 0.004 * size * size))
         world.processes[victim].kill()
         killed = time.monotonic()
         messages, times = zip(*world.results(set(range(size)) - {victim}, timeout=30), strict=True)
@@ -94,14 +94,14 @@ def kill_one(dice):
 
 
 def soak(calls, kills, seed=0):
-    dice, files = random.Random(seed), set(os.listdir("/dev/shm"))
+    rng, files = random.Random(seed), set(os.listdir("/dev/shm"))
     for size in SIZES:
         share = -(-calls // len(SIZES))
         with World(size) as world:
-            world.start(make_calls, dice.getrandbits(32), share)
+            world.start(make_calls, rng.getrandbits(32), share)
             world.results(timeout=3600)
         print(f"{share} calls on {size} ranks: all right", flush=True)
-    delays, in_set_up = zip(*(kill_one(dice) for _ in range(kills)), strict=True)
+    delays, in_set_up = zip(*(kill_one(rng) for _ in range(kills)), strict=True)
     assert set(os.listdir("/dev/shm")) <= files
     print(
         f"{kills} kills, {sum(in_set_up)} of them met in set-up: the last survivor raised after a median of "

@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 
+from commands import TORCHRUN, run, run_forked
 from flashcomm import profile
-from flashcomm.bench.timing import Contender, Stopwatch
+from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import FUSED_OPS, Workload
 from flashcomm.cli import main
 from ranks import shm
-from test_cli import FLASHCOMM, TORCHRUN, run
 from tiny_models import tiny
 
 
@@ -31,6 +31,7 @@ def results(result, file):
     return rows
 
 
+@pytest.mark.slow
 def test_ops_under_torchrun(tmp_path):
     sizes = ["--sizes", "2K", "--shapes", "40x24", "--tokens", "33", "--dtypes", "float32,INT8", "--rounds", "2"]
     files = ["--json", tmp_path / "ops.json", "--plot", tmp_path / "ops.png"]
@@ -46,17 +47,18 @@ def test_ops_under_torchrun(tmp_path):
 def test_model(model, tmp_path):
     sweep = ["--prompts", "5,9", "--batches", "1,2", "--new-tokens", "2", "--rounds", "1"]
     bench = ["bench", "model", model, *sweep, "--quantization", "w8a8_dynamic", "--json", tmp_path / "model.json"]
-    rows = results(run(*FLASHCOMM, *bench), tmp_path / "model.json")
+    rows = results(run_forked("flashcomm", *bench), tmp_path / "model.json")
     assert {row["case"] for row in rows} == {"1 x 5", "1 x 9", "2 x 5", "2 x 9"}
     assert {row["section"] for row in rows} == {"time to first token", "time per token"}
     assert {"transformers, 1 thread", "FC1 on, fusion off", "W8A8, FC1 on, fusion on"} <= {r["contender"] for r in rows}
 
 
+@pytest.mark.slow
 def test_tune_saves_where_auto_looks(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setenv("FLASHCOMM_BACKEND", "c10d")
-    monkeypatch.delenv("FLASHCOMM_PROFILE")
-    result = run(*FLASHCOMM, "tune", model, "--tokens", "40", "--rounds", "1")
+    variables = {"XDG_CONFIG_HOME": str(tmp_path), "FLASHCOMM_BACKEND": "c10d", "FLASHCOMM_PROFILE": ""}
+    result = run_forked("flashcomm", "tune", model, "--tokens", "40", "--rounds", "1", **variables)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     assert result.returncode == 0, result.stderr
     assert "fused, 16 chunks" in result.stdout
     routes = profile.load_for("c10d", 2, "cpu").routes
@@ -65,22 +67,22 @@ def test_tune_saves_where_auto_looks(model, tmp_path, monkeypatch):
 
 @pytest.mark.on(shm(3))
 def test_a_wrong_result_on_one_rank_stops_the_benchmark(tp):
-    load, watch = Workload("mm_all_reduce", 40, 8, 4, "float32", torch.device("cpu")), Stopwatch(torch.device("cpu"), 1)
+    load, timer = Workload("mm_all_reduce", 40, 8, 4, "float32", torch.device("cpu")), Timer(torch.device("cpu"), 1)
     result = load.caller()()
-    watch.require("ours", load.is_right(result))
+    timer.require("ours", load.is_right(result))
     with pytest.raises(RuntimeError, match="theirs gave a wrong result"):
-        watch.require("theirs", load.is_right(result * (1.01 if tp.rank == 1 else 1)))
+        timer.require("theirs", load.is_right(result * (1.01 if tp.rank == 1 else 1)))
 
 
 @pytest.mark.on(shm(2))
-def test_contenders_take_turns_and_the_slowest_rank_counts(tp):
-    order, contenders = [], dict.fromkeys("ab", Contender(None))
+def test_variants_take_turns_and_the_slowest_rank_counts(tp):
+    order, variants = [], dict.fromkeys("ab", Variant(None))
 
     def measure(name, _):
         order.append(name)
         return (len(order) + 10 * tp.rank,)
 
-    timings = Stopwatch(torch.device("cpu"), 3).interleave("", contenders, measure)
+    timings = Timer(torch.device("cpu"), 3).interleave("", variants, measure)
     assert "".join(order) == "abbaab"
     assert (timings["a"][0].median, timings["b"][0].median) == (14, 13)
 

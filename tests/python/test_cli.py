@@ -1,26 +1,19 @@
 import codecs
 import json
 import os
-import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
 
+from commands import TORCHRUN, run, run_forked
 from flashcomm.cli import check, launch, main
 from flashcomm.cli.prompt import LARGEST_FILE, read_prompt
 from ranks import World
 from test_generate import SMOLLM
 
-FLASHCOMM = [sys.executable, "-m", "flashcomm"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 PROMPT = "The capital of France is"
-
-
-def run(*command):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment, check=False)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +30,8 @@ GENERATE = ["generate", SMOLLM, "--raw", "--dtype", "float32", "--max-new-tokens
 
 def test_json_from_its_own_ranks(expected, tmp_path):
     (tmp_path / "prompt.txt").write_text(PROMPT + "\r\n", encoding="utf-16")
-    result = run(*FLASHCOMM, *GENERATE, "--tp", "3", "--prompt-file", tmp_path / "prompt.txt", "--fc1", "ON", "--json")
+    options = ["--tp", "3", "--prompt-file", tmp_path / "prompt.txt", "--fc1", "ON", "--json"]
+    result = run_forked("flashcomm", *GENERATE, *options)
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     assert report.items() >= {**expected, "tp": 3, "backend": "shm", "fc1": True}.items()
@@ -46,6 +40,7 @@ def test_json_from_its_own_ranks(expected, tmp_path):
     assert "Warning" not in result.stderr
 
 
+@pytest.mark.slow
 def test_streams_under_torchrun(expected):
     result = run(*TORCHRUN, "--nproc-per-node=2", "-m", "flashcomm", *GENERATE, "--prompt", PROMPT)
     assert result.returncode == 0, result.stderr
@@ -53,6 +48,7 @@ def test_streams_under_torchrun(expected):
     assert result.stderr.count("time to first token") == 1
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_reports_a_mistake():
     result = run(*TORCHRUN, "--nproc-per-node=2", "-m", "flashcomm", *GENERATE, "--prompt", PROMPT, "--tp", "3")
     assert result.returncode != 0
@@ -93,6 +89,7 @@ def fail_on_rank_1():
     torch.distributed.barrier()
 
 
+@pytest.mark.slow
 def test_a_failing_rank_is_one_line(capfd):
     with pytest.raises(launch.CommandError, match=r"^rank 1: no room for this$"):
         launch.run_ranks(2, "cpu", fail_on_rank_1)
@@ -115,7 +112,10 @@ TEXT = "Grüße,\n世界"
         TEXT.encode() + b"\n",
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+        TEXT.encode("utf-16"),
+        TEXT.encode("utf-16-le"),
         TEXT.replace("\n", "\r").encode("utf-32"),
+        codecs.BOM_UTF32_BE + TEXT.encode("utf-32-be"),
     ],
 )
 def test_prompt_files_as_people_save_them(saved, tmp_path):
@@ -125,7 +125,13 @@ def test_prompt_files_as_people_save_them(saved, tmp_path):
 
 @pytest.mark.parametrize(
     ("saved", "message"),
-    [("café".encode("cp1252"), "not UTF-8"), ("hi".encode("utf-16-le"), "NUL bytes"), (codecs.BOM_UTF8, "is empty")],
+    [
+        ("café".encode("cp1252"), "not UTF-8"),
+        (TEXT.encode("utf-16")[:-1], "not UTF-16"),
+        (b"\x7fELF\2\1\1\0", "NUL bytes"),
+        (bytes(8), "NUL bytes"),
+        (codecs.BOM_UTF8, "is empty"),
+    ],
 )
 def test_prompt_files_that_cannot_be_read(saved, message, tmp_path):
     (tmp_path / "prompt").write_bytes(saved)
@@ -139,7 +145,7 @@ def test_an_endless_prompt_file():
 
 
 def test_check():
-    result = run(*FLASHCOMM, "check", "--tp", "3")
+    result = run_forked("flashcomm", "check", "--tp", "3")
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("| shm fused") == 12
     assert "36 of 36 cases are right" in result.stdout
@@ -156,13 +162,15 @@ def test_check_catches_a_wrong_result():
         assert world.run(check_with_a_mean_for_a_sum) == [3, 3]
 
 
+@pytest.mark.slow
 def test_doctor():
-    result = run(*FLASHCOMM, "doctor")
+    result = run(sys.executable, "-m", "flashcomm", "doctor")
     assert result.returncode == 0, result.stderr
     for expected in (torch.__version__, transformers.__version__, "baseline", "MiB free in /dev/shm", "over gloo"):
         assert expected in result.stdout
 
 
+@pytest.mark.slow
 def test_import_needs_only_torch_and_names_a_mismatch():
     assert run(sys.executable, "-c", "import sys, flashcomm; assert 'transformers' not in sys.modules").returncode == 0
     result = run(sys.executable, "-c", "import torch; torch.__version__ = '2.1.0+cpu'; import flashcomm")

@@ -36,6 +36,7 @@ test -z "$(ls /dev/shm)"
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("own_network", [0, 1])
 def test_a_peer_killed_in_another_pid_namespace(own_network, tmp_path):
     backend, raised, message = run_isolated(["--net"], CONTAINERS, str(own_network), PYTHON, __file__, tmp_path).split(

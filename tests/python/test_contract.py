@@ -38,6 +38,7 @@ def test_the_expected_back_end_serves_the_group(tp):
     assert flashcomm.explain("all_reduce", x, group=tp.group).routes["all_reduce"].backend == tp.backend
 
 
+@pytest.mark.each_chip
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_fused_ops_match_float64(tp, dtype):
     cases = [(0, 1), (1, 1), (2, 16), (3, 1), (16, 16), (37, 4), (131, 1)]
@@ -47,6 +48,7 @@ def test_fused_ops_match_float64(tp, dtype):
         check_all_gather_mm(tp, tokens, 259, 53, dtype, align, fusion=fusion)
 
 
+@pytest.mark.each_chip
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_shards_may_be_uneven_or_empty(tp, fusion):
     sizes = [(300, 0, 17, 256)[rank % 4] for rank in range(tp.size)]
@@ -58,6 +60,7 @@ def test_shards_may_be_uneven_or_empty(tp, fusion):
             check_all_gather_mm(tp, tokens, 264, sizes[tp.rank], torch.float16, shard_sizes=listed, fusion=fusion)
 
 
+@pytest.mark.each_chip
 @pytest.mark.parametrize("fusion", ["on", "off"])
 def test_empty_dimensions(tp, fusion):
     for k, n in [(0, 7), (256, 0)]:
@@ -75,6 +78,7 @@ def layouts(matrix):
     return [matrix.contiguous(), matrix.t().contiguous().t(), spread, window, tall]
 
 
+@pytest.mark.each_chip
 @pytest.mark.parametrize("tokens", [6, 120])
 def test_any_strides(tp, tokens):
     x, w, bias, expected = reducing_operands(tp, tokens, [256] * tp.size, 24, torch.bfloat16)
@@ -115,6 +119,7 @@ def int8_matrix(rows, cols, seed):
     return values, scales, values.double() * scales.double()[:, None]
 
 
+@pytest.mark.each_chip
 @pytest.mark.parametrize("out_dtype", [None, torch.float16, torch.float32], ids=str)
 def test_int8_with_scales_that_differ_between_ranks(tp, out_dtype):
     bias = randn(21, seed=0, dtype=out_dtype or torch.bfloat16)
@@ -138,6 +143,7 @@ def test_every_rank_gets_the_same_bits(tp):
     assert all(result == results[0] for result in results)
 
 
+@pytest.mark.each_chip
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_bias_is_added_once_to_every_real_row(tp, fusion):
     x, w, bias = torch.zeros(5, 256).half(), torch.ones(256, 3).half(), torch.ones(3).half()

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from test_cli import TORCHRUN, run
+from commands import TORCHRUN, run_forked
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     ],
 )
 def test_example(example, ranks, output):
-    result = run(*TORCHRUN, f"--nproc-per-node={ranks}", EXAMPLES / example)
+    torchrun = [*TORCHRUN[2:], "--start-method=fork", "--run-path", f"--nproc-per-node={ranks}"]
+    result = run_forked(*torchrun, EXAMPLES / example)
     assert result.returncode == 0, result.stderr
     assert output in result.stdout

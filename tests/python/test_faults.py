@@ -177,6 +177,7 @@ def test_a_peer_that_destroys_the_group_and_lives_on(tp):
     dist.barrier()
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
 def test_a_slow_peer_is_waited_for_until_the_groups_timeout(tp):
     dist.barrier()
@@ -195,6 +196,7 @@ def sum_of_ones():
     return ops.all_reduce(torch.ones(1, 1), dist.group.WORLD.group_name).item()
 
 
+@pytest.mark.slow
 def test_a_stopped_peer_is_waited_for_in_set_up_and_in_an_op():
     with World(3) as world:
         world.run(dist.barrier)
@@ -221,5 +223,6 @@ def test_ctrl_c_ends_a_wait(tp, is_set_up):
             ops.all_reduce(torch.ones(1, 1), group)
 
 
+@pytest.mark.slow
 def test_a_short_soak():
     soak(calls=14_000, kills=12)

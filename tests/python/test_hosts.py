@@ -23,12 +23,14 @@ test -z "$(ls /dev/shm)"
 """
 
 
+@pytest.mark.slow
 def test_two_hosts_agree_on_c10d():
     report = json.loads(run_isolated([], 'PYTHON=$1 RANKS="1 2" "${@:2}"', PYTHON, TWO_HOSTS, __file__, "1"))
     assert [rank["backend"] for rank in report] == ["c10d"] * 3
     assert all("rank 1 has another /dev/shm than rank 0" in rank["reason"] for rank in report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("room", "megabytes", "backend"), [("64m", 256, "shm"), ("1m", 8, "shm"), ("16k", 8, "c10d")])
 def test_a_small_dev_shm(room, megabytes, backend):
     report = json.loads(run_isolated(["--net"], ONE_HOST, room, PYTHON, __file__, str(megabytes)))

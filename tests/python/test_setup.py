@@ -150,6 +150,7 @@ def usage_after_groups(count):
     return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), len(segments()), resident
 
 
+@pytest.mark.slow
 def test_a_thousand_groups_leak_nothing():
     with World(2) as world:
         warm, later = world.run(usage_after_groups, 20), world.run(usage_after_groups, 1000)
@@ -164,6 +165,7 @@ def backend_and_sum():
     return total, route.backend, "shm serves at most 64 ranks" in route.backend_reason
 
 
+@pytest.mark.slow
 def test_more_than_64_ranks_take_c10d():
     with World(65) as world:
         assert set(world.run(backend_and_sum)) == {(65, "c10d", True)}
@@ -183,6 +185,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 def test_a_killed_launcher_leaves_no_rank_and_no_file(tmp_path):
     before = set(os.listdir("/dev/shm"))
     environment = {**os.environ, "TMPDIR": str(tmp_path)}

@@ -1,40 +1,46 @@
 """A group serves one thread at a time."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import World, c10d, new_group, shm
+from ranks import c10d, new_group, shm
 
 ops = torch.ops.flashcomm
 
 
-def two_threads():
-    group = new_group()
+@pytest.mark.on(shm(2) + c10d(2))
+def test_two_threads_in_a_group_at_once_both_raise(tp):
+    group, cause = new_group(), "two threads of rank 0 used the group at once"
+    if tp.rank == 1:
+        dist.barrier()  # until then rank 0's first call cannot end, so its second is sure to overlap
+        if tp.backend == "shm":
+            with pytest.raises(RuntimeError, match=cause):
+                ops.all_reduce(torch.ones(1, 1), group)
+        else:  # c10d cannot tell a peer, which gets the sum of the call that had begun
+            assert ops.all_reduce(torch.ones(1, 1), group).item() == 2
+        return
+    with ThreadPoolExecutor(2) as workers:
+        calls = [workers.submit(ops.all_reduce, torch.ones(1, 1), group)]
+        time.sleep(0.3)
+        calls.append(workers.submit(ops.all_reduce, torch.full((1, 1), 100.0), group))
+        wait(calls, return_when=FIRST_COMPLETED)
+        dist.barrier()
+    for call in calls:
+        with pytest.raises(RuntimeError, match=cause):
+            call.result()
 
-    def work(value):
-        for _ in range(200):
-            assert ops.all_reduce(torch.full((4, 4), value), group).eq(2 * value).all(), "mixed data"
 
-    # The first thread to use the group is the same one on both ranks; past that they race.
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        first.submit(work, 1.0).result()
-        dist.barrier()  # a rank that raced ahead would break the group under a peer's last call
-        return [repr(job.exception()) for job in [first.submit(work, 1.0), second.submit(work, 100.0)]]
+@pytest.mark.on(shm(2) + c10d(2))
+def test_two_threads_with_a_group_each(tp):
+    def sums(group, value):
+        return {ops.all_reduce(torch.full((4, 4), value), group).unique().item() for _ in range(100)}
 
-
-@pytest.mark.parametrize("backend", ["shm", "c10d"])
-def test_two_threads_get_right_results_or_a_clear_error(backend):
-    with World(2) as world:
-        world.run(os.putenv, "FLASHCOMM_BACKEND", backend)
-        for _ in range(10):
-            world.start(two_threads)
-            outcomes = [outcome for rank in world.results(timeout=60) for outcome in rank]
-            assert all(outcome == "None" or "RuntimeError" in outcome for outcome in outcomes), outcomes
-            assert any("thread" in outcome for outcome in outcomes) or set(outcomes) == {"None"}, outcomes
+    with ThreadPoolExecutor(2) as workers:
+        assert list(workers.map(sums, [new_group(), new_group()], [1.0, 100.0])) == [{2}, {200}]
 
 
 @pytest.mark.on(shm(2) + c10d(2))

@@ -56,7 +56,6 @@ def _prepare(switch, rank):
         os.environ["FLASHCOMM_VLLM"] = switch
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
     # vLLM's full collections are most of the time that a small engine takes to start.
-    gc.freeze()
     gc.collect = gc.unfreeze = lambda *_: 0
     torch.compiler.load_compiled_function = functools.partial(_load_graph, torch.compiler.load_compiled_function)
 

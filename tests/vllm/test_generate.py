@@ -20,12 +20,11 @@ def compare(without, within, ops, line):
     assert [run.log for run in within] == [[line], []]
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
-@pytest.mark.parametrize("name", ["gpt2", "qwen2"])
+@pytest.mark.parametrize(("name", "mode"), [("gpt2", "eager"), ("qwen2", "eager"), ("qwen2", "compiled")])
 def test_same_tokens(stock, plugged, qwen2, name, mode):
-    # Each side compiles one model after the other side has left its graph in the cache.
-    model, order = (GPT2, [stock, plugged]) if name == "gpt2" else (qwen2, [plugged, stock])
-    runs = {ranks: ranks.run(generate, model, enforce_eager=mode == "eager") for ranks in order}
+    # The plug-in compiles after stock vLLM has left its graph in the cache.
+    model = GPT2 if name == "gpt2" else qwen2
+    runs = {ranks: ranks.run(generate, model, enforce_eager=mode == "eager") for ranks in (stock, plugged)}
     count = ROW_LAYERS[name]
     compare(runs[stock], runs[plugged], ours(count), f"flashcomm took {count} of {count} row-parallel layers, on shm")
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 import flashcomm
 from flashcomm._group import current_device
-from flashcomm.bench.peers import batch_scheduling, on_every_thread
+from flashcomm.bench.baselines import batch_scheduling, on_every_thread
 from flashcomm.bench.report import Report
-from flashcomm.bench.timing import Contender, Stopwatch, TokenClock
+from flashcomm.bench.timing import Timer, TokenClock, Variant
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.models.loading import import_transformers
 
@@ -25,21 +25,21 @@ PLAIN = "FC1 off, fusion off"
 
 
 def measure(args: argparse.Namespace, report: Report) -> None:
-    watch = Stopwatch(current_device(args.device), args.rounds)
-    contenders = _ours(args)
-    model = contenders[PLAIN].run()
+    timer = Timer(current_device(args.device), args.rounds)
+    variants = _ours(args)
+    model = variants[PLAIN].run()
     backend = next(iter(flashcomm.explain(model).routes.values())).backend
     threads = torch.get_num_threads()
     report.note(f"{dist.get_world_size()} ranks of {threads} thread(s), on {backend}, in {model.dtype}.")
-    if watch.device.type == "cpu" and not args.no_peers:
-        contenders = _peers(args.model, model, watch, report) | contenders
-    reference = next(iter(contenders))
+    if timer.device.type == "cpu" and not args.no_peers:
+        variants = _baselines(args.model, model, timer, report) | variants
+    reference = next(iter(variants))
 
     with torch.no_grad():
-        _check(contenders, prompt_for(model, 2, 9), watch)
+        _check(variants, prompt_for(model, 2, 9), timer)
         for batch, length in itertools.product(args.batches, args.prompts):
             ids, case = prompt_for(model, batch, length), f"{batch} x {length}"
-            timings = watch.interleave(case, contenders, partial(time_generate, ids, args.new_tokens))
+            timings = timer.interleave(case, variants, partial(time_generate, ids, args.new_tokens))
             for column, section in enumerate(("time to first token", "time per token")):
                 report.add(section, case, {name: both[column] for name, both in timings.items()}, reference)
 
@@ -57,8 +57,8 @@ def time_generate(ids: Tensor, new_tokens: int, name: str, get_model: Any) -> tu
     return clock.to_first_token, clock.per_token
 
 
-def with_routes(model: Any, fc1: str, fusion: str) -> Contender:
-    """A contender whose `run` returns the model to time: the same weights, with these two settings changed."""
+def with_routes(model: Any, fc1: str, fusion: str) -> Variant:
+    """A variant whose `run` returns the model to time: the same weights, with these two settings changed."""
 
     @contextlib.contextmanager
     def switched() -> Iterator[None]:
@@ -67,46 +67,44 @@ def with_routes(model: Any, fc1: str, fusion: str) -> Contender:
                 module._config = dataclasses.replace(module._config, fc1=fc1, fusion=fusion)
         yield
 
-    return Contender(lambda: model, switched)
+    return Variant(lambda: model, switched)
 
 
-def _ours(args: argparse.Namespace) -> dict[str, Contender]:
+def _ours(args: argparse.Namespace) -> dict[str, Variant]:
     def load(quantization: str | None) -> Any:
         config = dataclasses.replace(args.config, quantization=quantization)
         return flashcomm.from_pretrained(args.model, config=config, dtype=args.dtype, device=args.device)
 
     model, switches = load(None), itertools.product(("off", "on"), repeat=2)
-    contenders = {f"FC1 {fc1}, fusion {fusion}": with_routes(model, fc1, fusion) for fc1, fusion in switches}
-    contenders["auto"] = with_routes(model, "auto", "auto")
+    variants = {f"FC1 {fc1}, fusion {fusion}": with_routes(model, fc1, fusion) for fc1, fusion in switches}
+    variants["auto"] = with_routes(model, "auto", "auto")
     if args.config.quantization:
         model = load(args.config.quantization)
-        contenders |= {f"W8A8, FC1 {fc1}, fusion on": with_routes(model, fc1, "on") for fc1 in ("off", "on")}
-    return contenders
+        variants |= {f"W8A8, FC1 {fc1}, fusion on": with_routes(model, fc1, "on") for fc1 in ("off", "on")}
+    return variants
 
 
-def _peers(folder: str, ours: Any, watch: Stopwatch, report: Report) -> dict[str, Contender]:
+def _baselines(folder: str, ours: Any, timer: Timer, report: Report) -> dict[str, Variant]:
     """Plain transformers runs on rank 0 while the other ranks sleep."""
     load = partial(type(ours).from_pretrained, folder, dtype=ours.dtype)
     whole = load() if dist.get_rank() == 0 else None
-    cores = set().union(*watch.gather(os.sched_getaffinity(0)))
-    all_threads = min(sum(watch.gather(torch.get_num_threads())), len(cores))
-    peers = {
-        f"transformers, {threads} thread{'s' * (threads > 1)}": Contender(
-            lambda: whole, partial(_using, cores, threads)
-        )
+    cores = set().union(*timer.gather(os.sched_getaffinity(0)))
+    all_threads = min(sum(timer.gather(torch.get_num_threads())), len(cores))
+    baselines = {
+        f"transformers, {threads} thread{'s' * (threads > 1)}": Variant(lambda: whole, partial(_using, cores, threads))
         for threads in (1, all_threads)
     }
     failure = ""
     try:
         parallel = load(distributed_config=import_transformers().DistributedConfig(tp_size=dist.get_world_size()))
         parallel(prompt_for(ours, 1, 2))
-    except Exception as error:  # it is a peer's, and of any kind
+    except Exception as error:  # transformers raises errors of every kind here
         failure = " ".join(str(error).split())[:200] or type(error).__name__
-    if failure := max(watch.gather(failure)):
+    if failure := max(timer.gather(failure)):
         report.note(f"transformers' own tensor parallelism fails on this model: {failure}")
-        return peers
-    peers["transformers TP"] = Contender(lambda: parallel)
-    return peers | {"transformers TP under chrt -b 0": Contender(lambda: parallel, batch_scheduling)}
+        return baselines
+    baselines["transformers TP"] = Variant(lambda: parallel)
+    return baselines | {"transformers TP under chrt -b 0": Variant(lambda: parallel, batch_scheduling)}
 
 
 @contextlib.contextmanager
@@ -121,16 +119,16 @@ def _using(cores: set[int], threads: int) -> Iterator[None]:
         torch.set_num_threads(own_threads)
 
 
-def _check(contenders: dict[str, Contender], ids: Tensor, watch: Stopwatch) -> None:
-    """Every contender's logits against the first one's. It warms them up too."""
+def _check(variants: dict[str, Variant], ids: Tensor, timer: Timer) -> None:
+    """Every variant's logits against the first one's. It warms them up too."""
     expected = None
-    for name, contender in contenders.items():
-        with contender.setting():
-            model, right = contender.run(), True
+    for name, variant in variants.items():
+        with variant.setting():
+            model, right = variant.run(), True
             if model is not None:
                 logits = model(ids).logits.float()
                 expected = logits if expected is None else expected
                 tolerance = 0.2 if "W8A8" in name else 1e-3 if model.dtype == torch.float32 else 0.1
                 # The median, because on random tokens rounding alone sends a few positions far apart.
                 right = bool(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() <= tolerance)
-        watch.require(name, right)
+        timer.require(name, right)

@@ -12,61 +12,62 @@ from torch.nn.functional import linear
 
 import flashcomm
 from flashcomm._group import current_device
-from flashcomm.bench.peers import Peer, all_reduce_peers
+from flashcomm.bench.baselines import Baseline, torch_baselines
 from flashcomm.bench.report import Report
-from flashcomm.bench.timing import Contender, Stopwatch
+from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import Workload
 
 LOCAL = "local fp32 F.linear"
 
 
-def measure(args: argparse.Namespace, report: Report) -> None:
-    watch = Stopwatch(current_device(args.device), args.rounds)
-    flashcomm.warmup(device=watch.device)
-    route = flashcomm.explain("all_reduce", torch.empty(1, 1, device=watch.device)).routes["all_reduce"]
+def measure(args: argparse.Namespace, report: Report, others: Mapping[str, Baseline] | None = None) -> None:
+    """`others` are baselines besides torch's own."""
+    timer = Timer(current_device(args.device), args.rounds)
+    flashcomm.warmup(device=timer.device)
+    route = flashcomm.explain("all_reduce", torch.empty(1, 1, device=timer.device)).routes["all_reduce"]
     report.note(f"{dist.get_world_size()} ranks of {torch.get_num_threads()} thread(s), on {route.backend}.")
-    peers = {} if args.no_peers else all_reduce_peers(watch, report, route.backend == "shm")
+    baselines = {} if args.no_peers else {**torch_baselines(timer.device), **(others or {})}
     with torch.no_grad():
         for size in args.sizes if "all_reduce" in args.ops else ():
-            _all_reduce_alone(size, peers, watch, report)
+            _all_reduce_alone(size, baselines, timer, report)
         for op, (k, n), tokens in itertools.product(args.ops, args.shapes, args.tokens):
             if op != "all_reduce":
-                contenders = _fused_contenders(op, tokens, k, n, args.dtypes, peers, watch)
-                timings = watch.compare(f"{op}, {tokens} tokens", contenders)
+                variants = _fused_variants(op, tokens, k, n, args.dtypes, baselines, timer)
+                timings = timer.compare(f"{op}, {tokens} tokens", variants)
                 report.add(f"{op}, K {k}, N {n}", f"{tokens} tokens", timings, LOCAL)
 
 
-def _all_reduce_alone(size: int, peers: Mapping[str, Peer], watch: Stopwatch, report: Report) -> None:
+def _all_reduce_alone(size: int, baselines: Mapping[str, Baseline], timer: Timer, report: Report) -> None:
     ranks = dist.get_world_size()
-    pattern = (torch.arange(max(size // 4, 1)) % 251).float()[None].to(watch.device)
+    pattern = (torch.arange(max(size // 4, 1)) % 251).float()[None].to(timer.device)
     x = pattern * (dist.get_rank() + 1)
     ours = partial(torch.ops.flashcomm.all_reduce.default, x, flashcomm.build_context(0).group_name)
-    contenders, total = {"flashcomm": Contender(ours)}, pattern * (ranks * (ranks + 1) // 2)
-    watch.require("flashcomm", torch.equal(ours(), total))
-    for name, peer in peers.items():
-        peer.all_reduce(buffer := x.clone())
-        watch.require(name, torch.equal(buffer, total))
-        contenders[name] = Contender(partial(peer.all_reduce, buffer.zero_()), peer.setting)  # zeros stay finite
+    variants, total = {"flashcomm": Variant(ours)}, pattern * (ranks * (ranks + 1) // 2)
+    timer.require("flashcomm", torch.equal(ours(), total))
+    for name, baseline in baselines.items():
+        baseline.all_reduce(buffer := x.clone())
+        timer.require(name, torch.equal(buffer, total))
+        variants[name] = Variant(partial(baseline.all_reduce, buffer.zero_()), baseline.setting)  # zeros stay finite
     case = f"{size} B" if size % 1024 else f"{size >> 10} KB" if size % (1 << 20) else f"{size >> 20} MB"
-    report.add("all_reduce alone, fp32", case, watch.compare(f"all_reduce of {case}", contenders), "flashcomm")
+    report.add("all_reduce alone, fp32", case, timer.compare(f"all_reduce of {case}", variants), "flashcomm")
 
 
-def _fused_contenders(
-    op: str, tokens: int, k: int, n: int, dtypes: list[str], peers: Mapping[str, Peer], watch: Stopwatch
-) -> dict[str, Contender]:
-    loads = {dtype: Workload(op, tokens, k, n, dtype, watch.device) for dtype in dtypes}
+def _fused_variants(
+    op: str, tokens: int, k: int, n: int, dtypes: list[str], baselines: Mapping[str, Baseline], timer: Timer
+) -> dict[str, Variant]:
+    loads = {dtype: Workload(op, tokens, k, n, dtype, timer.device) for dtype in dtypes}
     first = loads[dtypes[0]]
     checked = [
-        (f"flashcomm {dtype}, fusion {fusion}", load, Contender(load.caller(fusion=fusion)))
+        (f"flashcomm {dtype}, fusion {fusion}", load, Variant(load.caller(fusion=fusion)))
         for dtype, load in loads.items()
         for fusion in ("on", "off", "auto")
     ]
-    for name, peer in peers.items() if op == "mm_all_reduce" else ():
-        checked.append((f"fp32 F.linear + {name}", first, Contender(_then(first, peer.all_reduce), peer.setting)))
-    for name, load, contender in checked:
-        watch.require(name, load.is_right(contender.run()))
-    local = Contender(lambda: linear(first.x, first.next_weight()))
-    return {LOCAL: local} | {name: contender for name, _, contender in checked}
+    for name, baseline in baselines.items() if op == "mm_all_reduce" else ():
+        checked.append((f"fp32 F.linear + {name}", first, Variant(_then(first, baseline.all_reduce), baseline.setting)))
+    for name, load, variant in checked:
+        timer.require(name, load.is_right(variant.run()))
+    local = Variant(lambda: linear(first.x, first.next_weight()))
+    return {LOCAL: local} | {name: variant for name, _, variant in checked}
 
 
 def _then(load: Workload, all_reduce: Callable[[Tensor], object]) -> Callable[[], Tensor]:

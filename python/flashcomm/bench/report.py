@@ -23,7 +23,7 @@ class Report:
         _say(text)
 
     def add(self, section: str, case: str, timings: Mapping[str, Timing], reference: str) -> None:
-        """Ratios are times over that of the contender named `reference`."""
+        """Ratios are times over that of the variant named `reference`."""
         _say(f"\n{section}, {case}")
         for name, (median, low, high) in timings.items():
             ratio = median / timings[reference].median
@@ -35,7 +35,7 @@ class Report:
         path.write_text(json.dumps({"setup": setup, "notes": self.notes, "results": self.rows}, indent=1) + "\n")
 
     def plot(self, path: Path) -> None:
-        """A panel for each section, and in it a line for each contender."""
+        """A panel for each section, and in it a line for each variant."""
         from matplotlib.figure import Figure
 
         sections = list(dict.fromkeys(row["section"] for row in self.rows))

@@ -1,4 +1,4 @@
-"""Times contenders against each other: interleaved, so that a drifting machine favours none."""
+"""Times variants against each other: interleaved, so that a drifting machine favours none."""
 
 import contextlib
 import statistics
@@ -13,7 +13,7 @@ import torch.distributed as dist
 _BATCH_SECONDS = 0.03
 
 
-class Contender(NamedTuple):
+class Variant(NamedTuple):
     run: Callable[[], Any]
     # Entered around each of its turns, outside the timing.
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
         return cls(median, low, high)
 
 
-class Stopwatch:
+class Timer:
     def __init__(self, device: torch.device, rounds: int) -> None:
         self.device, self.rounds = device, rounds
         self._side = dist.new_group(backend="gloo")  # ranks wait here asleep, and on a route that is not under test
@@ -46,40 +46,40 @@ class Stopwatch:
         if not all(self.gather(right)):
             raise RuntimeError(f"{name} gave a wrong result, so nothing more is timed")
 
-    def compare(self, title: str, contenders: Mapping[str, Contender]) -> dict[str, Timing]:
+    def compare(self, title: str, variants: Mapping[str, Variant]) -> dict[str, Timing]:
         """The time of one call of each."""
-        repeats = {name: self._repeats(contender) for name, contender in contenders.items()}
-        samples = self.interleave(title, contenders, lambda name, run: (self._seconds(run, repeats[name]),))
+        repeats = {name: self._repeats(variant) for name, variant in variants.items()}
+        samples = self.interleave(title, variants, lambda name, run: (self._seconds(run, repeats[name]),))
         return {name: timings[0] for name, timings in samples.items()}
 
     def interleave(
-        self, title: str, contenders: Mapping[str, Contender], measure: Callable[[str, Any], tuple[float, ...]]
+        self, title: str, variants: Mapping[str, Variant], measure: Callable[[str, Any], tuple[float, ...]]
     ) -> dict[str, list[Timing]]:
-        """For each contender, each of the times that `measure(name, run)` returns."""
-        names = list(contenders)
+        """For each variant, each of the times that `measure(name, run)` returns."""
+        names = list(variants)
         samples: dict[str, list[tuple[float, ...]]] = {name: [] for name in names}
         for turn in range(self.rounds):
             _show_progress(f"{title}: round {turn + 1} of {self.rounds}", logged=turn == 0)
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 dist.barrier(self._side)
-                with contenders[name].setting():
-                    samples[name].append(measure(name, contenders[name].run))
+                with variants[name].setting():
+                    samples[name].append(measure(name, variants[name].run))
         _show_progress("")
         ranks = self.gather(samples)
         slowest = {name: torch.tensor([rank[name] for rank in ranks]).amax(0) for name in names}
         return {name: [Timing.of(column) for column in times.t().tolist()] for name, times in slowest.items()}
 
-    def _repeats(self, contender: Contender) -> int:
+    def _repeats(self, variant: Variant) -> int:
         repeats = 1
-        with contender.setting():
+        with variant.setting():
             for _ in range(3):  # a short batch overestimates, because the ranks start it at different times
-                repeats = max(int(_BATCH_SECONDS / max(self.gather(self._seconds(contender.run, repeats)))), 1)
+                repeats = max(int(_BATCH_SECONDS / max(self.gather(self._seconds(variant.run, repeats)))), 1)
                 if repeats == 1:
                     break
         return repeats
 
     def _seconds(self, run: Callable[[], Any], repeats: int) -> float:
-        run()  # lines the ranks up, and wakes the caches that the last contender emptied
+        run()  # lines the ranks up, and wakes the caches that the last variant emptied
         self._synchronize()
         start = time.perf_counter()
         for _ in range(repeats):

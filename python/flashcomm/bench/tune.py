@@ -14,7 +14,7 @@ import flashcomm
 from flashcomm._native import _C
 from flashcomm.bench.model import prompt_for, time_generate, with_routes
 from flashcomm.bench.report import Report
-from flashcomm.bench.timing import Contender, Stopwatch
+from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import Workload
 from flashcomm.context import default_min_tokens
 from flashcomm.profile import Profile, TunedRoute
@@ -26,17 +26,17 @@ _WORTHWHILE = 0.99  # a smaller gain than this is taken for noise
 def measure(args: argparse.Namespace, profile: Profile) -> Profile:
     """Fills in an empty profile."""
     model = flashcomm.from_pretrained(args.model, config=args.config, dtype=args.dtype, device=args.device)
-    watch, report = Stopwatch(model.device, args.rounds), Report()
+    timer, report = Timer(model.device, args.rounds), Report()
     dtype = "int8" if args.config.quantization else str(model.dtype).removeprefix("torch.")
     with torch.no_grad():
         for (op, k, n), tokens in itertools.product(_matmuls(model), args.tokens):
-            profile.routes.append(_best_route(TunedRoute(op, dtype, k, n, tokens, False), profile, watch, report))
-        _follow(profile, watch)
-        return profile._replace(fc1_min_tokens=_fc1_threshold(model, args.tokens, watch, report))
+            profile.routes.append(_best_route(TunedRoute(op, dtype, k, n, tokens, False), profile, timer, report))
+        _follow(profile, timer)
+        return profile._replace(fc1_min_tokens=_fc1_threshold(model, args.tokens, timer, report))
 
 
-def _follow(profile: Profile, watch: Stopwatch) -> None:
-    _C.retune(flashcomm.build_context(0).group_name, str(watch.device), profile)
+def _follow(profile: Profile, timer: Timer) -> None:
+    _C.retune(flashcomm.build_context(0).group_name, str(timer.device), profile)
 
 
 def _matmuls(model: Any) -> list[tuple[str, int, int]]:
@@ -63,35 +63,35 @@ def _candidates(unfused: TunedRoute, backend: str, load: Workload) -> Iterator[t
         yield "fused", fused
 
 
-def _best_route(unfused: TunedRoute, profile: Profile, watch: Stopwatch, report: Report) -> TunedRoute:
+def _best_route(unfused: TunedRoute, profile: Profile, timer: Timer, report: Report) -> TunedRoute:
     op, dtype, k, n, tokens, *_ = unfused
     my_k, my_n = (k, n // profile.group_size) if op == "all_gather_mm" else (k // profile.group_size, n)
-    load = Workload(op, tokens, my_k, max(my_n, 1), dtype, watch.device)
+    load = Workload(op, tokens, my_k, max(my_n, 1), dtype, timer.device)
 
     @contextlib.contextmanager
     def following(route: TunedRoute) -> Iterator[None]:
-        _follow(profile._replace(routes=[route]), watch)
+        _follow(profile._replace(routes=[route]), timer)
         yield
 
     routes = dict(_candidates(unfused, profile.backend, load))
-    contenders = {name: Contender(load.caller(), partial(following, route)) for name, route in routes.items()}
-    for name, contender in contenders.items():
-        with contender.setting():
-            watch.require(f"{op}, {name},", load.is_right(contender.run()))
-    timings = watch.compare(f"{op}, {tokens} tokens", contenders)
+    variants = {name: Variant(load.caller(), partial(following, route)) for name, route in routes.items()}
+    for name, variant in variants.items():
+        with variant.setting():
+            timer.require(f"{op}, {name},", load.is_right(variant.run()))
+    timings = timer.compare(f"{op}, {tokens} tokens", variants)
     report.add(f"{op}, K {k}, N {n}", f"{tokens} tokens", timings, "unfused")
     return routes[min(timings, key=lambda name: timings[name].median)]
 
 
-def _fc1_threshold(model: Any, token_counts: list[int], watch: Stopwatch, report: Report) -> int | None:
-    contenders = {f"FC1 {fc1}": with_routes(model, fc1, "auto") for fc1 in ("off", "on")}
+def _fc1_threshold(model: Any, token_counts: list[int], timer: Timer, report: Report) -> int | None:
+    variants = {f"FC1 {fc1}": with_routes(model, fc1, "auto") for fc1 in ("off", "on")}
     longest, ratios = model.config.get_text_config().max_position_embeddings - 1, {}
     for tokens in sorted({min(tokens, longest) for tokens in token_counts} - {1}):
         prefill = partial(time_generate, prompt_for(model, 1, tokens), 1)
-        timings = {name: both[0] for name, both in watch.interleave("prefill", contenders, prefill).items()}
+        timings = {name: both[0] for name, both in timer.interleave("prefill", variants, prefill).items()}
         report.add("prefill", f"{tokens} tokens", timings, "FC1 off")
         ratios[tokens] = timings["FC1 on"].median / timings["FC1 off"].median
-    return best_threshold(ratios, default_min_tokens(watch.device.type, dist.get_world_size()))
+    return best_threshold(ratios, default_min_tokens(timer.device.type, dist.get_world_size()))
 
 
 def best_threshold(ratios: Mapping[int, float], default: int | None) -> int | None:

@@ -29,7 +29,7 @@ class Workload:
         generator = torch.Generator().manual_seed(0 if self.gathers else self._ctx.rank)
         self.x = torch.randn(tokens, k, generator=generator).to(device)
         self.weight = (torch.randn(n, k, generator=generator) / max(k, 1) ** 0.5).to(device)
-        self.next_weight = self._take_turns(self.weight)
+        self.next_weight = self._cycle_copies(self.weight)
 
         self._expected = torch.nn.functional.linear(self.x, self.weight)
         if not self.gathers:
@@ -38,7 +38,7 @@ class Workload:
             self._expected = flashcomm.shard_sequence(self._expected, self._ctx)
         self._call = self._prepare()
 
-    def _take_turns(self, weight: Tensor, view: Callable[[Tensor], Tensor] = lambda w: w) -> Callable[[], Tensor]:
+    def _cycle_copies(self, weight: Tensor, view: Callable[[Tensor], Tensor] = lambda w: w) -> Callable[[], Tensor]:
         copies = min(_COLD_BYTES // max(weight.nbytes, 1), 1024) if self._cold else 0
         return itertools.cycle([view(weight), *(view(weight.clone()) for _ in range(copies))]).__next__
 
@@ -50,8 +50,8 @@ class Workload:
         if self._int8:
             (x, keywords["x_scale"]), (weight, keywords["w_scale"]) = _ops.quantize(x), _ops.quantize(weight)
         if self.op == "mm_reduce_scatter":
-            return x, self._take_turns(weight, Tensor.t), (ctx.group_name, ctx.size), keywords | {"align": ctx.align}
-        return x, self._take_turns(weight, Tensor.t), (ctx.group_name,), keywords
+            return x, self._cycle_copies(weight, Tensor.t), (ctx.group_name, ctx.size), keywords | {"align": ctx.align}
+        return x, self._cycle_copies(weight, Tensor.t), (ctx.group_name,), keywords
 
     def caller(self, **options: str) -> Callable[[], Tensor]:
         x, next_w, group, keywords = self._call

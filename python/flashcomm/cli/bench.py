@@ -1,7 +1,8 @@
-"""Time the ops, or a model, against their peers."""
+"""Time the ops, or a model, against their baselines."""
 
 import argparse
 import importlib.util
+from collections.abc import Callable
 
 import torch.distributed as dist
 
@@ -49,6 +50,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    launch.run_ranks(prepare(args), args.device, record, args, (ops if args.kind == "ops" else model).measure)
+    return 0
+
+
+def prepare(args: argparse.Namespace) -> int:
+    """Checks and completes the arguments before a rank starts. Returns the number of ranks."""
     ranks, args.config = launch.count_ranks(args), arguments.config_of(args)
     if args.plot and args.plot.suffix.lower() not in _PLOT_FORMATS:
         raise ValueError(f"--plot is '{args.plot}', but must end in {', '.join(_PLOT_FORMATS)}")
@@ -59,15 +66,14 @@ def run(args: argparse.Namespace) -> int:
         if longest + args.new_tokens > limit:
             raise ValueError(f"{longest} + {args.new_tokens} tokens do not fit the model's context of {limit}")
         args.model = str(download(args.model))
-    with_mpi = args.kind == "ops" and args.device == "cpu" and not args.no_peers
-    launch.run_ranks(ranks, args.device, _measure, args, prefer_mpi=with_mpi)
-    return 0
+    return ranks
 
 
-def _measure(args: argparse.Namespace) -> None:
+def record(args: argparse.Namespace, measure: Callable[[argparse.Namespace, Report], None]) -> None:
+    """Measures on this rank, and writes the files that were asked for."""
     report = Report()
     try:
-        (ops if args.kind == "ops" else model).measure(args, report)
+        measure(args, report)
     finally:  # a late case may run out of memory; the earlier ones are kept
         if dist.get_rank() == 0 and report.rows and args.json:
             report.save(args.json, doctor.versions())

@@ -2,13 +2,9 @@
 
 import argparse
 import contextlib
-import importlib.util
 import multiprocessing
 import os
-import pickle
 import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -51,22 +47,15 @@ def count_ranks(args: argparse.Namespace) -> int:
     return ranks
 
 
-def run_ranks(ranks: int, device: str, work: Callable[..., Any], *args: Any, prefer_mpi: bool = False) -> Any:
-    """Calls `work(*args)` on every rank of a new world. Returns rank 0's result; under torchrun, this rank's.
-
-    With `prefer_mpi`, the ranks are an MPI job too if this environment has MPICH and mpi4py, and return nothing.
-    """
+def run_ranks(ranks: int, device: str, work: Callable[..., Any], *args: Any) -> Any:
+    """Calls `work(*args)` on every rank of a new world. Returns rank 0's result; under torchrun, this rank's."""
     if under_torchrun():
         try:
             return _work_in_group(int(os.environ.get("LOCAL_RANK", 0)), device, work, args)
         except RuntimeError as error:
             raise CommandError(f"rank {os.environ['RANK']}: {one_line(error)}") from error
-    mpiexec = Path(sys.executable).with_name("mpiexec.hydra")
     with tempfile.TemporaryDirectory(prefix="flashcomm-") as folder:
-        job = (share_cores(ranks), device, f"{folder}/store", work, args)
-        if prefer_mpi and mpiexec.exists() and importlib.util.find_spec("mpi4py"):
-            return _run_mpiexec(mpiexec, ranks, Path(folder), job)
-        return _spawn(ranks, job)
+        return _spawn(ranks, (share_cores(ranks), device, f"{folder}/store", work, args))
 
 
 def _work_in_group(local_rank: int, device: str, work: Callable[..., Any], args: tuple[Any, ...], **init: Any) -> Any:
@@ -76,16 +65,6 @@ def _work_in_group(local_rank: int, device: str, work: Callable[..., Any], args:
     result = work(*args)
     dist.destroy_process_group()
     return result
-
-
-def _run_mpiexec(mpiexec: Path, ranks: int, folder: Path, job: tuple[Any, ...]) -> None:
-    (folder / "job").write_bytes(pickle.dumps(job))
-    local_only = ["-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1"]
-    program = [sys.executable, "-m", "flashcomm.cli.mpi_rank", str(folder)]
-    environment = os.environ | {"PATH": f"{mpiexec.parent}{os.pathsep}{os.environ.get('PATH', '')}"}
-    if status := subprocess.call([str(mpiexec), *local_only, "-n", str(ranks), *program], env=environment):
-        failure = folder / "failure"
-        raise CommandError(failure.read_text() if failure.exists() else f"mpiexec ended with status {status}")
 
 
 def _spawn(ranks: int, job: tuple[Any, ...]) -> Any:
