@@ -7,11 +7,13 @@ import inspect
 import os
 
 import pytest
+import torch.distributed as dist
 
 from ranks import HELPERS, World, c10d, run_test, shm, subgroups
 
 pytest.register_assert_rewrite(*HELPERS)
 os.environ["FLASHCOMM_PROFILE"] = "off"  # a profile in the user's home must not change the routes under test
+MAX_GROUPS = 16  # then a pool is replaced: each group that a test leaves behind has a thread that polls
 _worlds = {}
 
 
@@ -70,6 +72,8 @@ def pytest_pyfunc_call(pyfuncitem):
     except BaseException:  # a failure, a timeout or Ctrl-C may leave the ranks out of step
         _worlds.pop(key).close()
         raise
+    if _worlds[key].run(dist.get_pg_count)[0] > MAX_GROUPS:
+        _worlds.pop(key).close()
     return True
 
 

@@ -1,6 +1,5 @@
 """Runs commands as a user would, in a new interpreter or, without the seconds that its imports take, in a fork."""
 
-import gc
 import multiprocessing
 import os
 import runpy
@@ -9,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ranks import FORKSERVER
+from ranks import FORKSERVER, prepare_fork
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -34,7 +33,7 @@ def run_forked(module, *arguments, **variables):
 
 
 def _run_module(command, variables, outputs):
-    gc.freeze()
+    prepare_fork()
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     os.environ.update(variables)

@@ -82,6 +82,12 @@ class World:
         self.close()
 
 
+def prepare_fork():
+    gc.freeze()  # a full collection would copy every page that this process shares with the fork server
+    # Under the default policy gloo stalls for milliseconds, with its thread spinning.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _rewrite_asserts():
     """Installs pytest's import hook, so that a failed assert in this process shows its values."""
     options = ["--noconftest", "--capture=no", "--disable-plugin-autoload", "--config-file", os.devnull]
@@ -90,7 +96,7 @@ def _rewrite_asserts():
 
 
 def _serve(pipe, rank, size, backend, store, timeout):
-    gc.freeze()  # a full collection would copy every page that this process shares with the fork server
+    prepare_fork()
     _rewrite_asserts()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)

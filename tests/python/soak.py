@@ -14,7 +14,6 @@ from ranks import World, new_group
 from reference import share_of
 
 ops = torch.ops.flashcomm
-SIZES = range(2, 9)
 OPS = ["all_reduce", "reduce_scatter", "all_gather", "mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"]
 
 
@@ -77,9 +76,9 @@ def call_until_error():
         return str(error), time.monotonic()
 
 
-def kill_one(rng):
+def kill_one(rng, sizes):
     """Returns how long the last survivor took to raise, and whether any did so in set-up."""
-    size = rng.choice(SIZES)
+    size = rng.choice(sizes)
     victim = rng.randrange(size)
     with World(size) as world:
         world.run(prepare_for_a_kill, rng.getrandbits(32), set_up=rng.random() < 0.5)
@@ -93,15 +92,15 @@ def kill_one(rng):
     return max(times) - killed, any("set-up" in message for message in messages)
 
 
-def soak(calls, kills, seed=0):
+def soak(calls, kills, seed=0, sizes=range(2, 9)):
     rng, files = random.Random(seed), set(os.listdir("/dev/shm"))
-    for size in SIZES:
-        share = -(-calls // len(SIZES))
+    for size in sizes:
+        share = -(-calls // len(sizes))
         with World(size) as world:
             world.start(make_calls, rng.getrandbits(32), share)
             world.results(timeout=3600)
         print(f"{share} calls on {size} ranks: all right", flush=True)
-    delays, in_set_up = zip(*(kill_one(rng) for _ in range(kills)), strict=True)
+    delays, in_set_up = zip(*(kill_one(rng, sizes) for _ in range(kills)), strict=True)
     assert set(os.listdir("/dev/shm")) <= files
     print(
         f"{kills} kills, {sum(in_set_up)} of them met in set-up: the last survivor raised after a median of "

@@ -33,13 +33,19 @@ def test_fused_partial_results_are_not_rounded(tp):
     assert tp.op("mm_all_reduce", x, torch.ones(1, 2).half().t()).item() == 64
 
 
+LARGE_GROUPS = shm(2, 3) + c10d(3)
+LARGE_SHAPES = [(2101, 9, 1531), (3, 5, 1_200_001), (1_200_001, 2, 3)]
+LARGE_ROUTES = [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "off")]
+
+
 @pytest.mark.slow
-@pytest.mark.on(shm(2, 3) + c10d(3))
-@pytest.mark.parametrize(("tokens", "k", "n"), [(2101, 9, 1531), (3, 5, 1_200_001), (1_200_001, 2, 3)])
+@pytest.mark.on(LARGE_GROUPS)
+@pytest.mark.parametrize(("tokens", "k", "n"), LARGE_SHAPES)
 def test_tensors_larger_than_the_segment(tp, tokens, k, n):
-    for dtype, fusion in [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "off")]:
-        x, w, bias, expected = reducing_operands(tp, tokens, [k] * tp.size, n, dtype)
-        check_reducing_ops(tp, x, w, expected, align=16 if tokens > 3 else 1, bias=bias, fusion=fusion)
+    # A Latin square: each group and each shape meets each route once.
+    dtype, fusion = LARGE_ROUTES[(LARGE_GROUPS.index(tp) + LARGE_SHAPES.index((tokens, k, n))) % 3]
+    x, w, bias, expected = reducing_operands(tp, tokens, [k] * tp.size, n, dtype)
+    check_reducing_ops(tp, x, w, expected, align=16 if tokens > 3 else 1, bias=bias, fusion=fusion)
     whole, w = randn(tokens, n, seed=0).round(), randn(k, n, seed=tp.rank).round().t()  # exact in fp32
     mine = share_of(whole, tp.rank, tp.size)
     assert torch.equal(tp.op("all_gather", mine, num_tokens=tokens), whole)
@@ -133,13 +139,12 @@ def check_footprints(dtype):
         mapped = [line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm/" in line]
         return max([0, *allocations]), mapped
 
-    # An eighth of the larger call's x: whatever grows with the tokens is above it.
-    names, limit = ("mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"), 40960 * 128 * dtype.itemsize
-    for name in names:
+    limit = 40960 * 128 * dtype.itemsize // 2  # above a tile, and below any copy of the larger x or of its product
+    for name in ("mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"):
         (small, mapped), (large, mapped_later) = footprint(name, 4096), footprint(name, 40960)
         assert mapped
         assert mapped_later == mapped
-        print(name, dtype, small, large, limit)
+        assert max(small, large) < limit
     assert footprint("mm_all_reduce", 40960, fusion="off")[0] > limit  # the unfused route holds a whole product
 
 

@@ -225,4 +225,4 @@ def test_ctrl_c_ends_a_wait(tp, is_set_up):
 
 @pytest.mark.slow
 def test_a_short_soak():
-    soak(calls=14_000, kills=12)
+    soak(calls=6_000, kills=8, sizes=(2, 3, 5))

@@ -1,6 +1,5 @@
 """A group serves one thread at a time."""
 
-import time
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
@@ -13,25 +12,20 @@ ops = torch.ops.flashcomm
 
 
 @pytest.mark.on(shm(2) + c10d(2))
-def test_two_threads_in_a_group_at_once_both_raise(tp):
+def test_two_threads_in_a_group_at_once_fail_every_call(tp):
     group, cause = new_group(), "two threads of rank 0 used the group at once"
     if tp.rank == 1:
         dist.barrier()  # until then rank 0's first call cannot end, so its second is sure to overlap
-        if tp.backend == "shm":
-            with pytest.raises(RuntimeError, match=cause):
-                ops.all_reduce(torch.ones(1, 1), group)
-        else:  # c10d cannot tell a peer, which gets the sum of the call that had begun
-            assert ops.all_reduce(torch.ones(1, 1), group).item() == 2
+        with pytest.raises(RuntimeError, match=cause if tp.backend == "shm" else "gloo"):
+            ops.all_reduce(torch.ones(1, 1), group)
         return
     with ThreadPoolExecutor(2) as workers:
-        calls = [workers.submit(ops.all_reduce, torch.ones(1, 1), group)]
-        time.sleep(0.3)
-        calls.append(workers.submit(ops.all_reduce, torch.full((1, 1), 100.0), group))
-        wait(calls, return_when=FIRST_COMPLETED)
+        calls = [workers.submit(ops.all_reduce, torch.ones(1, 1), group) for _ in range(2)]
+        wait(calls, timeout=60, return_when=FIRST_COMPLETED)
         dist.barrier()
-    for call in calls:
-        with pytest.raises(RuntimeError, match=cause):
-            call.result()
+    errors = [call.exception() for call in calls]
+    assert [type(error) for error in errors] == [RuntimeError] * 2
+    assert cause in str(errors)
 
 
 @pytest.mark.on(shm(2) + c10d(2))
