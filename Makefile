@@ -45,9 +45,11 @@ test-ascend-slow: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) -m each_chip
 	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) -m each_chip
 
+# .venv's huggingface_hub declares a pytest plug-in that the older one lacks, so only the plug-in that we need is loaded.
 test-versions: install $(VENV)/.dev $(OLDER_TRANSFORMERS:%=build/transformers-%)
 	for version in $(OLDER_TRANSFORMERS); do \
-		PYTHONPATH=$(CURDIR)/build/transformers-$$version pytest tests/python -m versions || exit; \
+		PYTHONPATH=$(CURDIR)/build/transformers-$$version \
+			pytest --disable-plugin-autoload -p timeout tests/python -m versions || exit; \
 	done
 
 # The NEON kernels and the shm protocol under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.

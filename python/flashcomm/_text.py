@@ -16,5 +16,5 @@ def read_text(stream: BinaryIO, limit: int, what: str) -> str:
         name = encoding.removesuffix("-sig").upper()
         raise ValueError(f"{what} is not {name} (at byte {error.start}); save it as UTF-8") from None
     if "\0" in text:
-        raise ValueError(f"{what} holds NUL bytes, so it is binary or UTF-16 without a mark; save it as UTF-8")
+        raise ValueError(f"{what} holds NUL bytes, so it is binary or UTF-16 without a mark")
     return text.replace("\r\n", "\n").replace("\r", "\n")
