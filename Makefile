@@ -114,10 +114,10 @@ $(VENV)/.dev: pyproject.toml | build/installed
 	$(EDITABLE) '.[dev]'
 	touch $@
 
-# transformers does not depend on torch, so this brings no second one.
+# None of this depends on torch. The extra hides .venv's `kernels`, with which an older transformers fails to import.
 build/transformers-%: | $(VENV)/.tools
 	rm -rf $@.partial
-	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial transformers==$*
+	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial 'transformers[kernels]==$*'
 	mv $@.partial $@
 
 # GoogleTest's source from Debian's package, unpacked without root. Where this fails, CMake clones it instead.
