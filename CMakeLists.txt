@@ -12,6 +12,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra)
 
+# Parsing headers is most of the build, so sources are compiled in batches, in which their private names must differ.
+# A build for clang-tidy, which turns precompiled headers off, needs a command for each file instead.
+if(CMAKE_DISABLE_PRECOMPILE_HEADERS)
+  set(unity OFF)
+else()
+  set(unity ON)
+endif()
+
 find_package(Threads REQUIRED)
 include(cmake/Kernels.cmake)
 include(cmake/Version.cmake)
@@ -21,20 +29,21 @@ add_library(flashcomm_core STATIC
   csrc/backends/ascend/contract.cpp
   csrc/backends/shm/channel.cpp
   csrc/backends/shm/collectives.cpp
-  csrc/backends/shm/inbox.cpp
+  csrc/backends/shm/fd_socket.cpp
   csrc/backends/shm/segment.cpp
   csrc/common/call.cpp
+  csrc/common/handshake.cpp
   csrc/common/host.cpp
   csrc/common/settings.cpp
   csrc/common/tuning.cpp
   csrc/common/version.cpp
-  csrc/common/words.cpp
-  csrc/group/thread_turns.cpp
+  csrc/group/thread_tracker.cpp
   csrc/kernels/kernels.cpp)
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
 target_include_directories(flashcomm_core PUBLIC csrc)
 target_link_libraries(flashcomm_core PUBLIC Threads::Threads)
+set_target_properties(flashcomm_core PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
 flashcomm_add_kernels(flashcomm_core)
 
 if(FLASHCOMM_TESTS)
@@ -54,34 +63,42 @@ message(STATUS "Building against torch ${TORCH_RELEASE} in ${torch_root}")
 include(cmake/Torch.cmake)
 flashcomm_import_torch("${torch_root}")
 
-# The ops and the C++ interface. It needs no Python.
-add_library(flashcomm SHARED
+# The ops and the C++ interface. It needs no Python. One batch holds the files that include torch's dispatcher or c10d.
+set(tensor_sources
   csrc/api/bindings.cpp
-  csrc/api/communicator.cpp
   csrc/api/context.cpp
   csrc/api/ops.cpp
   csrc/backends/ascend/ascend_backend.cpp
   csrc/backends/ascend/int8.cpp
-  csrc/backends/ascend/torch_npu.cpp
+  csrc/backends/ascend/registration.cpp
   csrc/backends/backend.cpp
-  csrc/backends/block_cache.cpp
   csrc/backends/c10d/c10d_backend.cpp
   csrc/backends/c10d/call_check.cpp
-  csrc/backends/c10d/transport.cpp
-  csrc/backends/cpu.cpp
-  csrc/backends/experts.cpp
-  csrc/backends/local_mm.cpp
   csrc/backends/shm/shm_backend.cpp
+  csrc/compute/block_cache.cpp
+  csrc/compute/cpu.cpp
+  csrc/compute/experts.cpp
+  csrc/compute/local_mm.cpp
+  csrc/compute/norm.cpp
   csrc/group/group.cpp
-  csrc/group/registry.cpp
   csrc/group/rendezvous.cpp
   csrc/group/setup.cpp
   csrc/group/shm_setup.cpp
   csrc/ops/checks.cpp
+  csrc/ops/ops.cpp
+  csrc/transport/transport.cpp)
+set(dispatcher_sources
+  csrc/api/communicator.cpp
+  csrc/backends/ascend/torch_npu.cpp
+  csrc/group/registry.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
-  csrc/ops/ops.cpp
-  csrc/ops/pointwise_ops.cpp)
+  csrc/ops/pointwise_ops.cpp
+  csrc/transport/c10d_transport.cpp)
+add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources})
+set_source_files_properties(${tensor_sources} PROPERTIES UNITY_GROUP tensor)
+set_source_files_properties(${dispatcher_sources} PROPERTIES UNITY_GROUP dispatcher)
+set_target_properties(flashcomm PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_MODE GROUP)
 target_include_directories(flashcomm PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc/include>")
 target_precompile_headers(flashcomm PRIVATE <ATen/core/Tensor.h>)
 target_compile_features(flashcomm PUBLIC cxx_std_20)
@@ -95,5 +112,6 @@ target_link_libraries(_C PRIVATE flashcomm)
 # torch bundles a pybind11 with other internals than PyPI's; exceptions pass between us, so its headers must win.
 target_include_directories(_C SYSTEM BEFORE PRIVATE $<TARGET_PROPERTY:flashcomm::torch,INTERFACE_INCLUDE_DIRECTORIES>)
 target_include_directories(_C PRIVATE csrc)
+target_compile_options(_C PRIVATE -O0)  # nothing in it is on a hot path
 
 include(cmake/Install.cmake)

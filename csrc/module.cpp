@@ -10,11 +10,6 @@ using namespace flashcomm::bindings;
 
 namespace {
 
-void log_warning(const std::string& message) {
-  const py::gil_scoped_acquire gil;
-  py::module_::import("logging").attr("getLogger")("flashcomm").attr("warning")("%s", message);
-}
-
 void run_signal_handlers() {
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -37,17 +32,26 @@ flashcomm::Tuning tuning_of(const py::handle& profile) {
   return tuning;
 }
 
-flashcomm::Tuning load_tuning(const std::string& backend, int group_size, const std::string& device) {
-  const py::gil_scoped_acquire gil;
-  return tuning_of(py::module_::import("flashcomm.profile").attr("load_for")(backend, group_size, device));
-}
-
-flashcomm::Settings python_settings() {
-  const py::gil_scoped_acquire gil;
-  auto settings = py::module_::import("flashcomm.config").attr("shared_settings")().cast<flashcomm::Settings>();
-  settings.emplace(settings.begin(), "flashcomm's version",
-                   py::module_::import("flashcomm").attr("__version__").cast<std::string>());
-  return settings;
+// The functions are never released, because the library keeps its hooks until after the interpreter has gone.
+void set_hooks(py::function warn, py::function load_profile, py::function shared_settings) {
+  set_host({
+      .warn =
+          [warn = warn.release()](const std::string& message) {
+            const py::gil_scoped_acquire gil;
+            warn(message);
+          },
+      .run_signal_handlers = run_signal_handlers,
+      .load_tuning =
+          [load_profile = load_profile.release()](const std::string& backend, int size, const std::string& device) {
+            const py::gil_scoped_acquire gil;
+            return tuning_of(load_profile(backend, size, device));
+          },
+      .settings =
+          [shared_settings = shared_settings.release()] {
+            const py::gil_scoped_acquire gil;
+            return shared_settings().cast<flashcomm::Settings>();
+          },
+  });
 }
 
 void follow_profile(const std::string& group, const std::string& device, const py::object& profile) {
@@ -59,7 +63,6 @@ void follow_profile(const std::string& group, const std::string& device, const p
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
-  set_host({log_warning, run_signal_handlers, load_tuning, python_settings});
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
       std::rethrow_exception(std::move(thrown));
@@ -69,6 +72,7 @@ PYBIND11_MODULE(_C, module) {
       PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
     }
   });
+  module.def("set_hooks", set_hooks, "Passes down how to warn, and where set-up gets its profile and settings.");
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
   module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
   module.def("retune", follow_profile, "Makes a group follow another profile, or none.");

@@ -8,8 +8,8 @@
 
 namespace flashcomm::bindings {
 
-void set_host(const Host& answers) {
-  host() = answers;
+void set_host(const Host& hooks) {
+  host() = hooks;
 }
 
 void warm_up(const std::string& group, const std::string& device) {

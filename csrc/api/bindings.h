@@ -9,7 +9,7 @@
 
 namespace flashcomm::bindings {
 
-FLASHCOMM_API void set_host(const Host& answers);
+FLASHCOMM_API void set_host(const Host& hooks);
 
 // Each takes c10d's name for a group, and a device such as "npu:1".
 FLASHCOMM_API void warm_up(const std::string& group, const std::string& device);

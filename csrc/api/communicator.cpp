@@ -3,14 +3,15 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "api/communicator_state.h"
-#include "backends/ascend/torch_npu.h"
+#include "backends/vendor.h"
 #include "group/registry.h"
+#include "transport/c10d_transport.h"
 
 namespace flashcomm {
 namespace {
 
 at::DeviceType device_type_of(c10d::Backend& backend) {
-  if (ascend::as_hccl(backend) != nullptr) return at::kPrivateUse1;
+  if (const Vendor* vendor = vendor_of(&backend)) return vendor->device_type;
   return backend.getBackendName() == "nccl" ? at::kCUDA : at::kCPU;
 }
 
@@ -41,8 +42,8 @@ Group& CommunicatorState::group_for(at::Device device) {
   const at::DeviceType only = backend_ != nullptr ? device_type_of(*backend_) : at::kCPU;
   TORCH_CHECK_VALUE(!device.is_meta() && (only == at::kCPU || only == device.type()), "flashcomm: the tensors are on ",
                     device, ", which this group does not serve");
-  const Transport transport = backend_ != nullptr ? Transport(*backend_) : transport_of(*process_group_, device);
-  return groups_.try_emplace(device.type(), transport, device).first->second;
+  auto transport = backend_ != nullptr ? make_c10d_transport(*backend_) : transport_of(*process_group_, device);
+  return groups_.try_emplace(device.type(), std::move(transport), device).first->second;
 }
 
 void CommunicatorState::skip() {

@@ -6,12 +6,9 @@
 #include <c10/util/accumulate.h>
 #include <c10/util/safe_numerics.h>
 
-#include <array>
-#include <charconv>
-
 #include "api/communicator_state.h"
 #include "common/rows.h"
-#include "common/words.h"
+#include "common/settings.h"
 #include "flashcomm/ops.h"
 
 namespace flashcomm {
@@ -19,30 +16,18 @@ namespace {
 
 using at::Tensor;
 
-constexpr std::array kSwitch = {"auto", "on", "off"};
-constexpr int64_t kMostTokens = int64_t{1} << 62;
-constexpr int64_t kLargestAlign = int64_t{1} << 20;
+constexpr int64_t kMaxTokens = int64_t{1} << 62;
+constexpr int64_t kMaxAlign = int64_t{1} << 20;
 
 constexpr int64_t kCpuMinTokens = 256;
 constexpr int64_t kDeviceMinTokens = 8192;
 constexpr int kDeviceMinRanks = 8;
 constexpr int64_t kDeviceAlign = 16;
 
-void check_range(const char* name, std::optional<int64_t> value, int64_t lowest, int64_t highest) {
+void check_range(const char* name, std::optional<int64_t> value, int64_t min, int64_t max) {
   if (!value) return;
-  TORCH_CHECK_VALUE(*value >= lowest && *value <= highest, name, " is ", *value, ", but must be a whole number from ",
-                    lowest, " to ", highest);
-}
-
-std::optional<int64_t> number_from_env(const char* name, int64_t lowest, int64_t highest) {
-  const std::string typed = variable(name, "none");
-  if (clean_word(typed) == "none") return {};
-  const std::string_view digits = trim(typed);
-  int64_t value = 0;
-  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
-  TORCH_CHECK_VALUE(error == std::errc() && end == digits.data() + digits.size() && value >= lowest && value <= highest,
-                    name, " is '", typed, "', but must be a whole number from ", lowest, " to ", highest);
-  return value;
+  TORCH_CHECK_VALUE(*value >= min && *value <= max, name, " is ", *value, ", but must be a whole number from ", min,
+                    " to ", max);
 }
 
 using Decision = std::pair<bool, std::string>;
@@ -54,7 +39,7 @@ Decision from_threshold(int64_t tokens, int64_t threshold, const char* source) {
 
 Decision decide(int64_t tokens, const Communicator& group, const ContextOptions& options, at::DeviceType device) {
   const FC1Config& config = options.config;
-  if (const std::string fc1 = kSwitch.at(parse_word("fc1", config.fc1, kSwitch)); fc1 != "auto") {
+  if (const std::string fc1 = kAutoOnOff.at(parse_choice("fc1", config.fc1, kAutoOnOff)); fc1 != "auto") {
     return {fc1 == "on", "fc1 is " + fc1};
   }
   if (!options.is_prefill) return {false, "auto never shards a decode step"};
@@ -94,21 +79,21 @@ Tensor take_rows(const Tensor& x, int64_t start, int64_t count) {
 }  // namespace
 
 FC1Config FC1Config::from_env() {
-  return {.fc1 = kSwitch.at(parse_word("FLASHCOMM_FC1", variable("FLASHCOMM_FC1", "auto"), kSwitch)),
-          .fc1_min_tokens = number_from_env("FLASHCOMM_FC1_MIN_TOKENS", 0, kMostTokens),
-          .align = number_from_env("FLASHCOMM_ALIGN", 1, kLargestAlign)};
+  return {.fc1 = kAutoOnOff.at(env_choice("FLASHCOMM_FC1", kAutoOnOff)),
+          .fc1_min_tokens = env_integer("FLASHCOMM_FC1_MIN_TOKENS", 0, kMaxTokens),
+          .align = env_integer("FLASHCOMM_ALIGN", 1, kMaxAlign)};
 }
 
 FC1Context build_context(at::IntArrayRef tokens, const Communicator& group, const ContextOptions& options) {
   TORCH_CHECK_VALUE(!tokens.empty(), "tokens must be a count or a leading shape such as {batch, length}");
   TORCH_CHECK_VALUE(std::ranges::min(tokens) >= 0, "tokens is ", tokens, ", but a count cannot be negative");
   uint64_t product = 0;
-  TORCH_CHECK_VALUE(!c10::safe_multiplies_u64(tokens, &product) && product <= kMostTokens, "tokens is ", tokens,
+  TORCH_CHECK_VALUE(!c10::safe_multiplies_u64(tokens, &product) && product <= kMaxTokens, "tokens is ", tokens,
                     ", which is more than any tensor holds");
   TORCH_CHECK_VALUE(options.dp_size >= 1 && options.cp_size >= 1, "dp_size is ", options.dp_size, " and cp_size is ",
                     options.cp_size, ", but both must be 1 or more");
-  check_range("fc1_min_tokens", options.config.fc1_min_tokens, 0, kMostTokens);
-  check_range("align", options.config.align, 1, kLargestAlign);
+  check_range("fc1_min_tokens", options.config.fc1_min_tokens, 0, kMaxTokens);
+  check_range("align", options.config.align, 1, kMaxAlign);
 
   const auto count = static_cast<int64_t>(product);
   const auto device = options.device ? options.device->type() : CommunicatorState::of(group).default_device_type();

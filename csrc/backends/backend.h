@@ -2,13 +2,13 @@
 
 #include <string>
 
-#include "backends/operands.h"
 #include "common/call.h"
+#include "compute/operands.h"
 
 namespace flashcomm {
 
 // How one group moves the tensors of one device type. Arguments arrive checked, one call at a time.
-// Every tensor returned is new and contiguous.
+// Every tensor returned is contiguous, and new unless it is the operands' `out`.
 class Backend {
  public:
   Backend(int rank, int size) : rank_(rank), size_(size) {}
@@ -25,8 +25,10 @@ class Backend {
   // The route of a call that is about to run, with any set-up that it needs done.
   virtual Route commit_route(const Call& call, const Operands& operands) { return route(call, operands); }
 
-  at::Tensor run(const Call& call, const Route& route, const Operands& operands);
+  Results run(const Call& call, const Route& route, const Operands& operands);
 
+  // The last step of set-up. Collective. With `check_calls`, the ranks must compare their signatures from now on.
+  virtual void connect(bool /*check_calls*/) {}
   // Set-up that the first call would otherwise do. Collective.
   virtual void warm_up() {}
   // Whether `begin` has the ranks compare their signatures.
@@ -37,10 +39,13 @@ class Backend {
   virtual void skip(uint64_t /*number*/, bool /*may_wait*/) {}
   // The ranks are out of step for good. May be called from any thread.
   virtual void abort(const std::string& cause) = 0;
+  // The process group has been destroyed, so no call follows. Tells the peers, if they would not otherwise learn of it.
+  virtual void leave() {}
 
  protected:
-  // An all-reduce or a reduce-scatter, as the call's op says. `bias`, if defined, is added after the sum, to real rows.
-  virtual at::Tensor reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) = 0;
+  // An all-reduce or a reduce-scatter of x, as the call's op says. The bias, if any, is added after the sum, to real
+  // rows.
+  virtual at::Tensor reduce(const Call& call, const Operands& operands) = 0;
   virtual at::Tensor gather(const Call& call, const at::Tensor& x) = 0;
 
   // For a call with a matmul whose `fusion` is not off.
@@ -51,10 +56,15 @@ class Backend {
   // The matmul, then the collective.
   virtual at::Tensor unfused_reduce(const Call& call, const Operands& operands);
 
+  // For a call with a norm. By default the norm is a pass of its own, after the sum.
+  virtual Route norm_route() const { return {.reason = "the residual and the norm follow the sum"}; }
+  virtual Results reduce_and_norm(const Call& call, const Route& route, const Operands& operands);
+
   // Every token's x_scale, for an int8 call. The scales travel apart from the rows.
   at::Tensor gather_scales(const Call& call, const Operands& operands);
 
  private:
+  at::Tensor reduce_by(const Route& route, const Call& call, const Operands& operands);
   at::Tensor unfused_gather(const Call& call, const Operands& operands);
 
   int rank_;

@@ -1,35 +1,37 @@
 #include "common/call.h"
 
+#include <algorithm>
 #include <array>
 #include <sstream>
 
-#include "common/words.h"
+#include "common/settings.h"
 
 namespace flashcomm {
 namespace {
 
+static_assert(std::ranges::all_of(kOpTraits, [](const OpTraits& row) { return &traits_of(row.op) == &row; }),
+              "kOpTraits must be in the order of Op");
+
 // In the order of their enums.
-constexpr std::array kOps = {"all_reduce",    "reduce_scatter",    "all_gather",
-                             "mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"};
-constexpr std::array kFusions = {"auto", "on", "off"};
+constexpr auto kOps = [] {
+  std::array<const char*, kOpTraits.size()> names{};
+  std::ranges::transform(kOpTraits, names.begin(), &OpTraits::name);
+  return names;
+}();
 constexpr std::array kCommModes = {"auto", "aiv", "ai_cpu", "ccu", "none"};
 
 }  // namespace
 
 Op parse_op(std::string_view text) {
-  return static_cast<Op>(parse_word("op", text, kOps));
+  return static_cast<Op>(parse_choice("op", text, kOps));
 }
 
 Fusion parse_fusion(std::string_view text) {
-  return static_cast<Fusion>(parse_word("fusion", text, kFusions));
+  return static_cast<Fusion>(parse_choice("fusion", text, kAutoOnOff));
 }
 
 CommMode parse_comm_mode(std::string_view text) {
-  return static_cast<CommMode>(parse_word("comm_mode", text, kCommModes));
-}
-
-const char* name_of(Op op) {
-  return kOps.at(static_cast<size_t>(op));
+  return static_cast<CommMode>(parse_choice("comm_mode", text, kCommModes));
 }
 
 const char* name_of(CommMode mode) {

@@ -1,13 +1,82 @@
 // The plain-data description of a call, and of the route that serves it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
 
 namespace flashcomm {
 
-enum class Op : uint8_t { kAllReduce, kReduceScatter, kAllGather, kMmAllReduce, kMmReduceScatter, kAllGatherMm };
+enum class Op : uint8_t {
+  kAllReduce,
+  kReduceScatter,
+  kAllGather,
+  kMmAllReduce,
+  kMmReduceScatter,
+  kAllGatherMm,
+  kAllReduceInPlace,
+  kAllReduceNorm,
+  kMmAllReduceNorm,
+};
+enum class Collective { kAllReduce, kReduceScatter, kAllGather };
+
+// What an op is made of. Code asks for these traits, so that it need not name the ops that have them.
+struct OpTraits {
+  Op op;
+  const char* name;
+  Collective collective;
+  bool matmul = false;  // before a sum, or after a gather
+  bool norm = false;    // a residual and an RMS norm, after a sum
+};
+
+inline constexpr std::array kOpTraits = {
+    OpTraits{.op = Op::kAllReduce, .name = "all_reduce", .collective = Collective::kAllReduce},
+    OpTraits{.op = Op::kReduceScatter, .name = "reduce_scatter", .collective = Collective::kReduceScatter},
+    OpTraits{.op = Op::kAllGather, .name = "all_gather", .collective = Collective::kAllGather},
+    OpTraits{.op = Op::kMmAllReduce, .name = "mm_all_reduce", .collective = Collective::kAllReduce, .matmul = true},
+    OpTraits{.op = Op::kMmReduceScatter,
+             .name = "mm_reduce_scatter",
+             .collective = Collective::kReduceScatter,
+             .matmul = true},
+    OpTraits{.op = Op::kAllGatherMm, .name = "all_gather_mm", .collective = Collective::kAllGather, .matmul = true},
+    OpTraits{.op = Op::kAllReduceInPlace, .name = "all_reduce_", .collective = Collective::kAllReduce},
+    OpTraits{.op = Op::kAllReduceNorm, .name = "all_reduce_norm", .collective = Collective::kAllReduce, .norm = true},
+    OpTraits{.op = Op::kMmAllReduceNorm,
+             .name = "mm_all_reduce_norm",
+             .collective = Collective::kAllReduce,
+             .matmul = true,
+             .norm = true},
+};
+
+constexpr const OpTraits& traits_of(Op op) {
+  return kOpTraits.at(static_cast<size_t>(op));
+}
+
+constexpr const char* name_of(Op op) {
+  return traits_of(op).name;
+}
+
+constexpr bool has_matmul(Op op) {
+  return traits_of(op).matmul;
+}
+
+constexpr bool has_norm(Op op) {
+  return traits_of(op).norm;
+}
+
+constexpr bool all_reduces(Op op) {
+  return traits_of(op).collective == Collective::kAllReduce;
+}
+
+constexpr bool scatters(Op op) {
+  return traits_of(op).collective == Collective::kReduceScatter;
+}
+
+constexpr bool gathers(Op op) {
+  return traits_of(op).collective == Collective::kAllGather;
+}
+
 enum class Fusion { kAuto, kOn, kOff };
 enum class CommMode : uint8_t { kAuto, kAiv, kAiCpu, kCcu, kNone };
 
@@ -16,22 +85,9 @@ Op parse_op(std::string_view text);
 Fusion parse_fusion(std::string_view text);
 CommMode parse_comm_mode(std::string_view text);
 
-const char* name_of(Op op);
 const char* name_of(CommMode mode);
 
-constexpr bool has_matmul(Op op) {
-  return op >= Op::kMmAllReduce;
-}
-
-constexpr bool gathers(Op op) {
-  return op == Op::kAllGather || op == Op::kAllGatherMm;
-}
-
-constexpr bool scatters(Op op) {
-  return op == Op::kReduceScatter || op == Op::kMmReduceScatter;
-}
-
-// A call to any of the six ops. All ranks must choose one route, so a route may depend on any of this but `shard`.
+// A call to a collective op. All ranks must choose one route, so a route may depend on any of this but `shard`.
 struct Call {
   Op op = Op::kAllReduce;
   int64_t tokens = 0;          // T

@@ -12,6 +12,6 @@ constexpr int64_t size_of(Dtype dtype) {
 }
 
 // With a longer K, an int8 matmul could overflow its int32 sums.
-constexpr int64_t kLongestInt8Row = (int64_t{1} << 17) - 1;
+constexpr int64_t kMaxInt8Depth = (int64_t{1} << 17) - 1;
 
 }  // namespace flashcomm

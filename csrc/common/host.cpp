@@ -8,7 +8,8 @@
 namespace flashcomm {
 
 Host& host() {
-  static Host instance{
+  // Never destroyed: a rank's other threads may still be waiting at exit.
+  static Host& instance = *new Host{
       .warn = [](const std::string& message) { std::cerr << "flashcomm: " + message + "\n"; },
       .run_signal_handlers = [] {},
       .load_tuning = [](const std::string&, int, const std::string&) { return Tuning{}; },

@@ -1,22 +1,23 @@
-// What the library asks of the program that hosts it. The Python module installs its own answers at import.
+// What the library asks of the program that hosts it. The Python package passes its own hooks down at import.
 #pragma once
 
+#include <functional>
 #include <string>
 
-#include "common/settings.h"
+#include "common/handshake.h"
 #include "common/tuning.h"
 
 namespace flashcomm {
 
 struct Host {
   // Tells the user of a fallback. The default writes to stderr.
-  void (*warn)(const std::string& message);
+  std::function<void(const std::string& message)> warn;
   // Called now and then during a long wait of the main thread; throws to end it. The default does nothing.
-  void (*run_signal_handlers)();
+  std::function<void()> run_signal_handlers;
   // The profile for a group, asked of its rank 0 at set-up. The default has none.
-  Tuning (*load_tuning)(const std::string& backend, int group_size, const std::string& device);
+  std::function<Tuning(const std::string& backend, int group_size, const std::string& device)> load_tuning;
   // The host's own settings that all ranks must share. The default has none.
-  Settings (*settings)();
+  std::function<Settings()> settings;
 };
 
 Host& host();

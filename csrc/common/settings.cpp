@@ -1,38 +1,60 @@
 #include "common/settings.h"
 
 #include <algorithm>
-#include <cstring>
-#include <map>
-#include <sstream>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <stdexcept>
 
 namespace flashcomm {
+namespace {
 
-Hello::Hello(const Settings& settings) {
-  constexpr size_t kLongestValue = 48;
-  std::string text;
-  for (const auto& [name, value] : settings) {
-    std::string shown = value.substr(0, kLongestValue);
-    std::ranges::replace_if(shown, [](unsigned char letter) { return letter < ' ' || letter > '~'; }, '?');
-    text.append(name).append("=").append(shown).append("\n");
-  }
-  text.copy(lines, sizeof lines - 1);
-}
-
-std::string first_difference(const std::vector<Hello>& of_ranks) {
-  // A rank may lack a setting: only those that run Python have a Config.
-  std::map<std::string, std::pair<size_t, std::string>> first_seen;
-  for (size_t rank = 0; rank < of_ranks.size(); ++rank) {
-    const char* text = of_ranks[rank].lines;
-    std::istringstream lines(std::string(text, strnlen(text, sizeof Hello::lines)));
-    for (std::string name, value; std::getline(lines, name, '=') && std::getline(lines, value);) {
-      const auto& [first_rank, first_value] = first_seen.try_emplace(name, rank, value).first->second;
-      if (value == first_value) continue;
-      std::ostringstream out;
-      out << name << " is '" << first_value << "' on rank " << first_rank << " but '" << value << "' on rank " << rank;
-      return out.str();
+std::string_view trim(std::string_view text) {
+  for (size_t before = 0; before != text.size();) {
+    before = text.size();
+    for (const std::string_view padding : {" ", "\t", "\r", "\n", "\"", "'", "\xef\xbb\xbf", "\xc2\xa0"}) {
+      if (text.starts_with(padding)) text.remove_prefix(padding.size());
+      if (text.ends_with(padding)) text.remove_suffix(padding.size());
     }
   }
-  return {};
+  return text;
+}
+
+[[noreturn]] void refuse_setting(std::string_view setting, std::string_view text, const std::string& expected) {
+  throw std::invalid_argument(std::string(setting) + " is '" + std::string(text) + "', but must be " + expected);
+}
+
+}  // namespace
+
+std::string normalize(std::string_view text) {
+  std::string word(trim(text));
+  std::ranges::transform(word, word.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  if (word == "1" || word == "true" || word == "yes") return "on";
+  if (word == "0" || word == "false" || word == "no") return "off";
+  return word;
+}
+
+size_t parse_choice(std::string_view setting, std::string_view text, std::span<const char* const> choices) {
+  auto found = std::ranges::find(choices, text);  // every op parses its keywords, which are nearly always exact
+  if (found == choices.end()) found = std::ranges::find(choices, normalize(text));
+  if (found != choices.end()) return found - choices.begin();
+  std::string expected = "one of";
+  for (const char* choice : choices) expected.append(choice == choices.front() ? " " : ", ").append(choice);
+  refuse_setting(setting, text, expected);
+}
+
+std::optional<int64_t> parse_integer(std::string_view setting, std::string_view text, int64_t min, int64_t max) {
+  if (normalize(text) == "none") return {};
+  const std::string_view digits = trim(text);
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  if (error == std::errc() && end == digits.data() + digits.size() && value >= min && value <= max) return value;
+  refuse_setting(setting, text, "a whole number from " + std::to_string(min) + " to " + std::to_string(max));
+}
+
+std::string env_text(const char* name, const char* fallback) {
+  const char* text = std::getenv(name);
+  return text == nullptr || trim(text).empty() ? fallback : text;
 }
 
 }  // namespace flashcomm

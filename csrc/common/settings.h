@@ -1,25 +1,39 @@
-// What the ranks of a group compare at set-up.
+// The parser of settings, which reads them as people type them. python/flashcomm/config.py is its twin.
+//
+// A value that cannot be read throws std::invalid_argument, which names the setting.
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
 #include <string>
-#include <utility>
-#include <vector>
+#include <string_view>
 
 namespace flashcomm {
 
-// Names and values, such as {"FLASHCOMM_BACKEND", "auto"}.
-using Settings = std::vector<std::pair<std::string, std::string>>;
+inline constexpr std::array kAutoOnOff = {"auto", "on", "off"};
 
-// Settings as they travel: a "name=value" line each. This is the first message of a group, and is how ranks of
-// different releases find out that they are, so its size and form must never change.
-struct Hello {
-  char lines[1024] = {};
+// In lower case, and without surrounding spaces, quotes or byte order marks. "1", "true" and "yes" become "on", and
+// "0", "false" and "no" become "off".
+std::string normalize(std::string_view text);
 
-  Hello() = default;
-  explicit Hello(const Settings& settings);
-};
+// The index of the normalized `text` among `choices`.
+size_t parse_choice(std::string_view setting, std::string_view text, std::span<const char* const> choices);
 
-// Describes the first setting to which two ranks give different values; empty if there is none.
-std::string first_difference(const std::vector<Hello>& of_ranks);
+// A whole number from `min` to `max`, or nothing for "none".
+std::optional<int64_t> parse_integer(std::string_view setting, std::string_view text, int64_t min, int64_t max);
+
+// An environment variable as it was typed, or `fallback` if it is unset or blank.
+std::string env_text(const char* name, const char* fallback);
+
+// The index of an environment variable among `choices`, of which the first is the default.
+inline size_t env_choice(const char* name, std::span<const char* const> choices) {
+  return parse_choice(name, env_text(name, choices.front()), choices);
+}
+
+inline std::optional<int64_t> env_integer(const char* name, int64_t min, int64_t max) {
+  return parse_integer(name, env_text(name, "none"), min, max);
+}
 
 }  // namespace flashcomm

@@ -15,13 +15,14 @@ double ratio(int64_t a, int64_t b) {
 bool Tuning::apply(Call& call, std::string_view dtype) const {
   if (call.fusion != Fusion::kAuto) return false;
   const TunedRoute* nearest = nullptr;
-  std::pair<double, double> least;
+  std::pair<double, double> min_distance;
   for (const TunedRoute& route : routes) {
     const auto [cols, sharded] = gathers(call.op) ? std::pair(route.k, route.n) : std::pair(route.n, route.k);
-    if (route.op != call.op || cols != call.cols || route.dtype != dtype) continue;
+    const bool same_work = has_matmul(call.op) && traits_of(route.op).collective == traits_of(call.op).collective;
+    if (!same_work || cols != call.cols || route.dtype != dtype) continue;
     const std::pair distance(call.all_shards > 0 ? ratio(sharded, call.all_shards) : 1,
                              ratio(route.tokens, call.tokens));
-    if (nearest == nullptr || distance < least) nearest = &route, least = distance;
+    if (nearest == nullptr || distance < min_distance) nearest = &route, min_distance = distance;
   }
   if (nearest == nullptr) return false;
   call.fusion = nearest->fused ? Fusion::kOn : Fusion::kOff;

@@ -25,8 +25,8 @@ struct Tuning {
   int64_t fc1_min_tokens = kUntuned;
   std::vector<TunedRoute> routes = {};
 
-  // Settles what `call` leaves to auto, by the measurement of its op, type and row length that is nearest in size.
-  // Returns whether there was one.
+  // Settles what `call` leaves to auto, by the measurement of its matmul and collective, type and row length that is
+  // nearest in size. Returns whether there was one.
   bool apply(Call& call, std::string_view dtype) const;
 };
 

@@ -2,7 +2,6 @@
 
 #include <c10/core/DeviceGuard.h>
 
-#include "backends/shm/shm_backend.h"
 #include "common/fault.h"
 #include "common/scalar_names.h"
 
@@ -31,10 +30,10 @@ void sign(Signature& signature, const Call& call, const Route& route, const Oper
 
 }  // namespace
 
-// A thread's exclusive use of the group. Waiting for one's turn would let ranks take their threads in different orders.
-class Group::Turn {
+// A thread's exclusive use of the group. A mutex would let ranks take their threads in different orders.
+class Group::ExclusiveUse {
  public:
-  explicit Turn(Group& group) : group_(group) {
+  explicit ExclusiveUse(Group& group) : group_(group) {
     if (group_.busy_.exchange(true, std::memory_order_acquire)) {
       const std::string cause = "two threads of rank " + std::to_string(group_.rank()) +
                                 " used the group at once; give each thread a group of its own";
@@ -42,9 +41,9 @@ class Group::Turn {
       TORCH_CHECK(false, "flashcomm: ", cause);
     }
   }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn() { group_.busy_.store(false, std::memory_order_release); }
+  ExclusiveUse(const ExclusiveUse&) = delete;
+  ExclusiveUse& operator=(const ExclusiveUse&) = delete;
+  ~ExclusiveUse() { group_.busy_.store(false, std::memory_order_release); }
 
  private:
   Group& group_;
@@ -57,8 +56,8 @@ Backend& Group::backend() {
 }
 
 void Group::set_up() {
-  check_ready_for_set_up(transport_, device_);
-  auto ranks = std::make_unique<Rendezvous>(transport_, device_);
+  check_ready_for_set_up(*transport_, device_);
+  auto ranks = std::make_unique<Rendezvous>(*transport_, device_);
   try {
     Choice choice = set_up_backend(*ranks, device_);
     {
@@ -73,7 +72,7 @@ void Group::set_up() {
     const std::string cause =
         fault != nullptr ? fault->cause() : c10::str("rank ", rank(), " failed in set-up: ", message_of(error));
     abandoned_ = std::move(ranks);
-    abandoned_->give_up(cause);
+    abandoned_->abort(cause);
     break_with(cause);  // for the peers whose set-up is complete
     throw;
   }
@@ -91,12 +90,12 @@ void Group::break_with(const std::string& cause, bool tell_peers) {
   if (tell_peers && choice_.backend) choice_.backend->abort(cause);
 }
 
-at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands) {
-  const Turn turn(*this);
+Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
+  const ExclusiveUse exclusive(*this);
   const c10::DeviceGuard on_device(operands.x.device());
   Backend& backend = this->backend();
   Signature signature{.number = ++calls_};
-  signature.thread = threads_.take(signature.number);
+  signature.thread = threads_.record_call(signature.number);
   if (signature.thread == Signature::kNewThread && !backend.compares_calls() && !threads_.wait_until_alone()) {
     break_with(c10::str("a second worker thread of rank ", rank(), " used the group, and ", backend.name(),
                         " cannot tell whose calls belong together; give each thread a group of its own"));
@@ -116,9 +115,9 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
   sign(signature, call, route, operands);
   try {
     backend.begin(signature);
-    at::Tensor out = backend.run(call, route, operands);
+    Results results = backend.run(call, route, operands);
     check_not_broken();  // if another thread came in meanwhile, a peer may have paired this call with that thread's
-    return out;
+    return results;
   } catch (const GroupFault& fault) {
     break_with(fault.cause(), /*tell_peers=*/false);
     throw;
@@ -131,7 +130,7 @@ at::Tensor Group::run(c10::function_ref<Call()> check, const Operands& operands)
 void Group::skip(bool may_wait) noexcept {
   if (broken_) return;
   try {
-    const Turn turn(*this);
+    const ExclusiveUse exclusive(*this);
     ++calls_;
     if (!may_wait && !choice_.backend) return;
     const c10::DeviceGuard on_device(device_);
@@ -153,23 +152,23 @@ void Group::announce_skip(bool may_wait) noexcept {
 
 void Group::leave() {
   const std::scoped_lock lock(mutex_);
-  if (dynamic_cast<ShmBackend*>(choice_.backend.get()) != nullptr) choice_.backend.reset();
+  if (choice_.backend) choice_.backend->leave();
 }
 
 void Group::warm_up() {
-  const Turn turn(*this);
+  const ExclusiveUse exclusive(*this);
   const c10::DeviceGuard on_device(device_);
   backend().warm_up();
 }
 
 std::string Group::backend_name() const {
   const std::scoped_lock lock(mutex_);
-  return choice_.backend ? choice_.backend->name() : preview_backend(transport_, device_).backend->name();
+  return choice_.backend ? choice_.backend->name() : preview_backend(*transport_, device_).backend->name();
 }
 
 Explanation Group::explain(Call call, const Operands& operands) const {
   const std::scoped_lock lock(mutex_);
-  const Choice preview = choice_.backend ? Choice{} : preview_backend(transport_, device_);
+  const Choice preview = choice_.backend ? Choice{} : preview_backend(*transport_, device_);
   const Choice& choice = choice_.backend ? choice_ : preview;
   const bool tuned = choice.tuning.apply(call, name_of(operands.x.scalar_type()));
   Route route = choice.backend->route(call, operands);
@@ -183,7 +182,7 @@ int64_t Group::tuned_fc1_min_tokens() const {
 }
 
 void Group::retune(Tuning tuning) {
-  const Turn turn(*this);
+  const ExclusiveUse exclusive(*this);
   backend();
   const std::scoped_lock lock(mutex_);
   choice_.tuning = std::move(tuning);

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "group/setup.h"
-#include "group/thread_turns.h"
+#include "group/thread_tracker.h"
 
 namespace flashcomm {
 
@@ -20,13 +20,13 @@ struct Explanation {
 // Our state for one c10d back end: sets it up at first use, numbers its calls, and lets one in at a time.
 class Group {
  public:
-  Group(Transport transport, at::Device device) : transport_(transport), device_(device) {}
+  Group(std::unique_ptr<Transport> transport, at::Device device) : transport_(std::move(transport)), device_(device) {}
 
-  int rank() const { return transport_.rank(); }
-  int size() const { return transport_.size(); }
+  int rank() const { return transport_->rank(); }
+  int size() const { return transport_->size(); }
 
   // `check` checks the arguments and describes the call. It runs in here so that peers learn of its errors.
-  at::Tensor run(c10::function_ref<Call()> check, const Operands& operands);
+  Results run(c10::function_ref<Call()> check, const Operands& operands);
   // Counts a call that failed before it reached `run`, so that no peer pairs with the next, and tells the peers. That
   // takes a wait for them before set-up and under FLASHCOMM_CHECK, and is left out there unless it `may_wait`.
   void skip(bool may_wait = true) noexcept;
@@ -37,11 +37,12 @@ class Group {
   int64_t tuned_fc1_min_tokens() const;
   // Replaces the tuning. All ranks must pass the same, between the same two calls.
   void retune(Tuning tuning);
-  // For a group whose transport is gone: frees any shared memory, which tells the peers that this rank has left.
+  // For a group whose process group is destroyed: frees any shared memory, which tells the peers that this rank has
+  // left.
   void leave();
 
  private:
-  class Turn;
+  class ExclusiveUse;
 
   Backend& backend();
   void set_up();
@@ -49,13 +50,13 @@ class Group {
   void check_not_broken() const;
   void break_with(const std::string& cause, bool tell_peers = true);
 
-  const Transport transport_;
+  const std::unique_ptr<Transport> transport_;  // first, because the back end and the rendezvous refer to it
   const at::Device device_;
   std::atomic<bool> busy_ = false;
   std::atomic<bool> broken_ = false;
 
-  // These belong to the thread whose turn it is.
-  ThreadTurns threads_;
+  // These belong to the thread that has exclusive use.
+  ThreadTracker threads_;
   uint64_t calls_ = 0;
   std::unique_ptr<Rendezvous> abandoned_;
 

@@ -7,6 +7,8 @@
 #include <list>
 #include <thread>
 
+#include "transport/c10d_transport.h"
+
 namespace flashcomm {
 namespace {
 
@@ -14,8 +16,8 @@ using Owner = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 // c10d reuses names after a destroy, so state is keyed by the group object, and weakly, so that a destroy frees it.
 struct Entry {
-  Entry(const Owner& owner, Transport transport, at::Device device)
-      : owner(owner), device_type(device.type()), group(transport, device) {}
+  Entry(const Owner& owner, std::unique_ptr<Transport> transport, at::Device device)
+      : owner(owner), device_type(device.type()), group(std::move(transport), device) {}
 
   c10::weak_intrusive_ptr<c10d::ProcessGroup> owner;
   at::DeviceType device_type;
@@ -31,7 +33,7 @@ Owner find_owner(std::string_view name) {
   }
 }
 
-std::mutex mutex;
+std::mutex entries_mutex;
 // Never destroyed: at exit, c10d's own state may already be gone.
 auto& entries = *new std::list<Entry>();
 
@@ -41,7 +43,7 @@ bool is_watching = false;
 void watch_for_destroyed_groups() {
   for (;;) {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    const std::scoped_lock lock(mutex);
+    const std::scoped_lock lock(entries_mutex);
     is_watching = false;
     for (Entry& entry : entries) {
       if (entry.owner.expired()) {
@@ -57,9 +59,10 @@ void watch_for_destroyed_groups() {
 void start_watching() {
   const auto in_child = [] {
     is_watching = false;
-    mutex.unlock();
+    entries_mutex.unlock();
   };
-  [[maybe_unused]] static const int once = pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, in_child);
+  [[maybe_unused]] static const int once =
+      pthread_atfork([] { entries_mutex.lock(); }, [] { entries_mutex.unlock(); }, in_child);
   if (!is_watching) std::thread(watch_for_destroyed_groups).detach();
   is_watching = true;
 }
@@ -72,7 +75,7 @@ Group* existing_group(const Owner& owner, at::DeviceType device_type) {
 }
 
 Group& group_of(const Owner& owner, at::Device device) {
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(entries_mutex);
   entries.remove_if([](const Entry& entry) { return entry.owner.expired(); });
   if (Group* group = existing_group(owner, device.type())) return *group;
   if (device.is_cpu()) start_watching();
@@ -81,11 +84,11 @@ Group& group_of(const Owner& owner, at::Device device) {
 
 }  // namespace
 
-Transport transport_of(c10d::ProcessGroup& group, at::Device device) {
+std::unique_ptr<Transport> transport_of(c10d::ProcessGroup& group, at::Device device) {
   const auto devices = group.getDeviceTypes();
   TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
                     device, ", which this ", group.getBackendName(), " group does not serve");
-  return Transport(*group.getBackend(device.type()));
+  return make_c10d_transport(*group.getBackend(device.type()));
 }
 
 std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device) {
@@ -93,9 +96,14 @@ std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device) {
   return {owner, &group_of(*owner, device)};
 }
 
+void with_group(std::string_view name, at::Device device, c10::function_ref<void(Group&)> body) {
+  const Owner owner = find_owner(name);
+  body(group_of(owner, device));
+}
+
 std::shared_ptr<Group> find_group(std::string_view name, at::DeviceType device_type) {
   const auto owner = std::make_shared<Owner>(find_owner(name));
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(entries_mutex);
   return {owner, existing_group(*owner, device_type)};
 }
 

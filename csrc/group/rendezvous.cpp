@@ -18,8 +18,8 @@ at::Tensor copy_of(const void* data, int64_t bytes) {
   return at::from_blob(const_cast<void*>(data), {bytes}, at::kChar).clone();
 }
 
-bool is_ready(const std::shared_future<bool>& future, std::chrono::milliseconds patience = 0ms) {
-  return future.wait_for(patience) == std::future_status::ready;
+bool is_ready(const std::shared_future<bool>& future, std::chrono::milliseconds timeout = 0ms) {
+  return future.wait_for(timeout) == std::future_status::ready;
 }
 
 GroupFault lost(const std::vector<int>& ranks) {
@@ -38,21 +38,21 @@ Transport::Message try_to(const Post& post) {
 
 }  // namespace
 
-Rendezvous::Rendezvous(Transport transport, at::Device device)
+Rendezvous::Rendezvous(const Transport& transport, at::Device device)
     : transport_(transport),
       device_(device),
-      watched_(transport.is_gloo() && transport.size() <= kMostWatchedRanks),
-      farewells_(at::zeros({transport.size(), sizeof(Text)}, at::kChar)) {}
+      messenger_(transport.size() <= kMaxWatchedRanks ? transport.messenger() : nullptr),
+      statuses_(at::zeros({transport.size(), sizeof(FixedString)}, at::kChar)) {}
 
-void Rendezvous::share_bytes(const void* mine, int64_t bytes, void* all) {
-  if (!watched_) return transport_.share_bytes(mine, bytes, all, device_);
+void Rendezvous::all_gather_bytes(const void* mine, int64_t bytes, void* all) {
+  if (messenger_ == nullptr) return transport_.all_gather_bytes(mine, bytes, all, device_);
   const at::Tensor rows = copy_of(mine, bytes).repeat({transport_.size(), 1}), own = rows[transport_.rank()];
   const bool is_first = steps_.empty();
   Batch& step = steps_.emplace_back();
   for (const int peer : peers()) {
     if (is_first) watch(peer);
-    step.messages.emplace_back(peer, try_to([&] { return transport_.receive(rows[peer], peer, kStep); }));
-    step.messages.emplace_back(peer, try_to([&] { return transport_.send(own, peer, kStep); }));
+    step.messages.emplace_back(peer, try_to([&] { return messenger_->receive(rows[peer], peer, kStep); }));
+    step.messages.emplace_back(peer, try_to([&] { return messenger_->send(own, peer, kStep); }));
   }
   start(step);
   await(step);
@@ -60,18 +60,18 @@ void Rendezvous::share_bytes(const void* mine, int64_t bytes, void* all) {
 }
 
 void Rendezvous::finish() {
-  if (watched_) {
-    Batch& farewells = say_farewell({});
-    start(farewells);
-    await(farewells);
+  if (messenger_ != nullptr) {
+    Batch& statuses = send_status({});
+    start(statuses);
+    await(statuses);
     for (const Batch& watch : watches_) await(watch);
   }
   finished_ = true;
 }
 
-void Rendezvous::give_up(const std::string& cause) {
-  if (!watched_) return transport_.hang_up();
-  if (!said_farewell_) say_farewell(cause);
+void Rendezvous::abort(const std::string& cause) {
+  if (messenger_ == nullptr) return transport_.abort();
+  if (!sent_status_) send_status(cause);
   stop_waiting();
 }
 
@@ -85,17 +85,17 @@ std::vector<int> Rendezvous::peers() const {
 
 void Rendezvous::watch(int peer) {
   Batch& watch = watches_.emplace_back();
-  watch.messages.emplace_back(peer, try_to([&] { return transport_.receive(farewells_[peer], peer, kFarewell); }));
+  watch.messages.emplace_back(peer, try_to([&] { return messenger_->receive(statuses_[peer], peer, kStatus); }));
   start(watch);
 }
 
-Rendezvous::Batch& Rendezvous::say_farewell(const std::string& cause) {
-  said_farewell_ = true;
-  const Text text(cause);
+Rendezvous::Batch& Rendezvous::send_status(const std::string& cause) {
+  sent_status_ = true;
+  const FixedString text(cause);
   const at::Tensor bytes = copy_of(&text, sizeof text);
   Batch& step = steps_.emplace_back();
   for (const int peer : peers()) {
-    step.messages.emplace_back(peer, try_to([&] { return transport_.send(bytes, peer, kFarewell); }));
+    step.messages.emplace_back(peer, try_to([&] { return messenger_->send(bytes, peer, kStatus); }));
   }
   return step;
 }
@@ -136,7 +136,7 @@ void Rendezvous::check_peers() const {
     if (!is_ready(watch.arrived)) continue;
     if (!watch.arrived.get()) {
       gone.push_back(watch.peer);
-    } else if (const auto cause = static_cast<const Text*>(farewells_.const_data_ptr())[watch.peer].str();
+    } else if (const auto cause = static_cast<const FixedString*>(statuses_.const_data_ptr())[watch.peer].str();
                !cause.empty()) {
       throw GroupFault(cause);
     }

@@ -1,9 +1,10 @@
 // The exchanges of a group's set-up.
 //
 // A collective of gloo's cannot be interrupted and does not say which rank is missing, and when one rank dies it may
-// leave a second waiting for a third. So on gloo each rank writes to every other, while threads do the waiting. Each
-// also awaits a farewell from every other from the start: that receive fails the moment the peer dies, and brings the
-// cause if the peer gives up. Other transports, and larger groups, use the transport's all-gather.
+// leave a second waiting for a third. So where the transport has point-to-point messages, each rank writes to every
+// other, while threads do the waiting. From the start each also watches every other, by a receive of its final status:
+// that fails the moment the peer dies, and brings the cause if the peer aborts. Other transports, and larger groups,
+// use the transport's all-gather.
 #pragma once
 
 #include <atomic>
@@ -12,45 +13,45 @@
 #include <string>
 #include <vector>
 
-#include "backends/c10d/transport.h"
+#include "transport/transport.h"
 
 namespace flashcomm {
 
 // A string that can be sent to the other ranks.
-struct Text {
+struct FixedString {
   char chars[256] = {};
 
-  Text() = default;
-  explicit Text(const std::string& text) { text.copy(chars, sizeof chars - 1); }
+  FixedString() = default;
+  explicit FixedString(const std::string& text) { text.copy(chars, sizeof chars - 1); }
   std::string str() const { return chars; }
 };
 
 class Rendezvous {
  public:
-  static constexpr int kMostWatchedRanks = 64;
+  static constexpr int kMaxWatchedRanks = 64;
 
-  Rendezvous(Transport transport, at::Device device);
+  Rendezvous(const Transport& transport, at::Device device);
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous() { stop_waiting(); }
 
   const Transport& transport() const { return transport_; }
 
-  // Every rank's `mine`. Throws a GroupFault if a peer is lost, gives up, or outlasts the group's timeout.
+  // Every rank's `mine`. Throws a GroupFault if a peer is lost, aborts, or outlasts the group's timeout.
   template <typename T>
     requires std::is_trivially_copyable_v<T>
-  std::vector<T> share(const T& mine) {
+  std::vector<T> all_gather_value(const T& mine) {
     std::vector<T> all(transport_.size());
-    share_bytes(&mine, sizeof(T), all.data());
+    all_gather_bytes(&mine, sizeof(T), all.data());
     return all;
   }
 
   // Rank 0's `items`. All ranks pass as many.
   template <typename T>
     requires std::is_trivially_copyable_v<T>
-  std::vector<T> of_rank_0(const std::vector<T>& items) {
+  std::vector<T> broadcast(const std::vector<T>& items) {
     std::vector<T> all(transport_.size() * items.size());
-    if (!items.empty()) share_bytes(items.data(), items.size() * sizeof(T), all.data());
+    if (!items.empty()) all_gather_bytes(items.data(), items.size() * sizeof(T), all.data());
     all.resize(items.size());
     return all;
   }
@@ -59,10 +60,10 @@ class Rendezvous {
   void finish();
   bool finished() const { return finished_; }
   // Ends the peers' waits with `cause`. Messages stay on their way, so keep this object as long as the transport.
-  void give_up(const std::string& cause);
+  void abort(const std::string& cause);
 
  private:
-  enum Tag { kStep, kFarewell };
+  enum Tag { kStep, kStatus };
 
   // Messages that a thread awaits in order, until one fails.
   struct Batch {
@@ -71,21 +72,21 @@ class Rendezvous {
     std::shared_future<bool> arrived;
   };
 
-  void share_bytes(const void* mine, int64_t bytes, void* all);
+  void all_gather_bytes(const void* mine, int64_t bytes, void* all);
   std::vector<int> peers() const;
   void watch(int peer);
-  Batch& say_farewell(const std::string& cause);
+  Batch& send_status(const std::string& cause);
   static void start(Batch& batch);
   void await(const Batch& batch) const;
   void check_peers() const;
   void stop_waiting();
 
-  Transport transport_;
+  const Transport& transport_;
   at::Device device_;
-  bool watched_;
-  bool said_farewell_ = false;
+  const Transport::Messenger* messenger_;  // null if the transport's all-gather is used
+  bool sent_status_ = false;
   bool finished_ = false;
-  at::Tensor farewells_;  // a Text for each rank
+  at::Tensor statuses_;  // a FixedString for each rank
   std::list<Batch> watches_;
   std::list<Batch> steps_;
 };

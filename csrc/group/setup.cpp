@@ -4,27 +4,32 @@
 
 #include <array>
 
-#include "backends/ascend/ascend_backend.h"
 #include "backends/c10d/c10d_backend.h"
 #include "backends/shm/shm_backend.h"
+#include "backends/vendor.h"
 #include "common/host.h"
+#include "common/settings.h"
 #include "common/version.h"
-#include "common/words.h"
 #include "group/shm_setup.h"
 
 namespace flashcomm {
 namespace {
 
-enum class Wish { kAuto, kShm, kC10d };
+enum class CpuBackend { kAuto, kShm, kC10d };
 
-Wish wished_backend() {
-  constexpr std::array kWishes = {"auto", "shm", "c10d"};
-  return static_cast<Wish>(parse_word("FLASHCOMM_BACKEND", variable("FLASHCOMM_BACKEND", "auto"), kWishes));
+CpuBackend requested_backend() {
+  constexpr std::array kNames = {"auto", "shm", "c10d"};
+  return static_cast<CpuBackend>(env_choice("FLASHCOMM_BACKEND", kNames));
 }
 
-bool wishes_check() {
-  constexpr std::array kSwitch = {"off", "on"};
-  return parse_word("FLASHCOMM_CHECK", variable("FLASHCOMM_CHECK", "off"), kSwitch) == 1;
+bool check_is_requested() {
+  constexpr std::array kOffOn = {"off", "on"};
+  return env_choice("FLASHCOMM_CHECK", kOffOn) == 1;
+}
+
+const Vendor* vendor_for(const Transport& transport, at::Device device) {
+  const Vendor* vendor = vendor_of(transport.c10d_backend());
+  return vendor != nullptr && vendor->device_type == device.type() ? vendor : nullptr;
 }
 
 [[noreturn]] void refuse_together(Rendezvous& ranks, const std::string& message) {
@@ -35,15 +40,16 @@ bool wishes_check() {
 void agree_on_settings(Rendezvous& ranks) {
   Settings settings = {{"flashcomm's build", build_name()},
                        {"torch's version", TORCH_VERSION},
-                       {"FLASHCOMM_BACKEND", clean_word(variable("FLASHCOMM_BACKEND", "auto"))},
-                       {"FLASHCOMM_CHECK", clean_word(variable("FLASHCOMM_CHECK", "off"))}};
+                       {"FLASHCOMM_BACKEND", normalize(env_text("FLASHCOMM_BACKEND", "auto"))},
+                       {"FLASHCOMM_CHECK", normalize(env_text("FLASHCOMM_CHECK", "off"))}};
   std::ranges::copy(host().settings(), std::back_inserter(settings));
-  if (const std::string difference = first_difference(ranks.share(Hello(settings))); !difference.empty()) {
+  if (const std::string difference = first_difference(ranks.all_gather_value(Handshake(settings)));
+      !difference.empty()) {
     refuse_together(ranks, difference + "; it must be the same on all ranks");
   }
   try {
-    wished_backend();
-    wishes_check();
+    requested_backend();
+    check_is_requested();
   } catch (const std::invalid_argument&) {
     ranks.finish();
     throw;
@@ -54,53 +60,48 @@ Choice c10d_because(const Transport& transport, const std::string& reason, at::D
   return {std::make_unique<C10dBackend>(transport, device), reason + ", so " + transport.name() + " carries the data"};
 }
 
-Choice connect(Rendezvous& ranks, at::Device device) {
+Choice choose_backend(Rendezvous& ranks, at::Device device) {
   const Transport& transport = ranks.transport();
-  if (!device.is_cpu() || wished_backend() == Wish::kC10d) {
-    Choice choice = preview_backend(transport, device);
-    if (auto* ascend = dynamic_cast<AscendBackend*>(choice.backend.get())) ascend->connect();
-    return choice;
-  }
-  auto [channel, obstacle] = connect_shm(ranks);
+  if (!device.is_cpu() || requested_backend() == CpuBackend::kC10d) return preview_backend(transport, device);
+  auto [channel, failure] = connect_shm(ranks);
   if (channel) {
     return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), std::move(channel)),
             "all ranks share memory"};
   }
-  const std::string reason = "the ranks cannot share memory: " + obstacle;
-  if (wished_backend() == Wish::kShm) refuse_together(ranks, "FLASHCOMM_BACKEND is 'shm', but " + reason);
+  const std::string reason = "the ranks cannot share memory: " + failure;
+  if (requested_backend() == CpuBackend::kShm) refuse_together(ranks, "FLASHCOMM_BACKEND is 'shm', but " + reason);
   return c10d_because(transport, reason);
 }
 
-Tuning share_tuning(Rendezvous& ranks, const char* backend, at::Device device) {
+Tuning broadcast_tuning(Rendezvous& ranks, const char* backend, at::Device device) {
   const Transport& transport = ranks.transport();
   Tuning tuning = transport.rank() == 0 ? host().load_tuning(backend, transport.size(), device.str()) : Tuning{};
-  const auto [threshold, routes] = ranks.share(std::array{tuning.fc1_min_tokens, std::ssize(tuning.routes)})[0];
+  const auto [threshold, routes] =
+      ranks.all_gather_value(std::array{tuning.fc1_min_tokens, std::ssize(tuning.routes)})[0];
   tuning.routes.resize(routes);
-  return {threshold, ranks.of_rank_0(tuning.routes)};
+  return {threshold, ranks.broadcast(tuning.routes)};
 }
 
 }  // namespace
 
 void check_ready_for_set_up(const Transport& transport, at::Device device) {
-  if (AscendBackend::serves(transport, device)) AscendBackend::check_not_capturing();
+  if (const Vendor* vendor = vendor_for(transport, device)) vendor->check_ready_for_set_up();
 }
 
 Choice set_up_backend(Rendezvous& ranks, at::Device device) {
   agree_on_settings(ranks);
-  Choice choice = connect(ranks, device);
-  if (auto* c10d = dynamic_cast<C10dBackend*>(choice.backend.get()); c10d != nullptr && wishes_check()) {
-    c10d->check_calls();
-  }
-  choice.tuning = share_tuning(ranks, choice.backend->name(), device);
+  Choice choice = choose_backend(ranks, device);
+  choice.backend->connect(check_is_requested());
+  choice.tuning = broadcast_tuning(ranks, choice.backend->name(), device);
   return choice;
 }
 
-Choice preview_backend(Transport transport, at::Device device) {
-  if (AscendBackend::serves(transport, device)) {
-    return {std::make_unique<AscendBackend>(transport, device), "the tensors are on an NPU, in an HCCL group"};
+Choice preview_backend(const Transport& transport, at::Device device) {
+  if (const Vendor* vendor = vendor_for(transport, device)) {
+    return {vendor->make_backend(transport, device), vendor->reason};
   }
   if (!device.is_cpu()) return c10d_because(transport, "the tensors are on " + device.str(), device);
-  if (wished_backend() == Wish::kC10d) return c10d_because(transport, "FLASHCOMM_BACKEND is c10d");
+  if (requested_backend() == CpuBackend::kC10d) return c10d_because(transport, "FLASHCOMM_BACKEND is c10d");
   return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), nullptr),
           "expected, if all ranks share memory; warmup() or the first call settles it"};
 }

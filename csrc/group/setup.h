@@ -24,6 +24,6 @@ void check_ready_for_set_up(const Transport& transport, at::Device device);
 Choice set_up_backend(Rendezvous& ranks, at::Device device);
 
 // What `set_up_backend` is expected to choose, without talking to any other rank. Good only for telling routes.
-Choice preview_backend(Transport transport, at::Device device);
+Choice preview_backend(const Transport& transport, at::Device device);
 
 }  // namespace flashcomm

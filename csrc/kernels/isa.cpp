@@ -33,20 +33,42 @@ inline void along_row(int64_t cols, const Step& step) {
   if (col < cols) step(col, cols - col);
 }
 
-// `kParts` is the number of parts where that is worth a build of its own, and otherwise 0.
+// One row of a Sum. `kParts` is the number of parts where that is worth a build of its own, and otherwise 0.
+template <typename In, typename Out, int kParts>
+class RowSum {
+ public:
+  RowSum(const Sum& args, int64_t row)
+      : first_(static_cast<const In*>(args.first_part.data) + row * args.first_part.stride),
+        own_(static_cast<const In*>(args.own.data) + row * args.own.stride),
+        bias_(static_cast<const Out*>(args.bias)),
+        parts_(kParts != 0 ? kParts : args.parts),
+        part_stride_(args.part_stride),
+        own_part_(args.own_part) {}
+
+  __attribute__((always_inline)) Vec at(int64_t col, int64_t count) const {
+    Vec total = load(part(0) + col, count);
+    for (int64_t index = 1; index < parts_; ++index) total += load(part(index) + col, count);
+    return bias_ != nullptr ? total + load(bias_ + col, count) : total;
+  }
+
+ private:
+  const In* part(int64_t index) const { return index == own_part_ ? own_ : first_ + index * part_stride_; }
+
+  const In* first_;
+  const In* own_;
+  const Out* bias_;
+  int64_t parts_;
+  int64_t part_stride_;
+  int64_t own_part_;
+};
+
 template <typename In, typename Out, int kParts>
 void sum_rows(const Sum& args) {
-  const int64_t parts = kParts != 0 ? kParts : args.parts, part_stride = args.part_stride, cols = args.cols;
-  const auto* bias = static_cast<const Out*>(args.bias);
   for (int64_t row = 0; row < args.rows; ++row) {
-    const In* in = static_cast<const In*>(args.first_part.data) + row * args.first_part.stride;
+    const RowSum<In, Out, kParts> total(args, row);
     Out* out = static_cast<Out*>(args.out.data) + row * args.out.stride;
-    along_row(cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
-      Vec total = load(in + col, count);
-      for (int64_t part = 1; part < parts; ++part) total += load(in + part * part_stride + col, count);
-      if (bias != nullptr) total += load(bias + col, count);
-      store(out + col, total, count);
-    });
+    along_row(args.cols, [&](int64_t col, int64_t count)
+                             __attribute__((always_inline)) { store(out + col, total.at(col, count), count); });
   }
 }
 
@@ -184,24 +206,52 @@ void quantize(const Quantize& args) {
   });
 }
 
+// The second half of a norm. The lanes of `squares` add up to the sum of the squares of `in`.
+template <typename T>
+void normalize_row(const T* in, Vec squares, const T* weight, float epsilon, float offset, int64_t cols, T* out) {
+  const float mean = add_lanes(squares, Vec{}, Vec{}, Vec{})[0] / static_cast<float>(cols);
+  const float factor = 1 / __builtin_sqrtf(mean + epsilon);
+  along_row(cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+    store(out + col, load(in + col, count) * factor * (load(weight + col, count) + offset), count);
+  });
+}
+
 void rms_norm(const RmsNorm& args) {
   with_type(args.in.dtype, [&]<typename T>(T) {
-    const auto* weight = static_cast<const T*>(args.weight);
-    const float offset = args.offset;
     for (int64_t row = 0; row < args.rows; ++row) {
       const T* in = static_cast<const T*>(args.in.data) + row * args.in.stride;
-      T* out = static_cast<T*>(args.out.data) + row * args.out.stride;
       Vec squares = {};
       along_row(args.cols, [&](int64_t col, int64_t count) {
         const Vec value = load(in + col, count);
         squares += value * value;
       });
-      const float mean = add_lanes(squares, Vec{}, Vec{}, Vec{})[0] / static_cast<float>(args.cols);
-      const float factor = 1 / __builtin_sqrtf(mean + args.epsilon);
-      along_row(args.cols, [&](int64_t col, int64_t count) {
-        store(out + col, load(in + col, count) * factor * (load(weight + col, count) + offset), count);
-      });
+      normalize_row(in, squares, static_cast<const T*>(args.weight), args.epsilon, args.offset, args.cols,
+                    static_cast<T*>(args.out.data) + row * args.out.stride);
     }
+  });
+}
+
+template <typename In, typename T>
+void sum_and_norm_rows(const Sum& args, const AddNorm& norm) {
+  for (int64_t row = 0; row < args.rows; ++row) {
+    const RowSum<In, T, 0> total(args, row);
+    const T* residual = static_cast<const T*>(norm.residual.data) + row * norm.residual.stride;
+    T* new_residual = static_cast<T*>(norm.new_residual.data) + row * norm.new_residual.stride;
+    Vec squares = {};
+    along_row(args.cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+      store(new_residual + col, rounded<T>(total.at(col, count)) + load(residual + col, count), count);
+      const Vec value = load(new_residual + col, count);
+      squares += value * value;
+    });
+    normalize_row(new_residual, squares, static_cast<const T*>(norm.weight), norm.epsilon, 0, args.cols,
+                  static_cast<T*>(args.out.data) + row * args.out.stride);
+  }
+}
+
+void sum_and_norm(const Sum& args, const AddNorm& norm) {
+  with_type(args.out.dtype, [&]<typename T>(T) {
+    if (args.first_part.dtype == Dtype::kFloat32) return sum_and_norm_rows<float, T>(args, norm);
+    sum_and_norm_rows<T, T>(args, norm);
   });
 }
 
@@ -211,7 +261,7 @@ void rms_norm(const RmsNorm& args) {
 #define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
 
 Kernels FLASHCOMM_ISA() {
-  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, matmul, quantize, rms_norm};
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, sum_and_norm, matmul, quantize, rms_norm};
 }
 
 }  // namespace flashcomm::kernels

@@ -34,6 +34,22 @@ struct Sum {
   Output out;
   int64_t rows = 0;
   int64_t cols = 0;
+  // Part number `own_part`, if there is one, is read from `own` instead. `own` has the parts' type, and may be `out`.
+  int64_t own_part = -1;
+  Input own = {};
+};
+
+// What follows a Sum in the same pass: new_residual = residual + the sum, and the Sum's `out` gets the RMS norm of
+// new_residual, times weight. All have out's type, to which the sum and new_residual are each rounded, so the bits are
+// those of separate passes. The parts are fp32 or of that type too.
+struct AddNorm {
+  Input residual = {};
+  const void* weight = nullptr;  // [cols]
+  Output new_residual = {};
+  float epsilon = 0;
+
+  // The part that starts at this row.
+  AddNorm from(int64_t row) const { return {residual.from(row, 0), weight, new_residual.from(row, 0), epsilon}; }
 };
 
 // out[m, n] = x[m, k] * weight[n, k]^T + bias, accumulated in fp32 and rounded once. An int8 weight is accumulated
@@ -73,6 +89,7 @@ struct RmsNorm {
 struct Kernels {
   const char* name;
   void (*sum)(const Sum&);
+  void (*sum_and_norm)(const Sum&, const AddNorm&);
   void (*matmul)(const Matmul&);
   void (*quantize)(const Quantize&);
   void (*rms_norm)(const RmsNorm&);

@@ -174,6 +174,14 @@ inline void store(T* to, Vec value, int64_t count) {
   std::memcpy(to, padded, count * sizeof(T));
 }
 
+// The nearest values of type T.
+template <typename T>
+inline Vec rounded(Vec value) {
+  T narrow[kLanes];
+  store(narrow, value);
+  return load(narrow);
+}
+
 // The sum of each of four vectors' lanes.
 template <typename Total>
 inline Four add_lanes(Total a, Total b, Total c, Total d) {

@@ -1,6 +1,10 @@
 #include "ops/checks.h"
 
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
+#include <cmath>
 
 #include "common/dtype.h"
 #include "common/scalar_names.h"
@@ -9,7 +13,7 @@ namespace flashcomm {
 namespace {
 
 // Keeps group_size * align, and the padded row count, far from overflow.
-constexpr int64_t kLargestFactor = int64_t{1} << 20;
+constexpr int64_t kMaxFactor = int64_t{1} << 20;
 
 bool holds(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
@@ -64,8 +68,8 @@ at::ScalarType check_int8(const char* op, const MmArguments& args) {
   check_vector(op, "x_scale", x_scale, x.sym_size(0), "row of x");
   check_companion(op, "w_scale", w_scale, x, at::kFloat);
   check_vector(op, "w_scale", w_scale, args.w.sym_size(1), "column of w");
-  TORCH_CHECK_VALUE(holds(x.sym_size(1).sym_le(kLongestInt8Row)), op, ": K is ", x.sym_size(1),
-                    ", but int8 allows at most ", kLongestInt8Row);
+  TORCH_CHECK_VALUE(holds(x.sym_size(1).sym_le(kMaxInt8Depth)), op, ": K is ", x.sym_size(1),
+                    ", but int8 allows at most ", kMaxInt8Depth);
   const at::ScalarType type = args.out_dtype.value_or(at::kBFloat16);
   TORCH_CHECK_TYPE(is_summable(type), op, ": out_dtype is ", name_of(type),
                    ", but must be float32, bfloat16 or float16");
@@ -74,10 +78,44 @@ at::ScalarType check_int8(const char* op, const MmArguments& args) {
 
 }  // namespace
 
-void check_summand(const char* op, const at::Tensor& x) {
-  check_matrix(op, x);
+void check_summable(const char* op, const at::Tensor& x) {
+  check_dense(op, "x", x);
   TORCH_CHECK_TYPE(is_summable(x.scalar_type()), op, ": x is ", name_of(x.scalar_type()),
                    ", but must be float32, bfloat16 or float16");
+}
+
+void check_summand(const char* op, const at::Tensor& x) {
+  check_matrix(op, x);
+  check_summable(op, x);
+}
+
+void check_in_place(const char* op, const at::Tensor& x) {
+  check_summable(op, x);
+  // The op returns nothing on which a backward pass could fail, so a gradient is refused at once.
+  TORCH_CHECK_VALUE(!(x.requires_grad() && c10::GradMode::is_enabled()), op,
+                    ": x requires a gradient, but flashcomm is for inference; use torch.no_grad() or inference mode");
+  TORCH_CHECK_VALUE(at::has_internal_overlap(x) != at::MemOverlap::Yes, op,
+                    ": elements of x share memory, as after expand(), so it cannot be written; clone it first");
+}
+
+void check_norm(const char* op, const NormArguments& norm, const at::Tensor& x, c10::SymIntArrayRef sizes,
+                at::ScalarType type) {
+  check_companion(op, "residual", norm.residual, x, type);
+  const auto same_size = [](const c10::SymInt& a, const c10::SymInt& b) { return holds(a.sym_eq(b)); };
+  const c10::SymIntArrayRef given = norm.residual.sym_sizes();
+  TORCH_CHECK_VALUE(std::equal(given.begin(), given.end(), sizes.begin(), sizes.end(), same_size), op, ": residual is ",
+                    given, " but must be ", sizes, ", the shape of what is added to it");
+  check_companion(op, "weight", norm.weight, x, type);
+  check_vector(op, "weight", norm.weight, sizes.back(), "column of residual");
+  TORCH_CHECK_VALUE(std::isfinite(norm.eps) && norm.eps >= 0, op, ": eps is ", norm.eps,
+                    ", but must be a finite number, 0 or more");
+}
+
+void check_add_rms_norm(const at::Tensor& x, const NormArguments& norm) {
+  const char* op = "add_rms_norm";
+  check_summable(op, x);
+  TORCH_CHECK_VALUE(x.dim() >= 1, op, ": x is a scalar, but must be [..., N], with a row for each token");
+  check_norm(op, norm, x, x.sym_sizes(), x.scalar_type());
 }
 
 at::ScalarType check_mm(const char* op, const MmArguments& args) {
@@ -97,10 +135,10 @@ at::ScalarType check_mm(const char* op, const MmArguments& args) {
 }
 
 void check_scatter(const char* op, int64_t group_size, int64_t align) {
-  TORCH_CHECK_VALUE(group_size >= 1 && group_size <= kLargestFactor, op, ": group_size is ", group_size,
+  TORCH_CHECK_VALUE(group_size >= 1 && group_size <= kMaxFactor, op, ": group_size is ", group_size,
                     ", but must be the number of ranks in the group");
-  TORCH_CHECK_VALUE(align >= 1 && align <= kLargestFactor, op, ": align is ", align, ", but must be from 1 to ",
-                    kLargestFactor);
+  TORCH_CHECK_VALUE(align >= 1 && align <= kMaxFactor, op, ": align is ", align, ", but must be from 1 to ",
+                    kMaxFactor);
 }
 
 void check_gather(const char* op, const at::Tensor& x, const c10::SymInt& num_tokens) {

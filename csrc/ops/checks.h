@@ -6,12 +6,12 @@
 #include <optional>
 #include <string_view>
 
-#include "backends/experts.h"
 #include "common/call.h"
+#include "compute/experts.h"
 
 namespace flashcomm {
 
-// The arguments that the three matmul ops have in common.
+// The arguments that the matmul ops have in common.
 struct MmArguments {
   const at::Tensor& x;
   const at::Tensor& w;
@@ -24,9 +24,23 @@ struct MmArguments {
   std::string_view comm_mode;
 };
 
+// The arguments that the ops with a norm have in common.
+struct NormArguments {
+  const at::Tensor& residual;
+  const at::Tensor& weight;
+  double eps;
+};
+
 // Everything that can be checked without the group. Returns the type of the result.
 at::ScalarType check_mm(const char* op, const MmArguments& args);
 void check_summand(const char* op, const at::Tensor& x);
+// The same of any shape.
+void check_summable(const char* op, const at::Tensor& x);
+void check_in_place(const char* op, const at::Tensor& x);
+// For a norm that follows a sum of this shape and type, on x's device.
+void check_norm(const char* op, const NormArguments& norm, const at::Tensor& x, c10::SymIntArrayRef sizes,
+                at::ScalarType type);
+void check_add_rms_norm(const at::Tensor& x, const NormArguments& norm);
 void check_scatter(const char* op, int64_t group_size, int64_t align);
 void check_gather(const char* op, const at::Tensor& x, const c10::SymInt& num_tokens);
 

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "common/rows.h"
+#include "common/settings.h"
 #include "group/registry.h"
 #include "ops/ops.h"
 
@@ -14,8 +15,9 @@ using at::Tensor;
 using c10::SymInt;
 using std::string_view;
 using Size = std::optional<int64_t>;
+using TensorPair = std::tuple<Tensor, Tensor>;
 
-// The keyword arguments of the three matmul ops: in a schema, as parameters, and gathered up.
+// The keyword arguments of the matmul ops: in a schema, as parameters, and gathered up.
 #define MM_SCHEMA                                                                               \
   "Tensor? bias=None, Tensor? x_scale=None, Tensor? w_scale=None, ScalarType? out_dtype=None, " \
   "int[]? shard_sizes=None, str fusion=\"auto\", str comm_mode=\"auto\""
@@ -41,6 +43,24 @@ struct Real {
   static Tensor mm(Op op, const MmArguments& args, string_view group, Size size, int64_t align, const SymInt& tokens) {
     return ops::run_mm(*resolve_group(group, args.x.device()), op, args, concrete(size, align, tokens));
   }
+
+  static void in_place(const Tensor& x, string_view name, Size size) {
+    with_group(name, x.device(), [&](Group& group) { ops::run_all_reduce_in_place(group, x, {size}); });
+  }
+
+  static Tensor copy(const Tensor& x, string_view group, Size size) {
+    return ops::run_all_reduce_copy(*resolve_group(group, x.device()), x, {size});
+  }
+
+  static Results norm(const Tensor& x, const NormArguments& norm, string_view group, Size size) {
+    return ops::run_all_reduce_norm(*resolve_group(group, x.device()), x, norm, {size});
+  }
+
+  static Results mm_norm(const MmArguments& args, const NormArguments& norm, string_view group, Size size) {
+    return ops::run_mm_all_reduce_norm(*resolve_group(group, args.x.device()), args, norm, {size});
+  }
+
+  static Results local_norm(const Tensor& x, const NormArguments& norm) { return ops::run_add_rms_norm(x, norm); }
 };
 
 // The same call traced: the checks and the shape of the result, with no group.
@@ -68,7 +88,38 @@ struct Meta {
     return at::empty_symint({result_rows(op, args.x, size, align, tokens), args.w.sym_size(1)},
                             args.x.options().dtype(type));
   }
+
+  static Tensor like(const Tensor& x) { return at::empty_symint(x.sym_sizes(), x.options()); }
+
+  static void in_place(const Tensor& x, string_view, Size) { check_in_place(name_of(Op::kAllReduceInPlace), x); }
+
+  static Tensor copy(const Tensor& x, string_view, Size) {
+    check_summable(name_of(Op::kAllReduceInPlace), x);
+    return like(x);
+  }
+
+  static Results norm(const Tensor& x, const NormArguments& norm, string_view group, Size size) {
+    return norm_after(Op::kAllReduceNorm, x, collective(Op::kAllReduceNorm, x, group, size, 1, 0), norm);
+  }
+
+  static Results mm_norm(const MmArguments& args, const NormArguments& norm, string_view group, Size size) {
+    return norm_after(Op::kMmAllReduceNorm, args.x, mm(Op::kMmAllReduceNorm, args, group, size, 1, 0), norm);
+  }
+
+  static Results norm_after(Op op, const Tensor& x, const Tensor& sum, const NormArguments& norm) {
+    check_norm(name_of(op), norm, x, sum.sym_sizes(), sum.scalar_type());
+    return {sum, like(sum)};
+  }
+
+  static Results local_norm(const Tensor& x, const NormArguments& norm) {
+    check_add_rms_norm(x, norm);
+    return {like(x), like(x)};
+  }
 };
+
+TensorPair as_pair(Results results) {
+  return {std::move(results.out), std::move(results.residual)};
+}
 
 template <typename Kernel>
 void implement(torch::Library& library) {
@@ -94,12 +145,34 @@ void implement(torch::Library& library) {
   library.impl("all_reduce", [](const Tensor& x, string_view group, Size size) {
     return Kernel::collective(Op::kAllReduce, x, group, size, 1, 0);
   });
+  library.impl("all_reduce_", &Kernel::in_place);
+  library.impl("_all_reduce_copy", &Kernel::copy);
+  library.impl("all_reduce_norm",
+               [](const Tensor& x, const Tensor& residual, const Tensor& weight, string_view group, double eps,
+                  Size size) { return as_pair(Kernel::norm(x, {residual, weight, eps}, group, size)); });
+  library.impl("mm_all_reduce_norm", [](const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& weight,
+                                        string_view group, double eps, MM_PARAMETERS, Size size) {
+    return as_pair(Kernel::mm_norm(MM_ARGUMENTS, {residual, weight, eps}, group, size));
+  });
+  library.impl("add_rms_norm", [](const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
+    return as_pair(Kernel::local_norm(x, {residual, weight, eps}));
+  });
+}
+
+std::vector<std::string> explain_add_rms_norm(const Tensor& x) {
+  check_summable("add_rms_norm", x);
+  return {"local", "the op talks to no other rank", x.is_cpu() ? "fused" : "unfused", name_of(CommMode::kNone),
+          x.is_cpu() ? "one kernel adds and norms each row" : "off the CPU it is composed of ATen ops"};
 }
 
 // Returns the back end, why it was chosen, "fused" or "unfused", the comm mode, and why that route.
 std::vector<std::string> explain(string_view op_name, const Tensor& x, const std::optional<Tensor>& maybe_w,
-                                 string_view group_name, int64_t num_tokens, MM_PARAMETERS, int64_t align) {
+                                 string_view group_name, int64_t num_tokens, MM_PARAMETERS, int64_t align,
+                                 const std::optional<Tensor>& residual, const std::optional<Tensor>& weight,
+                                 std::optional<double> eps) {
+  if (normalize(op_name) == "add_rms_norm") return explain_add_rms_norm(x);
   const Op op = parse_op(op_name);
+  TORCH_CHECK_VALUE(has_norm(op) || !(residual || weight || eps), name_of(op), " takes no residual, weight or eps");
   TORCH_CHECK_VALUE(has_matmul(op) == maybe_w.has_value(), name_of(op), has_matmul(op) ? " needs" : " takes no", " w");
   const auto group = resolve_group(group_name, x.device());
   const ops::Rows rows{group->size(), align, num_tokens};
@@ -109,18 +182,26 @@ std::vector<std::string> explain(string_view op_name, const Tensor& x, const std
   return {backend, why, route.fused ? "fused" : "unfused", name_of(route.comm_mode), route.reason};
 }
 
-struct Collective {
+struct Schema {
   const char* name;
   const char* parameters;
+  const char* returns = "Tensor";
 };
 
-constexpr Collective kCollectives[] = {
+constexpr Schema kCollectives[] = {
     {"mm_reduce_scatter", "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1"},
     {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ", int? group_size=None"},
     {"all_gather_mm", "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ", int? group_size=None"},
     {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1"},
     {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens, int? group_size=None"},
     {"all_reduce", "Tensor x, str group_name, *, int? group_size=None"},
+    {"all_reduce_", "Tensor(a!) x, str group_name, *, int? group_size=None", "()"},
+    {"all_reduce_norm", "Tensor x, Tensor residual, Tensor weight, str group_name, *, float eps, int? group_size=None",
+     "(Tensor, Tensor)"},
+    {"mm_all_reduce_norm",
+     "Tensor x, Tensor w, Tensor residual, Tensor weight, str group_name, *, float eps, " MM_SCHEMA
+     ", int? group_size=None",
+     "(Tensor, Tensor)"},
 };
 
 // Each collective has a twin that claims to write to a token. Inductor may reorder ops, even those with an ordered
@@ -137,19 +218,25 @@ void call_without_token(const c10::OperatorHandle& twin, torch::jit::Stack* stac
 }  // namespace
 
 TORCH_LIBRARY(flashcomm, library) {
-  for (const auto& [name, parameters] : kCollectives) {
-    library.def(c10::str(name, "(", parameters, ") -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-    library.def(c10::str(kOrdered, name, "(Tensor(a!) token, ", parameters, ") -> Tensor").c_str(),
+  for (const auto& [name, parameters, returns] : kCollectives) {
+    library.def(c10::str(name, "(", parameters, ") -> ", returns).c_str(), {at::Tag::pt2_compliant_tag});
+    library.def(c10::str(kOrdered, name, "(Tensor(t!) token, ", parameters, ") -> ", returns).c_str(),
                 {at::Tag::pt2_compliant_tag});
   }
+  library.def("add_rms_norm(Tensor x, Tensor residual, Tensor weight, *, float eps) -> (Tensor, Tensor)",
+              {at::Tag::pt2_compliant_tag});
+  // What a compiled graph runs for a bare all_reduce_: only an op that writes to no argument can have an ordered
+  // effect.
+  library.def("_all_reduce_copy(Tensor x, str group_name, *, int? group_size=None) -> Tensor",
+              {at::Tag::pt2_compliant_tag});
   library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
-              ", int align=1) -> str[]",
+              ", int align=1, Tensor? residual=None, Tensor? weight=None, float? eps=None) -> str[]",
               &explain);
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
   implement<Real>(library);
-  for (const Collective& op : kCollectives) {
+  for (const Schema& op : kCollectives) {
     library.impl(c10::str(kOrdered, op.name).c_str(), torch::CppFunction::makeFromBoxedFunction<call_without_token>());
   }
 }
@@ -160,9 +247,15 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 
 // These ops are for inference: a backward pass through one is an error, never a silent zero.
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const Collective& op : kCollectives) {
-    library.impl(op.name, torch::autograd::autogradNotImplementedFallback());
-    library.impl(c10::str(kOrdered, op.name).c_str(), torch::autograd::autogradNotImplementedFallback());
+  for (const Schema& op : kCollectives) {
+    // An op with no result refuses gradients itself, and so is spared the boxed fallback.
+    const auto kernel = string_view(op.returns) == "()" ? torch::CppFunction::makeFallthrough
+                                                        : torch::autograd::autogradNotImplementedFallback;
+    library.impl(op.name, kernel());
+    library.impl(c10::str(kOrdered, op.name).c_str(), kernel());
+  }
+  for (const char* name : {"add_rms_norm", "_all_reduce_copy"}) {
+    library.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }
 

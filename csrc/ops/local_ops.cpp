@@ -4,8 +4,8 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "backends/experts.h"
-#include "backends/local_mm.h"
+#include "compute/experts.h"
+#include "compute/local_mm.h"
 #include "ops/ops.h"
 
 namespace flashcomm {
@@ -49,7 +49,7 @@ Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices,
   return run_experts(experts, x, x_scale.value_or(Tensor()), choices, weights, type);
 }
 
-void implement(torch::Library& library) {
+void implement_local_ops(torch::Library& library) {
   library.impl("_local_mm", checked_local_mm);
   library.impl("_quantize", checked_quantize);
   library.impl("_quantize_mm", quantize_and_mm);
@@ -70,11 +70,11 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
-  implement(library);
+  implement_local_ops(library);
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
-  implement(library);
+  implement_local_ops(library);
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {

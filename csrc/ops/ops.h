@@ -1,4 +1,4 @@
-// The six ops on a resolved group: each checks its arguments, describes the call, and hands it to the group.
+// The ops on a resolved group: each checks its arguments, describes the call, and hands it to the group.
 #pragma once
 
 #include "group/group.h"
@@ -16,7 +16,15 @@ struct Rows {
 at::Tensor run_collective(Group& group, Op op, const at::Tensor& x, const Rows& rows);
 at::Tensor run_mm(Group& group, Op op, const MmArguments& args, const Rows& rows);
 
-// Which route the same arguments would take. Only x's shape and type are read.
+Results run_all_reduce_norm(Group& group, const at::Tensor& x, const NormArguments& norm, const Rows& rows);
+Results run_mm_all_reduce_norm(Group& group, const MmArguments& args, const NormArguments& norm, const Rows& rows);
+void run_all_reduce_in_place(Group& group, const at::Tensor& x, const Rows& rows);
+// What run_all_reduce_in_place would leave in x, as a new tensor. To the other ranks the two are the same call.
+at::Tensor run_all_reduce_copy(Group& group, const at::Tensor& x, const Rows& rows);
+// Talks to no other rank.
+Results run_add_rms_norm(const at::Tensor& x, const NormArguments& norm);
+
+// Which route the same arguments would take. Only x's shape and type are read, and no route depends on a norm's.
 Explanation explain_collective(const Group& group, Op op, const at::Tensor& x, const Rows& rows);
 Explanation explain_mm(const Group& group, Op op, const MmArguments& args, const Rows& rows);
 

@@ -7,7 +7,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
-#include "backends/cpu.h"
+#include "compute/cpu.h"
 
 namespace flashcomm {
 namespace {
@@ -73,7 +73,7 @@ Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin) {
   return out;
 }
 
-void implement(torch::Library& library) {
+void implement_pointwise_ops(torch::Library& library) {
   library.impl("_rms_norm", rms_norm);
   library.impl("_gate", gate);
   library.impl("_rotate", rotate);
@@ -88,11 +88,11 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CPU, library) {
-  implement(library);
+  implement_pointwise_ops(library);
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
-  implement(library);
+  implement_pointwise_ops(library);
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {

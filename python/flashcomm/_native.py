@@ -1,10 +1,14 @@
-"""Loads the C++ extension, once it is known to match the running torch."""
+"""Loads the C++ extension, once it is known to match the running torch, and passes down what its set-up needs."""
 
+import logging
 from pathlib import Path
 
 import torch
 
+import flashcomm
 from flashcomm._build import TORCH_VERSION
+from flashcomm.config import shared_settings
+from flashcomm.profile import load_for
 
 _running = str(torch.__version__).partition("+")[0]
 if _running != TORCH_VERSION:
@@ -14,6 +18,12 @@ if _running != TORCH_VERSION:
     )
 
 from flashcomm import _C  # noqa: E402
+
+_C.set_hooks(
+    lambda message: logging.getLogger("flashcomm").warning("%s", message),
+    load_for,
+    lambda: [("flashcomm's version", flashcomm.__version__), *shared_settings()],
+)
 
 cmake_prefix_path = str(Path(_C.__file__).parent / "share" / "cmake")
 

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
-from flashcomm._group import GroupLike, GroupInfo, constant_when_traced, current_device, group_info
+from flashcomm._group import GroupInfo, GroupLike, constant_when_traced, current_device, group_info
 from flashcomm._native import _C
 
 _TEXT_BYTES = 1024
@@ -20,13 +21,11 @@ with torch.inference_mode(False):
     _TOKEN = torch.zeros((), device="cpu")
 
 
-def _collective(name: str) -> Callable[..., Tensor]:
-    """One of the six ops. Compiled, it is the twin that writes to `_TOKEN`, which keeps all such calls in order."""
+def _collective(name: str) -> Callable[..., Any]:
+    """A collective op. Compiled, it is the twin that writes to `_TOKEN`, which keeps all such calls in order."""
     op, ordered = (getattr(torch.ops.flashcomm, prefix + name).default for prefix in ("", "_ordered_"))
-    # Without an effect, the compiler takes a bare op for a pure function, which it may drop or merge on one rank alone.
-    _register_effectful_op(op, _EffectType.ORDERED)
 
-    def call(*args: Any, **kwargs: Any) -> Tensor:
+    def call(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() and not is_exporting():
             return ordered(_TOKEN, *args, **kwargs)
         return op(*args, **kwargs)
@@ -34,12 +33,39 @@ def _collective(name: str) -> Callable[..., Tensor]:
     return call
 
 
-mm_reduce_scatter = _collective("mm_reduce_scatter")
-mm_all_reduce = _collective("mm_all_reduce")
-all_gather_mm = _collective("all_gather_mm")
-reduce_scatter = _collective("reduce_scatter")
-all_gather = _collective("all_gather")
-all_reduce = _collective("all_reduce")
+# Without an effect, the compiler takes a bare op for a pure function, which it may drop or merge on one rank alone.
+for _name in (
+    "mm_reduce_scatter",
+    "mm_all_reduce",
+    "all_gather_mm",
+    "reduce_scatter",
+    "all_gather",
+    "all_reduce",
+    "all_reduce_norm",
+    "mm_all_reduce_norm",
+    "_all_reduce_copy",
+):
+    _register_effectful_op(getattr(torch.ops.flashcomm, _name).default, _EffectType.ORDERED)
+
+
+def _functional_all_reduce(mode: Any, _op: Any, _types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """How a bare `all_reduce_` is traced: torch ignores the effect of an op that writes to an argument."""
+    with mode:
+        args[0].copy_(torch.ops.flashcomm._all_reduce_copy.default(*args, **kwargs))
+
+
+torch.library.register_torch_dispatch("flashcomm::all_reduce_", FunctionalTensorMode, _functional_all_reduce)
+
+mm_reduce_scatter: Callable[..., Tensor] = _collective("mm_reduce_scatter")
+mm_all_reduce: Callable[..., Tensor] = _collective("mm_all_reduce")
+all_gather_mm: Callable[..., Tensor] = _collective("all_gather_mm")
+reduce_scatter: Callable[..., Tensor] = _collective("reduce_scatter")
+all_gather: Callable[..., Tensor] = _collective("all_gather")
+all_reduce: Callable[..., Tensor] = _collective("all_reduce")
+all_reduce_: Callable[..., None] = _collective("all_reduce_")
+all_reduce_norm: Callable[..., tuple[Tensor, Tensor]] = _collective("all_reduce_norm")
+mm_all_reduce_norm: Callable[..., tuple[Tensor, Tensor]] = _collective("mm_all_reduce_norm")
+add_rms_norm = torch.ops.flashcomm.add_rms_norm.default
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
 quantize_mm = torch.ops.flashcomm._quantize_mm.default

@@ -1,13 +1,15 @@
-"""Settings, and their environment variables."""
+"""Settings, their environment variables, and their parser, whose twin is csrc/common/settings.h."""
 
 import contextlib
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 _SWITCH = ("auto", "on", "off")
 COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
-SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
+_SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
+_CHOICES = {"fc1": _SWITCH, "fusion": _SWITCH, "comm_mode": COMM_MODES, "quantization": ("w8a8_dynamic", "none")}
 _BOUNDS = {"fc1_min_tokens": (0, 1 << 62), "align": (1, 1 << 20), "ep_size": (1, 1 << 20)}
 
 
@@ -74,28 +76,37 @@ def config_or_default(config: Config | None) -> Config:
     return config
 
 
+def trim(value: object) -> str:
+    """Without the spaces, quotes and byte order marks around it."""
+    return str(value).strip(" \t\r\n\ufeff\u00a0\"'")
+
+
 def clean(value: object) -> str:
-    return str(value).strip(" \t\r\n\ufeff\u00a0\"'").lower()
+    return trim(value).lower()
+
+
+def normalize(value: object) -> str:
+    """`clean`, with `"on"` for 1, true and yes, and `"off"` for 0, false and no."""
+    return _SYNONYMS.get(clean(value), clean(value))
+
+
+def parse_choice(name: str, value: object, choices: Sequence[str]) -> str:
+    if (word := normalize(value)) not in choices:
+        raise ValueError(f"{name} is {value!r:.80}, but must be one of {', '.join(choices)}")
+    return word
+
+
+def parse_integer(name: str, value: object, minimum: int, maximum: int) -> int:
+    text = clean(value)
+    if not text.isdecimal() or not minimum <= int(text) <= maximum:
+        raise ValueError(f"{name} is {value!r:.80}, but must be a whole number from {minimum} to {maximum}")
+    return int(text)
 
 
 def _parse(field: str, value: object, name: str) -> Any:
     """The clean form of a field's value. Errors call it `name`."""
-    text = clean(value)
-    if field in ("fc1", "fusion"):
-        return _choice(name, value, SYNONYMS.get(text, text), _SWITCH)
-    if field == "comm_mode":
-        return _choice(name, value, text, COMM_MODES)
-    if text == "none" and field != "ep_size":
+    if clean(value) == "none" and getattr(Config, field) is None:
         return None
-    if field == "quantization":
-        return _choice(name, value, text, ("w8a8_dynamic", "none"))
-    lowest, highest = _BOUNDS[field]
-    if not text.isdecimal() or not lowest <= int(text) <= highest:
-        raise ValueError(f"{name} is {value!r}, but must be a whole number from {lowest} to {highest}")
-    return int(text)
-
-
-def _choice(name: str, value: object, text: str, choices: tuple[str, ...]) -> str:
-    if text not in choices:
-        raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(choices)}")
-    return text
+    if field in _CHOICES:
+        return parse_choice(name, value, _CHOICES[field])
+    return parse_integer(name, value, *_BOUNDS[field])

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from flashcomm._hardware import device_name
 from flashcomm._text import read_text
-from flashcomm.config import COMM_MODES, SYNONYMS, clean
+from flashcomm.config import COMM_MODES, clean, normalize, parse_choice, parse_integer, trim
 
 FORMAT = 1
-_LARGEST_FILE = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 _OPS = ("mm_all_reduce", "mm_reduce_scatter", "all_gather_mm")
 _DTYPES = ("float32", "bfloat16", "float16", "int8")
 
@@ -42,10 +42,10 @@ class Profile(NamedTuple):
 def chosen_path() -> Path | bool:
     """What FLASHCOMM_PROFILE says: a file, True for the default one, or False for none."""
     text = os.environ.get("FLASHCOMM_PROFILE", "")
-    word = SYNONYMS.get(clean(text), clean(text))
+    word = normalize(text)
     if word in ("", "auto", "on", "off", "none"):
         return word not in ("off", "none")
-    return Path(text.strip().strip("\"'")).expanduser()
+    return Path(trim(text)).expanduser()
 
 
 def default_path(hardware: str, backend: str, group_size: int) -> Path:
@@ -74,7 +74,7 @@ def load_for(backend: str, group_size: int, device: str) -> Profile | None:
 
 def read(path: Path) -> Profile:
     with path.open("rb") as stream:
-        text = read_text(stream, _LARGEST_FILE, "it")
+        text = read_text(stream, _MAX_FILE_BYTES, "it")
     try:
         data = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -92,9 +92,9 @@ def read(path: Path) -> Profile:
 
 
 def _route(entry: Any) -> TunedRoute:
-    op, dtype = _word(entry, "op", _OPS), _word(entry, "dtype", _DTYPES)
+    op, dtype = _choice(entry, "op", _OPS), _choice(entry, "dtype", _DTYPES)
     k, n, tokens = (_number(entry, name) for name in ("k", "n", "tokens"))
-    fused, comm_mode = _field(entry, "fused", bool), _word(entry, "comm_mode", COMM_MODES)
+    fused, comm_mode = _field(entry, "fused", bool), _choice(entry, "comm_mode", COMM_MODES)
     return TunedRoute(op, dtype, k, n, tokens, fused, comm_mode, _number(entry, "chunks", 0, 1024))
 
 
@@ -106,16 +106,12 @@ def _field(data: Any, name: str, *types: type) -> Any:
     return data[name]
 
 
-def _number(data: Any, name: str, lowest: int = 0, highest: int = 1 << 62) -> int:
-    if not lowest <= _field(data, name, int) <= highest:
-        raise ValueError(f"it is damaged: '{name}' is {data[name]}, outside {lowest} to {highest}")
-    return data[name]
+def _number(data: Any, name: str, minimum: int = 0, maximum: int = 1 << 62) -> int:
+    return parse_integer(f"it is damaged: '{name}'", _field(data, name, int), minimum, maximum)
 
 
-def _word(data: Any, name: str, choices: tuple[str, ...]) -> str:
-    if (word := clean(_field(data, name, str))) not in choices:
-        raise ValueError(f"it is damaged: '{name}' is {data[name]!r:.40}, not one of {', '.join(choices)}")
-    return word
+def _choice(data: Any, name: str, choices: tuple[str, ...]) -> str:
+    return parse_choice(f"it is damaged: '{name}'", _field(data, name, str), choices)
 
 
 def check_destination(path: Path) -> None:

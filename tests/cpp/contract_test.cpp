@@ -215,7 +215,7 @@ TEST(Platform, VersionsCompare) {
 }
 
 TEST(Platform, AGroupGoesByItsLeastRank) {
-  const Platform least = Platform{kA2, 5, 1, 200, true}.least_with({kA3, 4, 2, 100, false});
+  const Platform least = Platform{kA2, 5, 1, 200, true}.min_with({kA3, 4, 2, 100, false});
   EXPECT_EQ(least.chip, kUnknown);
   EXPECT_EQ(std::tie(least.toolkit, least.ops_transformer, least.hccl_buffer_mb, least.all_reduce_takes_mode),
             std::make_tuple(4, 1, 100, false));

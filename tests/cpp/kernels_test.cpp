@@ -138,10 +138,10 @@ TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
 
 TEST_P(EachBuild, MultipliesInt8Exactly) {
   for (const auto& [m, n, k] :
-       {std::tuple<int64_t, int64_t, int64_t>{1, 1, 0}, {3, 7, 33}, {37, 53, 115}, {2, 2, kLongestInt8Row}}) {
+       {std::tuple<int64_t, int64_t, int64_t>{1, 1, 0}, {3, 7, 33}, {37, 53, 115}, {2, 2, kMaxInt8Depth}}) {
     std::vector<int16_t> x(m * k, -128);
     std::vector<int8_t> weight(n * k, -128);
-    if (k != kLongestInt8Row) {  // which keeps the extreme values
+    if (k != kMaxInt8Depth) {  // which keeps the extreme values
       for (int64_t i = 0; i < m * k; ++i) x[i] = static_cast<int16_t>(i * 37 % 256 - 128);
       for (int64_t i = 0; i < n * k; ++i) weight[i] = static_cast<int8_t>(i * 91 % 256 - 128);
     }
@@ -177,6 +177,50 @@ TEST_P(EachBuild, NormalisesEachRow) {
         const double exact =
             in.at(1, col) / std::sqrt(squares / static_cast<double>(cols) + 0.25) * (1 + weight.at(0, col));
         ASSERT_NEAR(out.at(1, col), exact, std::abs(exact) * half_ulp(dtype) + 1e-6);
+      }
+    }
+  }
+}
+
+TEST_P(EachBuild, ReadsItsOwnPartInPlace) {
+  for (const int64_t parts : {2, 3}) {
+    for (int64_t own_part = 0; own_part < parts; ++own_part) {
+      const Matrix in(Dtype::kFloat32, parts * 2, 83), before(Dtype::kFloat32, 2, 83);
+      Matrix own = before;
+      GetParam().sum({in.input(), parts, 2 * in.input().stride, nullptr, own.output(), 2, 83, own_part, own.input()});
+      for (int64_t col = 0; col < 83; ++col) {
+        float total = 0;
+        for (int64_t part = 0; part < parts; ++part) {
+          total += static_cast<float>(part == own_part ? before.at(1, col) : in.at(2 * part + 1, col));
+        }
+        ASSERT_EQ(own.at(1, col), total);
+      }
+    }
+  }
+}
+
+TEST_P(EachBuild, SumsAddsAndNormsInOnePass) {
+  for (const Dtype dtype : kDtypes) {
+    for (const Dtype partial : {dtype, Dtype::kFloat32}) {
+      for (const int64_t cols : {1, 16, 83}) {
+        const Matrix in(partial, 3 * 2, cols), bias(dtype, 1, cols), residual(dtype, 2, cols), weight(dtype, 1, cols);
+        Matrix out(dtype, 2, cols), added(dtype, 2, cols);
+        const std::pair beside(out.at(0, cols), added.at(0, cols));
+        GetParam().sum_and_norm({in.input(), 3, 2 * in.input().stride, bias.input().data, out.output(), 2, cols},
+                                {residual.input(), weight.input().data, added.output(), 0.25F});
+        EXPECT_EQ(std::pair(out.at(0, cols), added.at(0, cols)), beside);
+        double squares = 0;
+        for (int64_t col = 0; col < cols; ++col) {
+          const double sum = in.at(1, col) + in.at(3, col) + in.at(5, col) + bias.at(0, col);
+          const double exact = sum + residual.at(1, col);
+          ASSERT_NEAR(added.at(1, col), exact, (std::abs(sum) + std::abs(added.at(1, col))) * half_ulp(dtype) + 1e-6);
+          squares += added.at(1, col) * added.at(1, col);
+        }
+        for (int64_t col = 0; col < cols; ++col) {
+          const double exact =
+              added.at(1, col) / std::sqrt(squares / static_cast<double>(cols) + 0.25) * weight.at(0, col);
+          ASSERT_NEAR(out.at(1, col), exact, std::abs(exact) * half_ulp(dtype) + 1e-6);
+        }
       }
     }
   }

@@ -1,13 +1,14 @@
 // The shm protocol, with threads for ranks. They share one mapping, so that ThreadSanitizer sees every access.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <thread>
 #include <vector>
 
 #include "backends/shm/collectives.h"
-#include "backends/shm/inbox.h"
+#include "backends/shm/fd_socket.h"
 
 namespace flashcomm::shm {
 namespace {
@@ -63,6 +64,64 @@ void check_sum(Channel& channel, int64_t tokens, int64_t cols, bool scatter, boo
   }
 }
 
+// A job that sums the ranks' `partials`, which it fills in, into `out`.
+Reduction sum_of(Channel& channel, std::vector<float>& partials, int64_t cols, std::vector<float>& out) {
+  for (int64_t i = 0; i < std::ssize(partials); ++i) partials[i] = partial_of(channel.rank(), i / cols, i % cols);
+  const kernels::Input source{partials.data(), cols};
+  const auto copy = [source](const Tile& tile, kernels::Output to) {
+    kernels::best().sum(
+        {.first_part = source.from(tile.row, tile.col), .out = to, .rows = tile.rows, .cols = tile.cols});
+  };
+  channel.begin_call({.cols = cols, .number = 1});
+  return {.tokens = std::ssize(partials) / cols,
+          .cols = cols,
+          .produce = copy,
+          .sum = kernels::best().sum,
+          .out = {out.data(), cols},
+          .source = source};
+}
+
+float total_of(const Channel& channel, int64_t row, int64_t col) {
+  return partial_of(channel.size() * (channel.size() + 1) / 2 - 1, row, col);
+}
+
+void check_in_place(Channel& channel, int64_t tokens, int64_t cols) {
+  std::vector<float> x(tokens * cols);
+  all_reduce(channel, sum_of(channel, x, cols, x));
+  for (int64_t i = 0; i < tokens * cols; ++i) ASSERT_EQ(x[i], total_of(channel, i / cols, i % cols)) << i;
+}
+
+thread_local int64_t rows_normed = 0;
+
+// Returns how many rows this rank normed.
+int64_t check_norm(Channel& channel, int64_t tokens, int64_t cols, bool compute_bound) {
+  std::vector<float> x(tokens * cols), residual(x.size()), out(x.size(), -1), added(x.size(), -1), weight(cols, 0.5F);
+  for (int64_t i = 0; i < tokens * cols; ++i) residual[i] = static_cast<float>(i % 977);
+  Reduction job = sum_of(channel, x, cols, out);
+  job.compute_bound = compute_bound;
+  if (compute_bound) job.source = {};
+  job.norm = {{residual.data(), cols}, weight.data(), {added.data(), cols}, 1};
+  job.sum_and_norm = [](const kernels::Sum& sum, const kernels::AddNorm& norm) {
+    rows_normed += sum.rows;
+    kernels::best().sum_and_norm(sum, norm);
+  };
+  rows_normed = 0;
+  all_reduce(channel, job);
+
+  int64_t wrong = 0;
+  for (int64_t row = 0; row < tokens; ++row) {
+    double squares = 0;
+    for (int64_t i = row * cols; i < (row + 1) * cols; ++i) {
+      wrong += added[i] != total_of(channel, row, i % cols) + residual[i];
+      squares += double{added[i]} * added[i];
+    }
+    const double factor = 0.5 / std::sqrt(squares / static_cast<double>(cols) + 1);
+    for (int64_t i = row * cols; i < (row + 1) * cols; ++i) wrong += !(std::abs(out[i] - added[i] * factor) < 1e-4);
+  }
+  EXPECT_EQ(wrong, 0) << tokens << " x " << cols;
+  return rows_normed;
+}
+
 void check_gather(Channel& channel, int64_t total) {
   const int64_t share = rows_per_rank(total, channel.size(), 8);
   std::vector<std::byte> whole(share * channel.size()), out(total);
@@ -88,6 +147,27 @@ TEST_P(GroupOf, MixedCallsOfAnySize) {
   for (const int64_t capacity : {4096, 1 << 17}) {
     EXPECT_EQ(on_ranks(GetParam(), calls, 60s, capacity), std::vector<std::string>(GetParam()));
   }
+}
+
+// The shapes give one tile and several, whole rows and cut ones, and sums in one step and in two.
+TEST_P(GroupOf, SumsInPlaceAndWithANorm) {
+  const auto calls = [](Channel& channel) {
+    for (const auto& [tokens, cols] : {std::pair{0, 5}, {1, 1}, {1, 140001}, {2, 9000}, {67, 2003}}) {
+      check_in_place(channel, tokens, cols);
+      for (const bool compute_bound : {false, true}) check_norm(channel, tokens, cols, compute_bound);
+    }
+  };
+  for (const int64_t capacity : {1 << 14, 1 << 20}) {
+    EXPECT_EQ(on_ranks(GetParam(), calls, 60s, capacity), std::vector<std::string>(GetParam()));
+  }
+}
+
+TEST_P(GroupOf, WithManyRowsARankNormsOnlyItsOwn) {
+  const auto calls = [](Channel& channel) {
+    EXPECT_EQ(check_norm(channel, 3, 64, false), 3);
+    EXPECT_EQ(check_norm(channel, 240, 600, false), 240 / channel.size());
+  };
+  EXPECT_EQ(on_ranks(GetParam(), calls, 60s, 1 << 20), std::vector<std::string>(GetParam()));
 }
 
 TEST_P(GroupOf, RanksThatStallAreWaitedFor) {
@@ -136,17 +216,17 @@ TEST(Shm, ABreakInMidStreamReachesEveryRank) {
   for (const std::string& error : on_ranks(4, calls)) EXPECT_TRUE(error.ends_with("new one: the cause")) << error;
 }
 
-TEST(Inbox, TakesOnlyTheAnnouncedFile) {
+TEST(FdSocket, TakesOnlyTheAnnouncedFile) {
   const std::string name = unique_name();
-  const Inbox inbox(name);
+  const FdSocket receiver(name);
   const Segment stray = Segment::create(4096), ours = Segment::create(8192);
-  Inbox::send(stray.file(), name);
-  Inbox::send(ours.file(), name);
-  const Segment received(inbox.receive(inode_of(ours.file())));
+  FdSocket::send(stray.file(), name);
+  FdSocket::send(ours.file(), name);
+  const Segment received(receiver.receive(inode_of(ours.file())));
   ours.data()[5000] = std::byte{7};
   EXPECT_EQ(received.data()[5000], std::byte{7});
-  EXPECT_THROW(inbox.receive(inode_of(ours.file())), std::system_error);
-  EXPECT_THROW(Inbox::send(ours.file(), unique_name()), std::system_error);
+  EXPECT_THROW(receiver.receive(inode_of(ours.file())), std::system_error);
+  EXPECT_THROW(FdSocket::send(ours.file(), unique_name()), std::system_error);
 }
 
 }  // namespace

@@ -20,6 +20,11 @@ TEST(Tuning, TakesTheNearestMeasurement) {
   EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 1, .cols = 64, .all_shards = 4000}), 16);
 }
 
+TEST(Tuning, AMatmulWithANormFollowsThatWithout) {
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduceNorm, .tokens = 7, .cols = 64, .all_shards = 512}), 2);
+  EXPECT_EQ(outcome({.op = Op::kAllReduceNorm, .tokens = 7, .cols = 64}), -1);
+}
+
 TEST(Tuning, NeverReadsTheRanksOwnShard) {
   for (const int64_t shard : {0, 256, 4096}) {
     EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 64, .cols = 64, .shard = shard}), 0);

@@ -52,6 +52,10 @@ class ThroughCpp(GroupSpec):
         return communicator(self.name, self.device if self.bare else None)
 
     def call(self, name, tensors, keywords):
+        if name == "all_reduce_":
+            return probe().all_reduce_(self.handle, *tensors)
+        if name.endswith("_norm"):
+            return probe().call_norm(self.handle, name, tensors, **keywords)
         return probe().call(self.handle, name, *tensors, **{k: v for k, v in keywords.items() if v is not None})
 
 

@@ -1,10 +1,11 @@
-"""The six ops through the C++ interface."""
+"""The ops through the C++ interface."""
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import test_contract as contract
+import test_norm_ops as norm_ops
 from cpp_probe import ThroughCpp, communicator, probe
 from ranks import c10d, shm, subgroups
 from test_arguments import WRONG
@@ -27,6 +28,13 @@ def check_contract(tp):
 @pytest.mark.parametrize("bare", [False, True], ids=["ProcessGroup", "Backend"])
 def test_contract(tp, bare):
     check_contract(ThroughCpp.on(tp, bare))
+
+
+@pytest.mark.on(shm(3))
+def test_sums_in_place_and_with_a_norm(tp):
+    cpp = ThroughCpp.on(tp, bare=False)
+    norm_ops.test_norm_ops_match_float64(cpp)
+    norm_ops.test_all_reduce_in_place(cpp)
 
 
 @pytest.mark.on(shm(2))

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "backends/ascend/torch_npu.h"
-#include "backends/local_mm.h"
 #include "common/host.h"
+#include "compute/local_mm.h"
 
 namespace flashcomm {
 namespace {
@@ -15,8 +15,8 @@ std::mutex process_mutex;
 std::weak_ptr<void> ai_cpu_owner;
 
 void warn_once(Op op, const char* reason) {
-  static std::set<std::pair<Op, const char*>> told;
-  if (const std::scoped_lock lock(process_mutex); !told.emplace(op, reason).second) return;
+  static std::set<std::pair<Op, const char*>> warned;
+  if (const std::scoped_lock lock(process_mutex); !warned.emplace(op, reason).second) return;
   host().warn(std::string(name_of(op)) + " runs as a matmul and a collective: " + reason);
 }
 
@@ -53,10 +53,6 @@ c10::IValue mode_argument(const Route& route) {
 
 }  // namespace
 
-bool AscendBackend::serves(const Transport& transport, at::Device device) {
-  return device.is_privateuseone() && ascend::as_hccl(transport.backend()) != nullptr;
-}
-
 void AscendBackend::check_not_capturing() {
   TORCH_CHECK(!ascend::is_capturing(),
               "flashcomm: this group needs set-up, which cannot run during graph capture; call "
@@ -67,15 +63,16 @@ bool AscendBackend::is_capturing() const {
   return ascend::is_capturing();
 }
 
-AscendBackend::AscendBackend(Transport transport, at::Device device)
+AscendBackend::AscendBackend(const Transport& transport, at::Device device)
     : C10dBackend(transport, device),
-      hccl_(ascend::as_hccl(transport.backend())),
+      hccl_(ascend::as_hccl(*transport.c10d_backend())),
       platform_(ascend::local_platform()) {}
 
-void AscendBackend::connect() {
+void AscendBackend::connect(bool check_calls) {
+  C10dBackend::connect(check_calls);
   ascend::hccl_comm_name(hccl_, device().index());
-  for (const ascend::Platform& theirs : transport().share(platform_, device())) {
-    platform_ = platform_.least_with(theirs);
+  for (const ascend::Platform& theirs : transport().all_gather_value(platform_, device())) {
+    platform_ = platform_.min_with(theirs);
   }
 }
 
@@ -88,7 +85,7 @@ void AscendBackend::claim_ai_cpu() {
   if (const std::scoped_lock lock(process_mutex); ai_cpu_owner.expired()) {
     ai_cpu_owner = claim = std::make_shared<char>();
   }
-  const std::vector claims = transport().share<int32_t>(claim != nullptr, device());
+  const std::vector claims = transport().all_gather_value<int32_t>(claim != nullptr, device());
   if (std::ranges::count(claims, 0) == 0) ai_cpu_claim_ = std::move(claim);
   claim_settled_ = true;
 }
@@ -121,7 +118,7 @@ Route AscendBackend::commit_route(const Call& call, const Operands& operands) {
     decision = decide(call, operands);
   }
   if (decision.refused) warn_once(call.op, decision.route.reason);
-  if (decision.route.fused && call.op == Op::kMmAllReduce) all_reduce_mode_ = decision.route.comm_mode;
+  if (decision.route.fused && all_reduces(call.op)) all_reduce_mode_ = decision.route.comm_mode;
   return decision.route;
 }
 
@@ -152,6 +149,7 @@ at::Tensor AscendBackend::fused_reduce(const Call& call, const Route& route, con
 
 at::Tensor AscendBackend::fused_gather(const Call& call, const Route& route, const Operands& operands) {
   const Int8Arguments int8 = for_sharded_op(operands, call.local_rows);
+  const bool gather_output = route.comm_mode == CommMode::kAiv;  // unused here, but aiv requires it
   const std::vector<c10::IValue> results =
       ascend::call("npu::npu_all_gather_base_mm", {{"input", operands.x.contiguous()},
                                                    {"x2", operands.w},
@@ -160,7 +158,7 @@ at::Tensor AscendBackend::fused_gather(const Call& call, const Route& route, con
                                                    {"x1_scale", int8.x_scale},
                                                    {"x2_scale", int8.w_scale},
                                                    {"output_dtype", int8.out_type},
-                                                   {"gather_output", route.comm_mode == CommMode::kAiv},  // it insists
+                                                   {"gather_output", gather_output},
                                                    {"comm_mode", mode_argument(route)}});
   at::Tensor out = first_rows(results.front().toTensor(), call.tokens);
   add_bias(call, out, operands.bias);

@@ -12,14 +12,13 @@ namespace flashcomm {
 // NPU tensors in an HCCL group: torch_npu's fused ops where the contract allows, and HCCL's collectives for the rest.
 class AscendBackend final : public C10dBackend {
  public:
-  static bool serves(const Transport& transport, at::Device device);
   // Must precede any step of set-up.
   static void check_not_capturing();
 
   // Knows only this rank's platform until `connect`, which is enough to tell likely routes.
-  AscendBackend(Transport transport, at::Device device);
-  // Creates the communicator, and agrees on a platform with the other ranks. Collective.
-  void connect();
+  AscendBackend(const Transport& transport, at::Device device);
+  // Creates the communicator, and agrees on a platform with the other ranks.
+  void connect(bool check_calls) override;
 
   const char* name() const override { return "ascend"; }
   Route commit_route(const Call& call, const Operands& operands) override;

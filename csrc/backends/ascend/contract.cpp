@@ -14,12 +14,12 @@ namespace {
 // Without a measurement, `auto` fuses only where engines have seen it gain: vllm-ascend above 1000 tokens, and for
 // all-reduce at one token. At 16 ranks its reduce-scatter raised, whatever the documents say.
 constexpr int64_t kAutoAboveTokens = 1000;
-constexpr int64_t kAutoMostRanks = 8;
+constexpr int64_t kAutoMaxRanks = 8;
 
 int64_t measure(Measure what, const Request& request, CommMode mode) {
   const Call& call = request.call;
   const int64_t k = gathers(call.op) ? call.cols : call.shard, n = gathers(call.op) ? call.shard : call.cols;
-  const int64_t rows = call.op == Op::kMmAllReduce ? call.tokens : call.local_rows * request.ranks;
+  const int64_t rows = all_reduces(call.op) ? call.tokens : call.local_rows * request.ranks;
   switch (what) {
     case Measure::kCalls:
       return 1;
@@ -31,9 +31,9 @@ int64_t measure(Measure what, const Request& request, CommMode mode) {
       return k;
     case Measure::kInt8InnerSize:
       return request.type == Type::kInt8 ? std::max(k, n) : 0;
-    case Measure::kLongestSide:
+    case Measure::kMaxDimension:
       return std::max({rows, k, n});
-    case Measure::kShortestSide:
+    case Measure::kMinDimension:
       return std::min({rows, k, n});
     case Measure::kRanks:
       return request.ranks;
@@ -65,11 +65,12 @@ int64_t measure(Measure what, const Request& request, CommMode mode) {
 
 const Rule* first_broken_rule(const Request& request, CommMode mode) {
   for (const Rule& rule : rules::kTable) {
-    if (!(rule.chips & bit(request.platform.chip)) || !(rule.ops & bit(request.call.op)) || !(rule.modes & bit(mode))) {
+    if (!(rule.chips & bit(request.platform.chip)) ||
+        !(rule.collectives & bit(traits_of(request.call.op).collective)) || !(rule.modes & bit(mode))) {
       continue;
     }
     const int64_t value = measure(rule.measure, request, mode);
-    if (value < rule.lowest || value > rule.highest) return &rule;
+    if (value < rule.min || value > rule.max) return &rule;
   }
   return nullptr;
 }
@@ -78,7 +79,7 @@ const Rule* first_broken_rule(const Request& request, CommMode mode) {
 CommMode preferred_mode(const Request& request) {
   const CommMode asked = request.call.comm_mode;
   const bool on_a5 = request.platform.chip == Chip::kA5;
-  if (request.call.op != Op::kMmAllReduce) {
+  if (!all_reduces(request.call.op)) {
     return asked != CommMode::kAuto ? asked : on_a5 ? CommMode::kAiCpu : CommMode::kAiv;
   }
   // Naming a mode moves all-reduce to a newer ACLNN entry. Before the A5 there is only the AI CPU, the default.
@@ -88,9 +89,9 @@ CommMode preferred_mode(const Request& request) {
 
 const char* why_auto_declines(const Request& request) {
   if (request.ranks == 1) return "one rank has nothing to send";
-  if (request.ranks > kAutoMostRanks) return "auto never fuses above 8 ranks";
+  if (request.ranks > kAutoMaxRanks) return "auto never fuses above 8 ranks";
   if (request.call.tokens > kAutoAboveTokens) return nullptr;
-  if (request.call.op != Op::kMmAllReduce) return "auto fuses only above 1000 tokens";
+  if (!all_reduces(request.call.op)) return "auto fuses only above 1000 tokens";
   return request.call.tokens == 1 ? nullptr : "auto fuses all-reduce only at one token and above 1000";
 }
 
@@ -117,7 +118,7 @@ int64_t parse_version(std::string_view text) {
   return is_candidate ? release_candidate(major, minor, next_number()) : version(major, minor, next_number());
 }
 
-Platform Platform::least_with(const Platform& other) const {
+Platform Platform::min_with(const Platform& other) const {
   return {chip == other.chip ? chip : Chip::kUnknown, std::min(toolkit, other.toolkit),
           std::min(ops_transformer, other.ops_transformer), std::min(hccl_buffer_mb, other.hccl_buffer_mb),
           all_reduce_takes_mode && other.all_reduce_takes_mode};

@@ -26,7 +26,7 @@ constexpr int64_t release_candidate(int64_t major, int64_t minor, int64_t number
 // From text such as "9.1.0" or "8.0.RC2". Toolkits too old to tell their version count as 8.0.RC2.
 int64_t parse_version(std::string_view text);
 
-// What a rank runs on. A group goes by the least of its ranks'.
+// What a rank runs on. A group goes by the minimum over its ranks.
 struct Platform {
   Chip chip = Chip::kUnknown;
   int64_t toolkit = 0;
@@ -34,7 +34,7 @@ struct Platform {
   int64_t hccl_buffer_mb = 0;
   bool all_reduce_takes_mode = false;
 
-  Platform least_with(const Platform& other) const;
+  Platform min_with(const Platform& other) const;
 };
 
 // All that a route depends on. Every rank must see the same.

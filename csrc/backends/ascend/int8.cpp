@@ -6,7 +6,7 @@
 namespace flashcomm::ascend {
 namespace {
 
-constexpr int64_t kLongestRow = 65535;
+constexpr int64_t kMaxRowLength = 65535;
 
 bool on_known_chip(const at::Tensor& tensor) {
   if (!tensor.device().is_privateuseone() || c10::get_privateuse1_backend() != "npu") return false;
@@ -32,7 +32,7 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
 bool takes_int8_mm(const Operands& operands) {
   const at::Tensor& w = operands.w;
   return on_known_chip(w) && is_16_bit(operands.out_type()) && has_plain_strides(w) && w.size(0) > 0 &&
-         w.size(0) <= kLongestRow && (w.size(1) <= kLongestRow || !w.is_contiguous());
+         w.size(0) <= kMaxRowLength && (w.size(1) <= kMaxRowLength || !w.is_contiguous());
 }
 
 at::Tensor int8_mm(const Operands& operands) {

@@ -2,7 +2,7 @@
 // NPU.
 #pragma once
 
-#include "backends/operands.h"
+#include "compute/operands.h"
 
 namespace flashcomm::ascend {
 

@@ -18,8 +18,8 @@ enum class Measure {
   kIs16BitOrInt8,
   kK,
   kInt8InnerSize,  // the longest contiguous dimension of an int8 operand; 0 for other types
-  kLongestSide,
-  kShortestSide,
+  kMaxDimension,
+  kMinDimension,
   kRanks,
   kRanksArePowerOfTwo,
   kUnevenShards,
@@ -34,14 +34,14 @@ enum class Measure {
   kChangesAllReduceMode,
 };
 
-// A call on one of `chips`, of one of `ops`, launched with one of `modes`, must measure from `lowest` to `highest`.
+// A call on one of `chips`, with one of `collectives`, launched with one of `modes`, must measure from `min` to `max`.
 struct Rule {
   unsigned chips;
-  unsigned ops;
+  unsigned collectives;
   unsigned modes;
   Measure measure;
-  int64_t lowest;
-  int64_t highest;
+  int64_t min;
+  int64_t max;
   const char* text;
 };
 
@@ -54,13 +54,13 @@ namespace rules {
 
 using enum Measure;
 constexpr unsigned kA2 = bit(Chip::kA2), kA3 = bit(Chip::kA3), kA5 = bit(Chip::kA5), kA2A3 = kA2 | kA3;
-constexpr unsigned kScatter = bit(Op::kMmReduceScatter), kGather = bit(Op::kAllGatherMm);
-constexpr unsigned kSharded = kScatter | kGather, kAllReduce = bit(Op::kMmAllReduce);
+constexpr unsigned kScatter = bit(Collective::kReduceScatter), kGather = bit(Collective::kAllGather);
+constexpr unsigned kSharded = kScatter | kGather, kAllReduce = bit(Collective::kAllReduce);
 // With no mode, torch_npu takes the AI CPU.
 constexpr unsigned kAiv = bit(CommMode::kAiv), kCcu = bit(CommMode::kCcu);
 constexpr unsigned kAiCpu = bit(CommMode::kAiCpu) | bit(CommMode::kNone), kNamed = ~bit(CommMode::kNone);
 constexpr unsigned kAll = ~0U;
-constexpr int64_t kUp = std::numeric_limits<int64_t>::max();
+constexpr int64_t kNoMax = std::numeric_limits<int64_t>::max();
 
 // The first rule that a call breaks is the one reported.
 constexpr Rule kTable[] = {
@@ -72,11 +72,11 @@ constexpr Rule kTable[] = {
     {kA5, kAll, kAiv, kCalls, 0, 0, "an A5 has no aiv mode (aclnnMatmulReduceScatterV2, aclnnMatmulAllReduceV3)"},
 
     // Software.
-    {kAll, kAll, kAll, kToolkit, release_candidate(8, 0, 2), kUp,
+    {kAll, kAll, kAll, kToolkit, release_candidate(8, 0, 2), kNoMax,
      "fused ops need CANN 8.0.RC2 or later (npu_mm_reduce_scatter_base, aclnnMatmulAllReduceV3)"},
-    {kA2A3, kSharded, kAiv, kOpsTransformer, version(9, 1, 0), kUp,
+    {kA2A3, kSharded, kAiv, kOpsTransformer, version(9, 1, 0), kNoMax,
      "aiv needs ops-transformer 9.1.0 or later (xLLM's flashcomm.md)"},
-    {kA2A3, kSharded, kAiv, kHcclBufferMb, 200, kUp,
+    {kA2A3, kSharded, kAiv, kHcclBufferMb, 200, kNoMax,
      "aiv needs an HCCL_BUFFSIZE of 200 or more (aclnnMatmulReduceScatterV2)"},
     {kA5, kAllReduce, kNamed, kAllReduceTakesMode, 1, 1,
      "this torch_npu or toolkit takes no comm_mode for all-reduce (op-plugin's MatmulAllReduceBaseKernelNpuOpApi.cpp)"},
@@ -105,9 +105,10 @@ constexpr Rule kTable[] = {
     {kAll, kAll, kAll, kUnevenShards, 0, 0, "the shards differ in size (no document allows that)"},
     {kAll, kSharded, kAll, kK, 256, 65534,
      "K must be from 256 to 65534 (npu_mm_reduce_scatter_base, npu_all_gather_base_mm)"},
-    {kA2A3, kSharded, kAiv, kShortestSide, 1, kUp, "aiv takes no empty input (aclnnMatmulReduceScatterV2)"},
-    {kA2, kAllReduce, kAll, kShortestSide, 1, kUp, "an A2's all-reduce takes no empty input (npu_mm_all_reduce_base)"},
-    {kAll, kAllReduce, kAll, kLongestSide, 0, 2147483647, "T, K and N must fit 32 bits (aclnnMatmulAllReduceV3)"},
+    {kA2A3, kSharded, kAiv, kMinDimension, 1, kNoMax, "aiv takes no empty input (aclnnMatmulReduceScatterV2)"},
+    {kA2, kAllReduce, kAll, kMinDimension, 1, kNoMax,
+     "an A2's all-reduce takes no empty input (npu_mm_all_reduce_base)"},
+    {kAll, kAllReduce, kAll, kMaxDimension, 0, 2147483647, "T, K and N must fit 32 bits (aclnnMatmulAllReduceV3)"},
     {kA2, kAllReduce, kAll, kInt8InnerSize, 0, 65535, "int8 rows must be at most 65535 long (npu_mm_all_reduce_base)"},
     {kA5, kScatter, kAll, kPaddedMebibytes, 0, int64_t{16} * 256,
      "an A5 reduce-scatters at most 16 x 256 MB (aclnnMatmulReduceScatterV2)"},

@@ -2,22 +2,22 @@
 
 #include <ATen/ops/cat.h>
 
-#include "backends/cpu.h"
-#include "backends/local_mm.h"
+#include "compute/cpu.h"
+#include "compute/local_mm.h"
 
 namespace flashcomm {
 namespace {
 
 // A chunk must take longer to send than a collective takes to start.
 constexpr int64_t kChunkBytes = int64_t{256} << 10;
-constexpr int64_t kMostChunks = 8;
+constexpr int64_t kMaxChunks = 8;
 // Up to here an all-reduce is cheaper as one gather of every rank's partial results than as two steps.
 constexpr int64_t kOneStepBytes = int64_t{64} << 10;
 
 int64_t worthwhile_chunks(const Call& call, const Operands& operands) {
   const auto size =
       static_cast<int64_t>(c10::elementSize(gathers(call.op) ? operands.x.scalar_type() : operands.out_type()));
-  return std::min(call.tokens * call.cols * size / kChunkBytes, kMostChunks);
+  return std::min(call.tokens * call.cols * size / kChunkBytes, kMaxChunks);
 }
 
 int64_t chunks_for(const Call& call, const Operands& operands) {
@@ -26,6 +26,12 @@ int64_t chunks_for(const Call& call, const Operands& operands) {
 
 int64_t chunk_size(int64_t total, int64_t chunks) {
   return even_piece(total, ceil_div(total, chunks), 16);
+}
+
+// The matrix that a reducing op writes.
+at::Tensor result_for(const Call& call, const Operands& operands) {
+  if (operands.out.defined()) return operands.out.view({call.local_rows, call.cols});
+  return new_tensor({call.local_rows, call.cols}, operands.out_options());
 }
 
 // Adds up the first `rows` rows of the matrices in `parts`, which is [ranks, rows or more, cols].
@@ -49,8 +55,8 @@ Route C10dBackend::choose_route(const Call& call, const Operands& operands) cons
   return {true, "1 MiB or more travels: chunks are sent while the next ones are computed"};
 }
 
-at::Tensor C10dBackend::reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) {
-  const Operands operands{.x = x, .bias = bias};
+at::Tensor C10dBackend::reduce(const Call& call, const Operands& operands) {
+  const at::Tensor x = operands.x.dim() == 2 ? operands.x : operands.x.view({call.tokens, call.cols});
   if (x.is_cpu()) {
     // One long message would hold up gloo's handshake for the other direction, and the link would carry one at a time.
     const auto columns = [&](int64_t rows, int64_t col, int64_t cols) {
@@ -58,9 +64,11 @@ at::Tensor C10dBackend::reduce(const Call& call, const at::Tensor& x, const at::
     };
     return reduce_on_cpu(call, columns, std::max<int64_t>(worthwhile_chunks(call, operands), 1), operands);
   }
-  const auto produce = [&](int64_t rows, auto...) {
+  const auto produce = [&](int64_t rows, auto...) -> at::Tensor {
     // A device's all-reduce works in place.
-    return scatters(call.op) ? pad_rows(x, rows) : x.clone(at::MemoryFormat::Contiguous);
+    if (scatters(call.op)) return pad_rows(x, rows);
+    if (!operands.out.defined()) return x.clone(at::MemoryFormat::Contiguous);
+    return operands.out.is_same(operands.x) ? x : result_for(call, operands).copy_(x);
   };
   return reduce_on_device(call, produce, 1, operands);
 }
@@ -85,7 +93,7 @@ at::Tensor C10dBackend::reduce_matmul(const Call& call, const Operands& operands
 // all-reduce. So it only moves the partial results, and our kernel sums them as it does on shm.
 at::Tensor C10dBackend::reduce_on_cpu(const Call& call, const Produce& produce, int64_t chunks,
                                       const Operands& operands) {
-  at::Tensor out = new_tensor({call.local_rows, call.cols}, operands.out_options());
+  at::Tensor out = result_for(call, operands);
   if (out.numel() == 0) return out;
   const bool scatter = scatters(call.op);
   const bool one_step = !scatter && (size() <= 2 || static_cast<int64_t>(out.nbytes()) <= kOneStepBytes);
@@ -116,7 +124,7 @@ at::Tensor C10dBackend::reduce_on_cpu(const Call& call, const Produce& produce, 
 
 at::Tensor C10dBackend::reduce_on_device(const Call& call, const Produce& produce, int64_t chunks,
                                          const Operands& operands) {
-  if (call.tokens * call.cols == 0) return new_tensor({call.local_rows, call.cols}, operands.out_options());
+  if (call.tokens * call.cols == 0) return result_for(call, operands);
   const bool scatter = scatters(call.op);
   std::vector<at::Tensor> sums;
   std::vector<Transport::Wait> waits;

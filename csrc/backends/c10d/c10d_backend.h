@@ -5,7 +5,7 @@
 #include "backends/backend.h"
 #include "backends/c10d/call_check.h"
 #include "backends/c10d/pipeline.h"
-#include "backends/c10d/transport.h"
+#include "transport/transport.h"
 
 namespace flashcomm {
 
@@ -13,13 +13,13 @@ namespace flashcomm {
 // which travels while the next is computed.
 class C10dBackend : public Backend {
  public:
-  C10dBackend(Transport transport, at::Device device)
+  C10dBackend(const Transport& transport, at::Device device)
       : Backend(transport.rank(), transport.size()), transport_(transport), device_(device) {}
 
-  // From now on the ranks compare their calls. All must ask for it.
-  void check_calls() { check_.emplace(transport_, device_); }
-
   const char* name() const override { return "c10d"; }
+  void connect(bool check_calls) override {
+    if (check_calls) check_.emplace(transport_, device_);
+  }
   bool compares_calls() const override { return check_.has_value(); }
   void begin(const Signature& signature) override {
     if (check_ && !is_capturing()) check_->begin(signature);
@@ -27,10 +27,10 @@ class C10dBackend : public Backend {
   void skip(uint64_t number, bool may_wait) override {
     if (check_ && may_wait && !is_capturing()) check_->skip(number);
   }
-  void abort(const std::string& /*cause*/) override { transport_.hang_up(); }
+  void abort(const std::string& /*cause*/) override { transport_.abort(); }
 
  protected:
-  at::Tensor reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) override;
+  at::Tensor reduce(const Call& call, const Operands& operands) override;
   at::Tensor gather(const Call& call, const at::Tensor& x) override;
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
@@ -54,7 +54,7 @@ class C10dBackend : public Backend {
   at::Tensor reduce_on_cpu(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
   at::Tensor reduce_on_device(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
 
-  Transport transport_;
+  const Transport& transport_;
   at::Device device_;
   std::optional<CallCheck> check_;
 };

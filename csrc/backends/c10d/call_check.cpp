@@ -7,7 +7,7 @@
 namespace flashcomm {
 
 void CallCheck::compare(const Report& mine) const {
-  const std::vector<Report> reports = transport_.share(mine, device_);
+  const std::vector<Report> reports = transport_.all_gather_value(mine, device_);
   const auto made = std::ranges::find(reports, false, &Report::skipped);
   if (made == reports.end()) return;
   for (int rank = 0; rank < std::ssize(reports); ++rank) {

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "backends/c10d/transport.h"
 #include "common/call.h"
+#include "transport/transport.h"
 
 namespace flashcomm {
 
-// FLASHCOMM_CHECK: the comparison of calls that shm gets for nothing, at the cost of a round trip before each.
+// FLASHCOMM_CHECK: the comparison of calls that shm always makes. Here it costs a round trip before each.
 class CallCheck {
  public:
-  CallCheck(Transport transport, at::Device device) : transport_(transport), device_(device) {}
+  CallCheck(const Transport& transport, at::Device device) : transport_(transport), device_(device) {}
 
   // Both wait for the peers, and throw a GroupFault on all ranks unless all make the same call, or all skip it.
   void begin(const Signature& signature) const { compare({signature}); }
@@ -21,7 +21,7 @@ class CallCheck {
   };
   void compare(const Report& mine) const;
 
-  Transport transport_;
+  const Transport& transport_;
   at::Device device_;
 };
 

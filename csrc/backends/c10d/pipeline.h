@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-#include "backends/c10d/transport.h"
+#include "transport/transport.h"
 
 namespace flashcomm {
 

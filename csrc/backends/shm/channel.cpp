@@ -19,10 +19,10 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
-// A wait spins, then yields (which is what helps when ranks outnumber cores), then sleeps in naps between checks.
+// A wait spins, then yields (which is what helps when ranks outnumber cores), then sleeps between checks.
 constexpr auto kSpinTime = 2us;
 constexpr auto kYieldTime = 2ms;
-constexpr timespec kNap = {.tv_sec = 0, .tv_nsec = 20'000'000};
+constexpr timespec kSleepTime = {.tv_sec = 0, .tv_nsec = 20'000'000};
 
 constexpr int64_t kPage = 4096;
 
@@ -82,11 +82,11 @@ Channel::Channel(std::shared_ptr<const Segment> segment, int rank, int size, Tim
       areas_(segment_->data() + segment_bytes(size, 0)),
       timeout_(std::move(timeout)) {
   mailboxes_[rank_].process = process_id();
-  segment_->take_seat(rank_);
+  segment_->lock_rank(rank_);
 }
 
 Channel::~Channel() {
-  // A forked child that exits does not speak for its parent.
+  // A forked child that exits must not mark its parent as gone.
   if (mailboxes_[rank_].process == process_id()) mailboxes_[rank_].left.store(true, std::memory_order_release);
 }
 
@@ -130,7 +130,7 @@ void Channel::wait_for(int peer) {
     } else {
       std::atomic<uint32_t>& number = theirs.rounds[round_ % 2].number;
       theirs.sleepers.fetch_add(1);
-      if (const uint32_t seen = number.load(); seen != round_) futex(number, FUTEX_WAIT, seen, &kNap);
+      if (const uint32_t seen = number.load(); seen != round_) futex(number, FUTEX_WAIT, seen, &kSleepTime);
       theirs.sleepers.fetch_sub(1);
       if (!has_published(peer)) check_peer(peer, waited);
     }
@@ -138,14 +138,14 @@ void Channel::wait_for(int peer) {
 }
 
 // Why `peer` takes no further part in this call; empty if it still may.
-std::string Channel::fate_of(int peer) const {
+std::string Channel::failure_of(int peer) const {
   const Mailbox& theirs = mailboxes_[peer];
   const auto gone = [&](const char* how) {
     return "rank " + std::to_string(peer) + how + (has_published(peer) ? " during " : " before ") +
            describe(signature_);
   };
   if (theirs.left.load(std::memory_order_acquire)) return gone(" left the group");
-  if (theirs.process != process_id() && !segment_->seat_is_taken(peer)) return gone(" died or exited");
+  if (theirs.process != process_id() && !segment_->is_rank_locked(peer)) return gone(" died or exited");
   if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number)
     return describe_refusal(peer, signature_);
   return {};
@@ -155,9 +155,9 @@ std::string Channel::fate_of(int peer) const {
 void Channel::check_peer(int peer, Clock::duration waited) {
   check_not_broken();
   for (int other = 0; other < size_; ++other) {
-    const std::string fate = fate_of(other);
+    const std::string failure = failure_of(other);
     // A rank may go once its last round is complete. One that goes earlier will never read the result.
-    if (!fate.empty() && !(has_published(other) && has_published(peer))) fail(fate);
+    if (!failure.empty() && !(has_published(other) && has_published(peer))) fail(failure);
   }
   if (const auto timeout = timeout_(); std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
     fail("timed out after " + std::to_string(timeout.count()) + " ms waiting for rank " + std::to_string(peer) +

@@ -53,7 +53,7 @@ class Channel {
   struct Mailbox;
 
   void wait_for(int peer);
-  std::string fate_of(int peer) const;
+  std::string failure_of(int peer) const;
   void check_peer(int peer, std::chrono::steady_clock::duration waited);
   void check_not_broken() const;
   void compare_calls();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "backends/shm/channel.h"
 #include "common/rows.h"
@@ -21,9 +22,16 @@ struct Reduction {
   void (*sum)(const kernels::Sum&) = nullptr;
   const void* bias = nullptr;
   kernels::Output out = {};
+  // The matrix that `produce` copies from, if it does, which may be `out`. An all-reduce then sends only what other
+  // ranks sum, and reads the rest in place.
+  kernels::Input source = {};
+  // What follows an all-reduce, if anything, and its kernel. The residual and weight must be equal on all ranks.
+  std::optional<kernels::AddNorm> norm = {};
+  void (*sum_and_norm)(const kernels::Sum&, const kernels::AddNorm&) = nullptr;
 };
 
-// `out` is [tokens, cols].
+// `out` is [tokens, cols]. A small tile is summed by every rank. Of a large one each rank sums, and norms, only its own
+// share, and the shares are then gathered.
 void all_reduce(Channel& channel, const Reduction& job);
 // `out` is [local_rows, cols]; its pad rows are zeroed.
 void reduce_scatter(Channel& channel, const Reduction& job, int64_t local_rows);

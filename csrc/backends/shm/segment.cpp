@@ -34,11 +34,11 @@ struct stat status_of(const Descriptor& file) {
   return status;
 }
 
-flock lock_on(int seat) {
+flock lock_on(int rank) {
   flock lock{};
   lock.l_type = F_WRLCK;
   lock.l_whence = SEEK_SET;
-  lock.l_start = seat;
+  lock.l_start = rank;
   lock.l_len = 1;
   return lock;
 }
@@ -98,13 +98,13 @@ Segment::~Segment() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-void Segment::take_seat(int seat) const {
-  flock lock = lock_on(seat);
+void Segment::lock_rank(int rank) const {
+  flock lock = lock_on(rank);
   if (fcntl(file_.get(), F_SETLK, &lock) != 0) throw_errno("cannot lock the segment");
 }
 
-bool Segment::seat_is_taken(int seat) const {
-  flock lock = lock_on(seat);
+bool Segment::is_rank_locked(int rank) const {
+  flock lock = lock_on(rank);
   if (fcntl(file_.get(), F_GETLK, &lock) != 0) throw_errno("cannot read the segment's locks");
   return lock.l_type != F_UNLCK;
 }

@@ -34,10 +34,10 @@ class Segment {
   size_t size() const { return size_; }
   const Descriptor& file() const { return file_; }
 
-  // A seat is a POSIX lock on one byte of the file. The kernel frees it when its process dies, forked children do not
-  // inherit it, and it shows across PID namespaces. A process cannot see its own locks.
-  void take_seat(int seat) const;
-  bool seat_is_taken(int seat) const;
+  // A rank shows that it is alive by a POSIX lock on one byte of the file. The kernel frees the lock when its process
+  // dies, forked children do not inherit it, and it shows across PID namespaces. A process cannot see its own locks.
+  void lock_rank(int rank) const;
+  bool is_rank_locked(int rank) const;
 
  private:
   Descriptor file_;

@@ -18,16 +18,24 @@ class ShmBackend final : public Backend {
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { channel_->begin_call(signature); }
   void skip(uint64_t number, bool /*may_wait*/) override { channel_->skip_call(number); }
-  void abort(const std::string& cause) override { channel_->break_with(cause); }
+  void abort(const std::string& cause) override {
+    if (channel_) channel_->break_with(cause);
+  }
+  void leave() override { channel_.reset(); }
 
  private:
-  at::Tensor reduce(const Call& call, const at::Tensor& x, const at::Tensor& bias) override;
+  at::Tensor reduce(const Call& call, const Operands& operands) override;
   at::Tensor gather(const Call& call, const at::Tensor& x) override;
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
+  Route norm_route() const override { return {true, "the residual and the norm are taken in the sum's own pass"}; }
+  Results reduce_and_norm(const Call& call, const Route& route, const Operands& operands) override;
 
-  at::Tensor run_reduction(const Call& call, shm::Reduction job, at::ScalarType out_type, const at::Tensor& bias);
+  // Each of these takes the operands' norm too, if the call has one.
+  Results reduce_copy(const Call& call, const Operands& operands);
+  Results reduce_product(const Call& call, const Operands& operands);
+  Results run_reduction(const Call& call, shm::Reduction job, const Operands& operands);
 
   std::unique_ptr<shm::Channel> channel_;
 };

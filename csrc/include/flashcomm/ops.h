@@ -1,7 +1,7 @@
-// The six ops. All ranks of the group must make the same calls in the same order.
+// The ops. All ranks of the group must make the same calls in the same order.
 //
 // T is the number of tokens, and R = ceil(T / (ranks * align)) * align the rows that each rank holds: rank r has rows
-// r * R to (r + 1) * R, and those past T are zero. Inputs are never changed, and results alias nothing.
+// r * R to (r + 1) * R, and those past T are zero. Only all_reduce_ changes an input, and results alias nothing.
 //
 // A wrong argument throws c10::ValueError, c10::TypeError or std::invalid_argument. Any other std::exception means that
 // the group is broken.
@@ -44,5 +44,23 @@ FLASHCOMM_API at::Tensor all_reduce(const at::Tensor& x, const Communicator& gro
 FLASHCOMM_API at::Tensor reduce_scatter(const at::Tensor& x, const Communicator& group, int64_t align = 1);
 // The first T rows of all ranks' x [R, ...], which may have any type.
 FLASHCOMM_API at::Tensor all_gather(const at::Tensor& x, const Communicator& group, int64_t num_tokens);
+
+// Replaces x, of any shape, by its sum over ranks. A contiguous x is the fast case.
+FLASHCOMM_API void all_reduce_(const at::Tensor& x, const Communicator& group);
+
+struct NormResult {
+  at::Tensor normed;    // the RMS norm of each row of `residual`, times the weight
+  at::Tensor residual;  // the given residual plus the op's sum
+};
+
+// Adds x to `residual`, both [..., N], and norms the result by `weight` [N]. It talks to no other rank.
+FLASHCOMM_API NormResult add_rms_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
+                                      double eps);
+// add_rms_norm of all_reduce's result, or of mm_all_reduce's. All ranks must pass equal `residual`, `weight` and `eps`.
+FLASHCOMM_API NormResult all_reduce_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
+                                         const Communicator& group, double eps);
+FLASHCOMM_API NormResult mm_all_reduce_norm(const at::Tensor& x, const at::Tensor& w, const at::Tensor& residual,
+                                            const at::Tensor& weight, const Communicator& group, double eps,
+                                            const MmOptions& options = {});
 
 }  // namespace flashcomm

@@ -40,6 +40,24 @@ Tensor call(int64_t handle, const std::string& op, const Tensor& x, Optional may
   return flashcomm::all_gather(x, group, num_tokens);
 }
 
+void all_reduce_in_place(int64_t handle, const Tensor& x) {
+  flashcomm::all_reduce_(x, communicators.at(handle));
+}
+
+// `tensors` are the op's positional arguments.
+std::tuple<Tensor, Tensor> call_norm(int64_t handle, const std::string& op, const std::vector<Tensor>& tensors,
+                                     double eps, Optional bias, const std::string& fusion) {
+  const flashcomm::Communicator& group = communicators.at(handle);
+  const Tensor &x = tensors.at(0), &residual = tensors.at(tensors.size() - 2), &weight = tensors.back();
+  const flashcomm::MmOptions options{.bias = bias.value_or(Tensor()), .fusion = fusion};
+  const flashcomm::NormResult result =
+      op == "add_rms_norm" ? flashcomm::add_rms_norm(x, residual, weight, eps)
+      : op == "all_reduce_norm"
+          ? flashcomm::all_reduce_norm(x, residual, weight, group, eps)
+          : flashcomm::mm_all_reduce_norm(x, tensors.at(1), residual, weight, group, eps, options);
+  return {result.normed, result.residual};
+}
+
 // The config comes from the environment. Returns a handle, the reason, the shape, and the numbers in their order.
 std::tuple<int64_t, std::string, std::vector<int64_t>, std::vector<int64_t>> build_context(
     int64_t handle, at::IntArrayRef tokens, bool is_prefill, int64_t dp_size, int64_t cp_size,
@@ -69,6 +87,11 @@ TORCH_LIBRARY(probe, library) {
       "Tensor? x_scale=None, Tensor? w_scale=None, ScalarType? out_dtype=None, int[] shard_sizes=[], "
       "str fusion=\"auto\", str comm_mode=\"auto\") -> Tensor",
       &call);
+  library.def("all_reduce_(int handle, Tensor(a!) x) -> ()", &all_reduce_in_place);
+  library.def(
+      "call_norm(int handle, str op, Tensor[] tensors, *, float eps, Tensor? bias=None, str fusion=\"auto\") -> "
+      "(Tensor, Tensor)",
+      &call_norm);
   library.def(
       "build_context(int handle, int[] tokens, *, bool is_prefill=True, int dp_size=1, int cp_size=1, "
       "Device? device=None) -> (int, str, int[], int[])",

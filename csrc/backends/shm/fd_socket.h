@@ -7,11 +7,11 @@
 
 namespace flashcomm::shm {
 
-// Passes a file that has no name to another process. It is an abstract Unix socket, which leaves nothing on disk and is
+// Passes a file descriptor to another process, over an abstract Unix socket, which leaves nothing on disk and is
 // reachable from the same network namespace. Nothing here waits. Failures throw std::system_error.
-class Inbox {
+class FdSocket {
  public:
-  explicit Inbox(const std::string& name);
+  explicit FdSocket(const std::string& name);
 
   static void send(const Descriptor& file, const std::string& name);
   // The file with this inode number, which must have been sent already. Anyone may send, so others are dropped.

@@ -1,12 +1,12 @@
-#include "backends/experts.h"
+#include "compute/experts.h"
 
 #include <ATen/ops/silu.h>
 
 #include <numeric>
 #include <span>
 
-#include "backends/cpu.h"
-#include "backends/local_mm.h"
+#include "compute/cpu.h"
+#include "compute/local_mm.h"
 
 namespace flashcomm {
 namespace {

@@ -1,8 +1,8 @@
 // The matmul of one rank, on any device.
 #pragma once
 
-#include "backends/operands.h"
 #include "common/rows.h"
+#include "compute/operands.h"
 
 namespace flashcomm {
 

@@ -3,8 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "backends/operands.h"
 #include "common/rows.h"
+#include "compute/operands.h"
 #include "kernels/kernels.h"
 
 namespace flashcomm::cpu {
@@ -17,10 +17,13 @@ at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type);
 // `matrix` is 2-D with adjacent columns.
 kernels::Input input_of(const at::Tensor& matrix);
 kernels::Output output_of(const at::Tensor& matrix);
+// `tensor` itself if its last dimension is contiguous, and otherwise a copy in which it is.
+at::Tensor with_dense_rows(const at::Tensor& tensor);
 // The address of element `index`, or null for an undefined vector.
 const void* element_of(const at::Tensor& vector, int64_t index = 0);
 
 void sum(const kernels::Sum& args);
+void sum_and_norm(const kernels::Sum& args, const kernels::AddNorm& norm);
 void copy(void* to, const void* from, int64_t bytes);
 
 // Writes one tile of x @ w + bias to `out`, which is fp32 or of the operands' out_type().
@@ -30,5 +33,7 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
 
 // Over the last dimension of x, which `weight` matches in size and type.
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset);
+// The same of x + norm.residual, which have one shape, and that sum.
+Results add_rms_norm(const at::Tensor& x, const Norm& norm);
 
 }  // namespace flashcomm::cpu

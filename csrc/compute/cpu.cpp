@@ -1,4 +1,4 @@
-#include "backends/cpu.h"
+#include "compute/cpu.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "backends/block_cache.h"
+#include "compute/block_cache.h"
 
 namespace flashcomm::cpu {
 namespace {
@@ -26,8 +26,22 @@ at::ScalarType scalar_type_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? at::kFloat : dtype == Dtype::kBFloat16 ? at::kBFloat16 : at::kHalf;
 }
 
+int64_t rows_per_thread(int64_t cols) {
+  return ceil_div(kElementsPerThread, std::max<int64_t>(cols, 1));
+}
+
+kernels::Sum tile_of(kernels::Sum sum, const Tile& tile) {
+  sum.first_part = sum.first_part.from(tile.row, tile.col);
+  if (sum.own.data != nullptr) sum.own = sum.own.from(tile.row, tile.col);
+  if (sum.bias != nullptr) sum.bias = static_cast<const char*>(sum.bias) + tile.col * size_of(sum.out.dtype);
+  sum.out = sum.out.from(tile.row, tile.col);
+  sum.rows = tile.rows;
+  sum.cols = tile.cols;
+  return sum;
+}
+
 // Our kernel reads the weight once and packs nothing, so it wins until ATen's packing pays for itself.
-int64_t most_kernel_rows(Dtype dtype) {
+int64_t max_kernel_rows(Dtype dtype) {
   if (dtype == Dtype::kFloat32) return 64;
   return kernels::has_native_matmul(dtype) ? 24 : 192;
 }
@@ -135,18 +149,28 @@ kernels::Output output_of(const at::Tensor& matrix) {
   return {matrix.mutable_data_ptr(), matrix.stride(0), dtype_of(matrix)};
 }
 
+at::Tensor with_dense_rows(const at::Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
+}
+
 const void* element_of(const at::Tensor& vector, int64_t index) {
   return vector.defined() ? static_cast<const char*>(vector.const_data_ptr()) + index * vector.element_size() : nullptr;
 }
 
 void sum(const kernels::Sum& args) {
-  const int64_t grain = ceil_div(kElementsPerThread, std::max<int64_t>(args.cols, 1));
-  at::parallel_for(0, args.rows, grain, [&](int64_t begin, int64_t end) {
-    kernels::Sum part = args;
-    part.first_part = args.first_part.from(begin, 0);
-    part.out = args.out.from(begin, 0);
-    part.rows = end - begin;
-    kernels::best().sum(part);
+  if (args.rows == 1) {
+    return at::parallel_for(0, args.cols, kElementsPerThread, [&](int64_t begin, int64_t end) {
+      kernels::best().sum(tile_of(args, {0, 1, begin, end - begin}));
+    });
+  }
+  at::parallel_for(0, args.rows, rows_per_thread(args.cols), [&](int64_t begin, int64_t end) {
+    kernels::best().sum(tile_of(args, {begin, end - begin, 0, args.cols}));
+  });
+}
+
+void sum_and_norm(const kernels::Sum& args, const kernels::AddNorm& norm) {
+  at::parallel_for(0, args.rows, rows_per_thread(args.cols), [&](int64_t begin, int64_t end) {
+    kernels::best().sum_and_norm(tile_of(args, {begin, end - begin, 0, args.cols}), norm.from(begin));
   });
 }
 
@@ -160,7 +184,7 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
   if (tile.rows == 0 || tile.cols == 0) return;
   if (operands.quantized()) return int8_matmul(operands.of_tile(tile), out);
   const Dtype dtype = dtype_of(operands.x);
-  if (operands.w.stride(0) == 1 && tile.rows <= most_kernel_rows(dtype)) return kernel_matmul(operands, tile, out);
+  if (operands.w.stride(0) == 1 && tile.rows <= max_kernel_rows(dtype)) return kernel_matmul(operands, tile, out);
 
   const Operands part = operands.of_tile(tile);
   const bool native = dtype == Dtype::kFloat32 || kernels::has_native_matmul(dtype);
@@ -168,16 +192,15 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
 }
 
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
-  const at::Tensor rows = x.stride(1) == 1 ? x : x.contiguous();
+  const at::Tensor rows = with_dense_rows(x);
   const int64_t cols = x.size(1);
   const at::Tensor values = empty(x.sizes(), at::kChar), scales = empty({x.size(0)}, at::kFloat);
   const kernels::Input in = input_of(rows);
   auto* out = static_cast<int8_t*>(values.mutable_data_ptr());
   auto* scale = static_cast<float*>(scales.mutable_data_ptr());
-  at::parallel_for(
-      0, x.size(0), ceil_div(kElementsPerThread, std::max<int64_t>(cols, 1)), [&](int64_t begin, int64_t end) {
-        kernels::best().quantize({in.from(begin, 0), out + begin * cols, scale + begin, end - begin, cols});
-      });
+  at::parallel_for(0, x.size(0), rows_per_thread(cols), [&](int64_t begin, int64_t end) {
+    kernels::best().quantize({in.from(begin, 0), out + begin * cols, scale + begin, end - begin, cols});
+  });
   return {values, scales};
 }
 
@@ -188,11 +211,28 @@ at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon
   const int64_t cols = weight.numel();
   const kernels::Input in{dense.const_data_ptr(), cols, dtype_of(x)};
   const kernels::Output to{out.mutable_data_ptr(), cols, in.dtype};
-  at::parallel_for(0, x.numel() / cols, ceil_div(kElementsPerThread, cols), [&](int64_t begin, int64_t end) {
+  at::parallel_for(0, x.numel() / cols, rows_per_thread(cols), [&](int64_t begin, int64_t end) {
     kernels::best().rms_norm(
         {in.from(begin, 0), factors.const_data_ptr(), to.from(begin, 0), end - begin, cols, epsilon, offset});
   });
   return out;
+}
+
+Results add_rms_norm(const at::Tensor& x, const Norm& norm) {
+  Results results{empty(x.sizes(), x.scalar_type()), empty(x.sizes(), x.scalar_type())};
+  if (x.numel() == 0) return results;
+  const at::Tensor dense = x.contiguous(), residual = norm.residual.contiguous();
+  const int64_t cols = x.size(-1);
+  const Dtype dtype = dtype_of(x);
+  sum_and_norm({.first_part = {dense.const_data_ptr(), cols, dtype},
+                .out = {results.out.mutable_data_ptr(), cols, dtype},
+                .rows = x.numel() / cols,
+                .cols = cols},
+               {.residual = {residual.const_data_ptr(), cols, dtype},
+                .weight = norm.weight.const_data_ptr(),
+                .new_residual = {results.residual.mutable_data_ptr(), cols, dtype},
+                .epsilon = static_cast<float>(norm.eps)});
+  return results;
 }
 
 }  // namespace flashcomm::cpu

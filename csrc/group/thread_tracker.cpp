@@ -1,4 +1,4 @@
-#include "group/thread_turns.h"
+#include "group/thread_tracker.h"
 
 #include <algorithm>
 #include <chrono>
@@ -9,7 +9,7 @@
 
 namespace flashcomm {
 
-int16_t ThreadTurns::take(uint64_t number) {
+int16_t ThreadTracker::record_call(uint64_t number) {
   if (on_main_thread()) return Signature::kMainThread;
   thread_local const std::shared_ptr<void> self = std::make_shared<char>();
   const auto [entry, is_new] = last_call_.try_emplace(self, number);
@@ -19,7 +19,7 @@ int16_t ThreadTurns::take(uint64_t number) {
   return Signature::kNewThread;
 }
 
-bool ThreadTurns::wait_until_alone() const {
+bool ThreadTracker::wait_until_alone() const {
   using namespace std::chrono_literals;
   // A thread outlives its last call, and even Python's join of it, by a moment.
   const auto deadline = std::chrono::steady_clock::now() + 2s;

@@ -6,6 +6,19 @@
 
 namespace flashcomm {
 
+// The residual and the RMS norm that follow a sum.
+struct Norm {
+  at::Tensor residual = {};
+  at::Tensor weight = {};
+  double eps = 0;
+};
+
+// What an op returns.
+struct Results {
+  at::Tensor out = {};
+  at::Tensor residual = {};  // the new residual, for an op with a norm
+};
+
 // The checked tensors of a call. Those that it lacks are undefined, and the vectors are contiguous.
 struct Operands {
   at::Tensor x = {};
@@ -14,6 +27,9 @@ struct Operands {
   at::Tensor x_scale = {};
   at::Tensor w_scale = {};
   at::ScalarType int8_out = at::kBFloat16;
+  Norm norm = {};
+  // Where a plain all-reduce writes, if not to a new tensor; it may be x. Both are then contiguous, and of any shape.
+  at::Tensor out = {};
 
   bool quantized() const { return w_scale.defined(); }
   at::ScalarType out_type() const { return quantized() ? int8_out : x.scalar_type(); }
@@ -24,6 +40,8 @@ struct Operands {
     return {rows, w, bias, quantized() ? scales.narrow(0, first, rows.size(0)) : at::Tensor(), w_scale, int8_out};
   }
   Operands without_bias() const { return {x, w, {}, x_scale, w_scale, int8_out}; }
+  // The operands of the sum that follows the matmul, given its `product` without the bias.
+  Operands with_product(const at::Tensor& product) const { return {.x = product, .bias = bias, .norm = norm}; }
   // The operands of one tile of the result. What the tile takes whole is not made a view, which an NZ weight forbids.
   Operands of_tile(const Tile& tile) const {
     const auto part = [](const at::Tensor& whole, int64_t dim, int64_t first, int64_t count) {

@@ -1,12 +1,12 @@
-#include "backends/local_mm.h"
+#include "compute/local_mm.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
-#include "backends/ascend/int8.h"
-#include "backends/cpu.h"
+#include "compute/cpu.h"
+#include "compute/device_kernels.h"
 
 namespace flashcomm {
 namespace {
@@ -35,7 +35,8 @@ void local_mm(const Operands& operands, const Tile& tile, at::Tensor out) {
   if (out.numel() == 0) return;
   const Operands part = operands.of_tile(tile);
   if (part.quantized()) {
-    out.copy_(ascend::takes_int8_mm(part) ? ascend::int8_mm(part) : dequantized_mm(part));
+    const DeviceKernels* device = device_kernels(out.device().type());
+    out.copy_(device != nullptr && device->takes_int8_mm(part) ? device->int8_mm(part) : dequantized_mm(part));
     if (part.bias.defined()) out.add_(part.bias);
   } else if (part.bias.defined()) {
     at::addmm_out(out, part.bias, part.x, part.w);
@@ -47,7 +48,8 @@ void local_mm(const Operands& operands, const Tile& tile, at::Tensor out) {
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
   if (x.is_cpu()) return cpu::quantize(x);
   if (x.numel() == 0) return {x.to(at::kChar), x.new_zeros({x.size(0)}, at::kFloat)};
-  if (ascend::takes_quantize(x)) return ascend::quantize(x);
+  const DeviceKernels* device = device_kernels(x.device().type());
+  if (device != nullptr && device->takes_quantize(x)) return device->quantize(x);
   const at::Tensor wide = x.to(at::kFloat), scale = wide.abs().amax(1) / 127;
   const at::Tensor steps = wide / scale.masked_fill(scale == 0, 1).unsqueeze(1);
   return {steps.round().clamp(-127, 127).to(at::kChar, false, false, at::MemoryFormat::Contiguous), scale};

@@ -1,4 +1,4 @@
-#include "backends/block_cache.h"
+#include "compute/block_cache.h"
 
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
@@ -10,9 +10,9 @@
 namespace flashcomm::cpu {
 namespace {
 
-constexpr size_t kSmallest = size_t{128} << 10;  // from here on malloc may map and unmap
-constexpr size_t kMostBytes = size_t{256} << 20;
-constexpr size_t kMostBlocks = 16;
+constexpr size_t kMinBytes = size_t{128} << 10;  // from here on malloc may map and unmap
+constexpr size_t kMaxBytes = size_t{256} << 20;
+constexpr size_t kMaxBlocks = 16;
 
 struct Block {
   c10::DataPtr memory;
@@ -29,7 +29,7 @@ void give_back(void* context) {
   spare.push_back(std::move(block));
   size_t total = 0;
   for (const auto& kept : spare) total += kept->bytes;
-  for (; total > kMostBytes || spare.size() > kMostBlocks; spare.pop_front()) total -= spare.front()->bytes;
+  for (; total > kMaxBytes || spare.size() > kMaxBlocks; spare.pop_front()) total -= spare.front()->bytes;
 }
 
 // The most recently used block that fits with little waste, or null.
@@ -52,7 +52,7 @@ class BlockCache final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (bytes < kSmallest || bytes > kMostBytes) return c10::GetCPUAllocator()->allocate(bytes);
+    if (bytes < kMinBytes || bytes > kMaxBytes) return c10::GetCPUAllocator()->allocate(bytes);
     std::unique_ptr<Block> block = take(bytes);
     if (!block) block = std::make_unique<Block>(Block{c10::GetCPUAllocator()->allocate(bytes), bytes});
     void* data = block->memory.get();

@@ -1,0 +1,30 @@
+// Plugs Ascend's back end and int8 ops into the rest of the library.
+#include "backends/ascend/ascend_backend.h"
+#include "backends/ascend/int8.h"
+#include "backends/ascend/torch_npu.h"
+#include "backends/vendor.h"
+#include "compute/device_kernels.h"
+
+namespace flashcomm::ascend {
+namespace {
+
+constexpr Vendor kVendor{
+    .device_type = at::kPrivateUse1,
+    .reason = "the tensors are on an NPU, in an HCCL group",
+    .owns = [](c10d::Backend& backend) { return as_hccl(backend) != nullptr; },
+    .check_ready_for_set_up = AscendBackend::check_not_capturing,
+    .make_backend = [](const Transport& transport, at::Device device) -> std::unique_ptr<Backend> {
+      return std::make_unique<AscendBackend>(transport, device);
+    },
+};
+
+constexpr DeviceKernels kKernels{takes_quantize, quantize, takes_int8_mm, int8_mm};
+
+[[maybe_unused]] const bool kRegistered = [] {
+  vendors().push_back(&kVendor);
+  device_kernels(kVendor.device_type) = &kKernels;
+  return true;
+}();
+
+}  // namespace
+}  // namespace flashcomm::ascend

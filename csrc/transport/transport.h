@@ -1,0 +1,76 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <chrono>
+#include <functional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+namespace c10d {
+class Backend;
+}
+
+namespace flashcomm {
+
+// What carries bytes between the ranks of a group: for its set-up, and for the back ends that have no link of their
+// own. Tensors are contiguous, and hold size() equal parts where a collective splits them.
+class Transport {
+ public:
+  // Blocks until the collective is done; on an accelerator, makes the current stream wait for it.
+  using Wait = std::function<void()>;
+
+  // A message to or from one peer. It must stay alive until it is done, or until the transport is gone.
+  struct Message {
+    std::function<void()> wait;    // has no timeout; throws if the peer is lost
+    std::function<void()> cancel;  // ends the wait, from another thread
+  };
+
+  // Point-to-point messages of host memory.
+  class Messenger {
+   public:
+    virtual ~Messenger() = default;
+    virtual Message send(const at::Tensor& bytes, int peer, int tag) const = 0;
+    virtual Message receive(const at::Tensor& bytes, int peer, int tag) const = 0;
+  };
+
+  Transport(int rank, int size) : rank_(rank), size_(size) {}
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  virtual std::string name() const = 0;
+  virtual std::chrono::milliseconds timeout() const = 0;
+
+  virtual Wait all_reduce(const at::Tensor& in_place) const = 0;
+  virtual Wait reduce_scatter(at::Tensor out, at::Tensor in) const = 0;
+  // These two move bytes, so they take any dtype.
+  virtual Wait all_gather(const at::Tensor& out, const at::Tensor& in) const = 0;
+  virtual Wait all_to_all(const at::Tensor& out, const at::Tensor& in) const = 0;
+
+  // Null for a transport that has only collectives.
+  virtual const Messenger* messenger() const { return nullptr; }
+  // The c10d back end underneath, if there is one. A vendor's fused ops need its communicator.
+  virtual c10d::Backend* c10d_backend() const { return nullptr; }
+  // Makes the peers' present and future collectives fail rather than wait for this rank, if the transport can.
+  virtual void abort() const {}
+
+  // Every rank's `mine`, on the host. It travels through `device`.
+  template <typename T>
+    requires std::is_trivially_copyable_v<T>
+  std::vector<T> all_gather_value(const T& mine, at::Device device) const {
+    std::vector<T> all(size());
+    all_gather_bytes(&mine, sizeof(T), all.data(), device);
+    return all;
+  }
+  void all_gather_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const;
+
+ private:
+  int rank_;
+  int size_;
+};
+
+}  // namespace flashcomm

@@ -1,0 +1,219 @@
+"""What `all_reduce_` and the ops with a norm promise. A test with no `on` marker runs on every back end."""
+
+import os
+import zlib
+
+import pytest
+import torch
+
+import flashcomm
+from flashcomm import _ops
+from ranks import GroupSpec, c10d, new_group, shm
+from reference import DTYPES, Product, randn
+
+ops = torch.ops.flashcomm
+EPS = 0.25  # large enough to show in 16 bits
+
+
+def call(tp, name, *tensors, **keywords):
+    """`(normed, residual)` on the CPU, from an op that must leave its inputs as they were."""
+    moved = [tp.move(tensor) for tensor in tensors]
+    kept = [tensor.clone() for tensor in tensors]
+    keywords = {key: tp.move(v) if isinstance(v, torch.Tensor) else v for key, v in keywords.items()} | {"eps": EPS}
+    is_local_op = name == "add_rms_norm" and type(tp).call is GroupSpec.call
+    results = ops.add_rms_norm(*moved, **keywords) if is_local_op else tp.call(name, moved, keywords)
+    assert all(torch.equal(now.cpu(), before) for now, before in zip(moved, kept, strict=True))
+    assert all(result.is_contiguous() for result in results)
+    return [result.cpu() for result in results]
+
+
+def residual_and_weight(tokens, cols, dtype):
+    return randn(tokens, cols, seed=70, dtype=dtype), randn(cols, seed=71, dtype=dtype)
+
+
+def check(results, total, slack, residual, weight):
+    """`total` is the exact sum, and `slack` the error that is allowed in each of its elements."""
+    normed, added = results
+    assert normed.dtype == added.dtype == residual.dtype
+    assert normed.shape == added.shape == residual.shape
+    finfo = torch.finfo(residual.dtype)
+    exact = residual.double() + total
+    assert ((added.double() - exact).abs() <= slack + finfo.eps * exact.abs()).all()
+    wide = added.double()
+    exact = wide / (wide.square().mean(-1, keepdim=True) + EPS).sqrt() * weight.double()
+    tolerance = finfo.eps + 16 * torch.finfo(torch.float32).eps
+    torch.testing.assert_close(normed.double(), exact, rtol=tolerance, atol=finfo.smallest_normal * finfo.eps)
+
+
+def whole_numbers(tp, *shape, dtype):
+    """This rank's part and the sum of all, which is exact in any order."""
+    parts = [(randn(*shape, seed=rank) * 4).round() for rank in range(tp.size)]
+    return parts[tp.rank].to(dtype), sum(parts).double()
+
+
+def test_norm_ops_match_float64(tp):
+    for dtype, tokens in [*((dtype, 37) for dtype in DTYPES), (torch.bfloat16, 1), (torch.float16, 0)]:
+        residual, weight = residual_and_weight(tokens, 53, dtype)
+        x, total = whole_numbers(tp, tokens, 53, dtype=dtype)
+        check(call(tp, "all_reduce_norm", x, residual, weight), total, 0, residual, weight)
+        check(call(tp, "add_rms_norm", x[None], residual[None], weight), x.double(), 0, residual[None], weight)
+
+        xs = [randn(tokens, 259, seed=rank, dtype=dtype) for rank in range(tp.size)]
+        ws = [(randn(53, 259, seed=50 + rank) / 8).to(dtype).t() for rank in range(tp.size)]
+        product = Product(xs, ws, bias := randn(53, seed=99, dtype=dtype))
+        for fusion in ("on", "off"):
+            got = call(tp, "mm_all_reduce_norm", xs[tp.rank], ws[tp.rank], residual, weight, bias=bias, fusion=fusion)
+            check(got, product.value, product.slack, residual, weight)
+
+
+def test_int8_and_any_strides(tp):
+    residual, weight = residual_and_weight(5, 21, torch.float16)
+    weight = weight.repeat_interleave(2)[::2]
+    xs = [(randn(5, 256, seed=rank) * 30).char() for rank in range(tp.size)]
+    w = (randn(21, 256, seed=50) * 30).char().t()
+    scales = {"x_scale": torch.full((5,), 1 / 64), "w_scale": torch.full((21,), 1 / 128), "out_dtype": torch.float16}
+    product = Product([x.double() / 64 for x in xs], [w.double() / 128] * tp.size, dtype=torch.float16)
+    x, total = whole_numbers(tp, 5, 24, dtype=torch.float16)
+    for other in (residual.t().contiguous().t(), torch.cat([residual, residual], 1)[:, 21:]):
+        got = call(tp, "mm_all_reduce_norm", xs[tp.rank], w, other, weight, **scales)
+        check(got, product.value, product.slack, residual, weight)
+        check(call(tp, "all_reduce_norm", x[:, 3:], other, weight), total[:, 3:], 0, residual, weight)
+        check(call(tp, "add_rms_norm", x[:, 3:], other, weight), x[:, 3:].double(), 0, residual, weight)
+
+
+def test_all_reduce_in_place(tp):
+    for shape, dtype in zip([(3, 33), (2, 5, 7), (9,), (), (0, 4), (4, 0)], DTYPES * 2, strict=True):
+        x, total = whole_numbers(tp, *shape, dtype=dtype)
+        assert tp.call("all_reduce_", [x := tp.move(x)], {}) is None
+        assert torch.equal(x.cpu().double(), total)
+
+    # The ranks need not have the same strides, and what lies beside a view stays as it was.
+    x, total = whole_numbers(tp, 4, 6, dtype=torch.bfloat16)
+    expected = torch.ones(4, 12, dtype=x.dtype)
+    pick = (lambda whole: whole[:, ::2]) if tp.rank == 1 else (lambda whole: whole[1:3].view(4, 6))
+    pick(expected).copy_(x)
+    whole = tp.move(expected.clone())
+    tp.call("all_reduce_", [pick(whole)], {})
+    pick(expected).copy_(total)
+    assert torch.equal(whole.cpu(), expected)
+
+
+@pytest.mark.on(shm(2, 3) + c10d(3))
+def test_large_calls_give_the_bits_of_the_separate_ops(tp):
+    # Two steps with whole rows; with rows that a matmul's tiles cut; and a row that is longer than a tile.
+    for tokens, cols, dtype in [(301, 1031, torch.bfloat16), (1030, 1031, torch.float32), (2, 270001, torch.float32)]:
+        residual, weight = residual_and_weight(tokens, cols, dtype)
+        x, w = randn(tokens, 3, seed=tp.rank, dtype=dtype), randn(cols, 3, seed=9 + tp.rank, dtype=dtype).t()
+        partial = x @ w
+        for name, tensors in [("mm_all_reduce", (x, w)), ("all_reduce", (partial,))]:
+            total = tp.op(name, *tensors)
+            got = call(tp, name + "_norm", *tensors, residual, weight)
+            assert all(map(torch.equal, got, ops.add_rms_norm(total, residual, weight, eps=EPS))), (name, tokens)
+            assert torch.equal(got[1], residual + total)
+            assert len(set(tp.gather(zlib.crc32(got[0].view(torch.uint8).numpy())))) == 1
+        ops.all_reduce_(partial, tp.name)
+        assert torch.equal(partial, total)
+
+
+@pytest.mark.on(shm(2))
+def test_threads_share_a_sum_and_its_bias(tp):
+    x, w, bias = torch.ones(1, 2), torch.ones(2, 70001), randn(70001, seed=0).round()
+    residual, weight = residual_and_weight(70, 1001, torch.float32)
+    part, total = whole_numbers(tp, 70, 1001, dtype=torch.float32)
+    torch.set_num_threads(2)
+    try:
+        assert torch.equal(ops.mm_all_reduce(x, w, tp.name, bias=bias)[0], bias + 4)
+        check(call(tp, "all_reduce_norm", part, residual, weight), total, 0, residual, weight)
+        ops.all_reduce_(part, tp.name)
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(part.double(), total)
+
+
+@pytest.mark.on(shm(2))
+def test_mistakes_are_named_and_leave_the_group_working(tp):
+    x, weight = torch.ones(2, 3), torch.ones(3)
+    for name, tensors, keywords, message in [
+        ("all_reduce_norm", [x, x[:1], weight], {"eps": 0}, r"residual is \[1, 3\] but must be \[2, 3\]"),
+        ("all_reduce_norm", [x, x.half(), weight], {"eps": 0}, "residual must be float32"),
+        ("all_reduce_norm", [x, x, weight[:2]], {"eps": 0}, r"weight is \[2\] but must be \[3\]"),
+        ("all_reduce_norm", [x, x, weight], {"eps": -1}, "eps is -1"),
+        ("all_reduce_norm", [x, x, weight], {"eps": 0, "group_size": 3}, "the group has 2 ranks"),
+        ("mm_all_reduce_norm", [x, x.t(), x, weight], {"eps": 0}, r"residual is \[2, 3\] but must be \[2, 2\]"),
+        ("all_reduce_", [x.long()], {}, "x is int64"),
+        ("all_reduce_", [weight.expand(2, 3)], {}, "share memory"),
+        ("all_reduce_", [x.clone().requires_grad_()], {}, "for inference"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            tp.call(name, tensors, keywords)
+    with pytest.raises(ValueError, match=r"add_rms_norm: weight is \[2, 3\]"):
+        ops.add_rms_norm(x, x, x, eps=0)
+    ops.all_reduce_(x, tp.name)
+    assert x.eq(2).all()
+
+
+@pytest.mark.on(shm(2))
+def test_ranks_that_differ_in_the_norm_are_told(tp):
+    x, group = torch.ones(1, 3), new_group()
+    with pytest.raises(RuntimeError, match=r"rank 0 called all_reduce\(.*rank 1 called all_reduce_norm\("):
+        ops.all_reduce_norm(x, x, x[0], group, eps=0) if tp.rank else ops.all_reduce(x, group)
+
+
+@pytest.mark.on(shm(2))
+def test_autograd_is_never_silently_wrong(tp):
+    weight, x = torch.ones(3, requires_grad=True), torch.ones(2, 3)
+    for normed, _ in (ops.all_reduce_norm(x, x, weight, tp.name, eps=0), ops.add_rms_norm(x, x, weight, eps=0)):
+        with pytest.raises(RuntimeError, match="not implemented"):
+            normed.sum().backward()
+    product = x * weight
+    ops.all_reduce_(x, tp.name)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+    with torch.inference_mode():
+        ops.all_reduce_(x := torch.ones(2), tp.name)
+    assert x.eq(2).all()
+
+
+def test_explain(tp):
+    flashcomm.warmup(tp.group, device=tp.device)
+    x, w = tp.move(torch.ones(1, 256).half()), tp.move(torch.ones(256, 256).half())
+    norm = {"residual": x, "weight": x[0], "eps": EPS}
+
+    def route(name, *tensors, **keywords):
+        return flashcomm.explain(name, *tensors, group=tp.group, **keywords).routes[name]
+
+    assert (route("all_reduce_", x[0]).backend, route("all_reduce_", x).fused) == (tp.backend, False)
+    assert route("all_reduce_norm", x, **norm).fused == (tp.backend == "shm")
+    assert route("add_rms_norm", x, **norm).backend == "local"
+    for fusion in ("on", "off", "auto"):
+        with_norm, without = (
+            route("mm_all_reduce_norm", x, w, fusion=fusion, **norm),
+            route("mm_all_reduce", x, w, fusion=fusion),
+        )
+        assert (with_norm.fused, with_norm.reason) == (without.fused, without.reason)
+
+
+def block(namespace, x, w, weight, group):
+    normed, residual = namespace.mm_all_reduce_norm(x, w, x[:, :4], weight, group, eps=EPS)
+    normed, residual = namespace.all_reduce_norm(normed, residual, weight, group, eps=EPS)
+    namespace.all_reduce_(normed[:, :2], group)
+    namespace.all_reduce_(x, group)
+    for _ in range(2):  # equal calls whose results go unused
+        namespace.all_reduce_(weight.clone(), group)
+        namespace.all_reduce_norm(residual, residual, weight, group, eps=EPS)
+    return namespace.add_rms_norm(normed, residual, weight, eps=EPS)
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_a_compiled_rank_keeps_in_step_with_an_eager_one(tp, backend, tmp_path):
+    w, weight = randn(5, 4, seed=tp.rank), randn(4, seed=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", os.fspath(tmp_path))
+        for namespace in (ops, _ops):
+            torch.compiler.reset()
+            run = block if tp.rank else torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
+            for tokens in (3, 7):
+                x, again = (randn(tokens, 5, seed=tp.rank) for _ in range(2))
+                got, expected = run(namespace, x, w, weight, tp.name), block(ops, again, w, weight, tp.name)
+                assert all(map(torch.equal, [x, *got], [again, *expected]))
