@@ -2,7 +2,7 @@
 
 import os
 
-from flashcomm.config import SYNONYMS, Config, clean
+from flashcomm.config import Config, normalize
 
 __all__ = ["register"]
 
@@ -10,7 +10,7 @@ __all__ = ["register"]
 def register() -> None:
     """Makes vLLM use flashcomm if `FLASHCOMM_VLLM` is on, and does nothing otherwise."""
     text = os.environ.get("FLASHCOMM_VLLM", "")
-    switch = SYNONYMS.get(clean(text), clean(text))
+    switch = normalize(text)
     if switch in ("", "off"):
         return
     if switch != "on":
