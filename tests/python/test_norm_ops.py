@@ -1,18 +1,25 @@
 """What `all_reduce_` and the ops with a norm promise. A test with no `on` marker runs on every back end."""
 
-import os
 import zlib
 
 import pytest
 import torch
 
 import flashcomm
+from cpp_probe import ThroughCpp
 from flashcomm import _ops
-from ranks import GroupSpec, c10d, new_group, shm
+from ranks import c10d, new_group, shm
 from reference import DTYPES, Product, randn
 
 ops = torch.ops.flashcomm
 EPS = 0.25  # large enough to show in 16 bits
+
+
+def invoke(tp, name, tensors, keywords):
+    if isinstance(tp, ThroughCpp):
+        return tp.call(name, tensors, keywords)
+    group = [] if name == "add_rms_norm" else [tp.name]
+    return getattr(ops, name)(*tensors, *group, **keywords)
 
 
 def call(tp, name, *tensors, **keywords):
@@ -20,8 +27,7 @@ def call(tp, name, *tensors, **keywords):
     moved = [tp.move(tensor) for tensor in tensors]
     kept = [tensor.clone() for tensor in tensors]
     keywords = {key: tp.move(v) if isinstance(v, torch.Tensor) else v for key, v in keywords.items()} | {"eps": EPS}
-    is_local_op = name == "add_rms_norm" and type(tp).call is GroupSpec.call
-    results = ops.add_rms_norm(*moved, **keywords) if is_local_op else tp.call(name, moved, keywords)
+    results = invoke(tp, name, moved, keywords)
     assert all(torch.equal(now.cpu(), before) for now, before in zip(moved, kept, strict=True))
     assert all(result.is_contiguous() for result in results)
     return [result.cpu() for result in results]
@@ -84,7 +90,7 @@ def test_int8_and_any_strides(tp):
 def test_all_reduce_in_place(tp):
     for shape, dtype in zip([(3, 33), (2, 5, 7), (9,), (), (0, 4), (4, 0)], DTYPES * 2, strict=True):
         x, total = whole_numbers(tp, *shape, dtype=dtype)
-        assert tp.call("all_reduce_", [x := tp.move(x)], {}) is None
+        assert invoke(tp, "all_reduce_", [x := tp.move(x)], {}) is None
         assert torch.equal(x.cpu().double(), total)
 
     # The ranks need not have the same strides, and what lies beside a view stays as it was.
@@ -93,7 +99,7 @@ def test_all_reduce_in_place(tp):
     pick = (lambda whole: whole[:, ::2]) if tp.rank == 1 else (lambda whole: whole[1:3].view(4, 6))
     pick(expected).copy_(x)
     whole = tp.move(expected.clone())
-    tp.call("all_reduce_", [pick(whole)], {})
+    invoke(tp, "all_reduce_", [pick(whole)], {})
     pick(expected).copy_(total)
     assert torch.equal(whole.cpu(), expected)
 
@@ -194,22 +200,26 @@ def test_explain(tp):
 
 
 def block(namespace, x, w, weight, group):
-    normed, residual = namespace.mm_all_reduce_norm(x, w, x[:, :4], weight, group, eps=EPS)
-    normed, residual = namespace.all_reduce_norm(normed, residual, weight, group, eps=EPS)
-    namespace.all_reduce_(normed[:, :2], group)
+    """Each call depends on the one before it, since inductor may reorder bare calls that do not."""
     namespace.all_reduce_(x, group)
+    normed, residual = namespace.mm_all_reduce_norm(x, w, x[:, :4], weight, group, eps=EPS)
+    namespace.all_reduce_(normed[:, :2], group)
+    normed, residual = namespace.add_rms_norm(normed, residual, weight, eps=EPS)
+    unused, _ = namespace.all_reduce_norm(normed, residual, weight, group, eps=EPS)
     for _ in range(2):  # equal calls whose results go unused
-        namespace.all_reduce_(weight.clone(), group)
-        namespace.all_reduce_norm(residual, residual, weight, group, eps=EPS)
-    return namespace.add_rms_norm(normed, residual, weight, eps=EPS)
+        namespace.all_reduce_(unused.clone(), group)
+    return normed, residual
 
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_compiled_rank_keeps_in_step_with_an_eager_one(tp, backend, tmp_path):
+def test_a_compiled_rank_keeps_in_step_with_an_eager_one(tp, backend):
+    from torch._functorch import config as aot_config
+    from torch._inductor import config as inductor_config
+
     w, weight = randn(5, 4, seed=tp.rank), randn(4, seed=2)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", os.fspath(tmp_path))
+    # A graph cached by an earlier build must not stand in for the compiler.
+    with aot_config.patch(enable_autograd_cache=False), inductor_config.patch(fx_graph_cache=False):
         for namespace in (ops, _ops):
             torch.compiler.reset()
             run = block if tp.rank else torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
