@@ -31,5 +31,5 @@ def test_every_op_and_variable_is_listed():
     variables = {*re.findall(r'"(FLASHCOMM_\w+)"', sources), *dict(shared_settings())}
     assert variables == set(re.findall(r"FLASHCOMM_\w+", REFERENCE))
     public = [op for op in ops if not op.startswith("_")]
-    assert len(public) == 6
+    assert len(public) == 10
     assert all(f"`{op}`" in REFERENCE for op in public)
