@@ -13,7 +13,7 @@ from flashcomm.layers import ColumnParallelLinear, ParallelMoE, RowParallelLinea
 from flashcomm.models import from_pretrained, parallelize
 from flashcomm.routes import Explanation, Route, explain
 
-__version__ = _version("flashcomm")
+__version__: str = _version("flashcomm")
 
 cmake_prefix_path = _native.cmake_prefix_path
 """The folder to put in `CMAKE_PREFIX_PATH`, so that `find_package(flashcomm)` finds the C++ library."""
