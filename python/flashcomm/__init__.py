@@ -5,11 +5,19 @@ Importing the package registers `torch.ops.flashcomm`. The names in `__all__` ar
 
 from importlib.metadata import version as _version
 
-from flashcomm import _native
+from flashcomm import _native, ops
 from flashcomm._ops import warmup
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
-from flashcomm.layers import ColumnParallelLinear, ParallelMoE, RowParallelLinear
+from flashcomm.layers import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    ParallelLMHead,
+    ParallelMoE,
+    QKVParallelLinear,
+    RowParallelLinear,
+    VocabParallelEmbedding,
+)
 from flashcomm.models import from_pretrained, parallelize
 from flashcomm.routes import Explanation, Route, explain
 
@@ -23,14 +31,19 @@ __all__ = [
     "Config",
     "Explanation",
     "FC1Context",
+    "MergedColumnParallelLinear",
+    "ParallelLMHead",
     "ParallelMoE",
+    "QKVParallelLinear",
     "Route",
     "RowParallelLinear",
+    "VocabParallelEmbedding",
     "build_context",
     "cmake_prefix_path",
     "explain",
     "from_pretrained",
     "gather_sequence",
+    "ops",
     "pad_sequence",
     "parallelize",
     "shard_sequence",

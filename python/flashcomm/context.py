@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, GroupInfo, constant_when_traced, group_info
+from flashcomm._group import GroupInfo, GroupLike, constant_when_traced, group_info
 from flashcomm._native import _C
 from flashcomm.config import Config, config_or_default
 
@@ -81,9 +81,7 @@ def build_context(
         unit = tp.size * align
         local = (count + unit - 1) // unit * align
         padded = local * tp.size
-    return FC1Context(
-        enabled, reason, tp.name, tp.rank, tp.size, align, shape, count, padded, local, padded - count
-    )
+    return FC1Context(enabled, reason, tp.name, tp.rank, tp.size, align, shape, count, padded, local, padded - count)
 
 
 def _decide(

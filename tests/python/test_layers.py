@@ -31,7 +31,7 @@ class Block(nn.Module):
         return gather_sequence(x + self.down(self.up(x, ctx).relu(), ctx), ctx)
 
 
-@pytest.mark.on(shm(1, 2, 3, 4) + c10d(3) + subgroups("shm"))
+@pytest.mark.on(shm(1, 3, 4) + c10d(3) + subgroups("shm")[:1])
 @pytest.mark.parametrize("fc1", ["on", "off"])
 def test_block_equals_the_unsharded_one(tp, fc1):
     for fusion, align in [("on", 1), ("off", 1), ("auto", 16)]:

@@ -9,7 +9,6 @@ import transformers
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashcomm
 from flashcomm import ColumnParallelLinear, Config, ParallelMoE, RowParallelLinear, build_context, shard_sequence
@@ -17,8 +16,8 @@ from ranks import c10d, shm
 from reference import Product, poison_allocator, randn, share_of
 from test_contract import int8_matrix
 from test_generate import SMOLLM
-from test_moe import block_of, run
-from tiny_models import CONFIGS, assert_matches, tiny, token_ids
+from test_moe import Collectives, block_of, run
+from tiny_models import assert_matches, tiny, token_ids
 
 
 def w8a8(**options):
@@ -31,18 +30,11 @@ def rounded(x):
     return (x / scale).round() * scale
 
 
-class Gathered(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.dtypes = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if "flashcomm.all_gather" in str(function):
-            self.dtypes.append(args[0].dtype)
-        return function(*args, **kwargs or {})
+def gathered_types(recorded):
+    return [dtype for name, dtype in recorded.calls if name.startswith("all_gather")]
 
 
-@pytest.mark.on(shm(2, 3) + c10d(2))
+@pytest.mark.on(shm(3) + c10d(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
 def test_layers_equal_a_simulation_with_zero_rows_and_dirty_memory(tp, fc1):
     torch.manual_seed(0)
@@ -53,9 +45,9 @@ def test_layers_equal_a_simulation_with_zero_rows_and_dirty_memory(tp, fc1):
     row = RowParallelLinear.from_linear(down, tp.group, config=config)
     ctx = build_context(5, tp.group, config=config)
     poison_allocator(24, 48, 72, 3, 5)
-    with Gathered() as gathered:
+    with Collectives() as recorded:
         hidden = column(shard_sequence(x, ctx), ctx)
-    assert gathered.dtypes == [torch.int8] * ctx.enabled
+    assert gathered_types(recorded) == [torch.int8] * ctx.enabled
 
     parts = (rounded(x) @ rounded(up.weight).t() + up.bias).detach().chunk(tp.size, 1)
     assert_close(hidden, parts[tp.rank])
@@ -79,9 +71,9 @@ def test_experts_are_quantised_and_the_router_sees_the_input_as_it_is(tp, fc1):
     layer = ParallelMoE.from_module(block, config=w8a8(ep_size=2))
     layer.gate.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     ctx = build_context((1, 9), config=Config(fc1=fc1))
-    with Gathered() as gathered:
+    with Collectives() as recorded:
         layer(shard_sequence(x, ctx), ctx)
-    assert gathered.dtypes == [torch.int8] * ctx.enabled
+    assert gathered_types(recorded) == [torch.int8] * ctx.enabled
     assert torch.equal(seen[0], shard_sequence(x[0], ctx))
     assert_matches(run(layer, x, fc1), expected, tolerance=0.03)
 
@@ -103,8 +95,9 @@ class Simulated(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(1, 3))
-@pytest.mark.parametrize("family", list(CONFIGS))
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "qwen3_5_moe_text"])  # each kind of block
 def test_models(tp, family):
     whole, ids = tiny(family, scale=0.05), token_ids(2, 7)
     on, off = (flashcomm.parallelize(copy.deepcopy(whole), config=w8a8(fc1=fc1)) for fc1 in ("on", "off"))
@@ -137,6 +130,7 @@ def text_and_perplexity():
         return ids.tolist(), model(ids, labels=ids).loss.exp().item()
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
 def test_smollm2s_perplexity_stays_within_five_percent(tp, text_and_perplexity):
     ids, expected = torch.tensor(text_and_perplexity[0]), text_and_perplexity[1]

@@ -1,14 +1,16 @@
 """What the parallel layers have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, GroupInfo, group_info
+from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
+from flashcomm.layers.state import bind_state_to_rank, check_quantized_alike
+from flashcomm.quantization import Scheme
 
 
 def split_evenly(total: int, parts: int) -> list[int]:
@@ -24,6 +26,14 @@ def span_of(sizes: Sequence[int], rank: int) -> range:
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def held_weight(weight: Tensor, scheme: Scheme) -> tuple[nn.Parameter, Tensor | None]:
+    """A `[..., out, in]` weight as a layer holds it under `scheme`, and its scales."""
+    if not weight.is_floating_point():
+        raise TypeError(f"a weight is {weight.dtype}, but must be floating point; Config.quantization makes it int8")
+    values, scale = scheme.quantize_weight(weight.detach())
+    return frozen(values), scale
 
 
 def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None:
@@ -51,15 +61,15 @@ class PlannedCall(NamedTuple):
     keywords: dict[str, Any]
 
 
-def blank(like: Tensor, rows: int, cols: int) -> Tensor:
-    """A stand-in for an activation that takes no memory."""
+def placeholder(like: Tensor, rows: int, cols: int) -> Tensor:
+    """A tensor of an activation's shape and type that takes no memory."""
     return like.new_empty(1, 1).expand(rows, cols)
 
 
 def planned_sum(like: Tensor, cols: int, ctx: FC1Context) -> PlannedCall:
     """The plain collective that sums partial results of `cols` columns."""
     op = "reduce_scatter" if ctx.enabled else "all_reduce"
-    return PlannedCall(op, blank(like, ctx.num_tokens, cols), None, {"align": ctx.align})
+    return PlannedCall(op, placeholder(like, ctx.num_tokens, cols), None, {"align": ctx.align})
 
 
 class ParallelLayer(nn.Module):
@@ -71,10 +81,14 @@ class ParallelLayer(nn.Module):
         super().__init__()
         self._tp = group_info(group)
         self._config = config_or_default(config)
+        self._missing: set[tuple[str, Hashable]] = set()  # the names and shard ids of tensors yet to be loaded
+        bind_state_to_rank(self, self._tp)
 
     def _run(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         """`_compute`, with any error made known to the other ranks."""
         try:
+            if self._missing:
+                raise RuntimeError(self._not_loaded())
             return self._compute(x, ctx)
         except BaseException as error:
             may_wait = isinstance(error, Exception) and self._communicates(ctx)
@@ -86,6 +100,13 @@ class ParallelLayer(nn.Module):
 
     def _communicates(self, ctx: FC1Context | None) -> bool:
         return True
+
+    def _not_loaded(self) -> str:
+        raise NotImplementedError
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+        check_quantized_alike(self, state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _keep_dtype_of(self, weight: Tensor) -> None:
         """Notes the activations' type, which an int8 weight no longer tells, in a tensor that follows `.to()`."""

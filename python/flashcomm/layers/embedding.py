@@ -1,40 +1,154 @@
-"""An embedding split by vocabulary."""
+"""The embedding and the output head, split by vocabulary. Neither is ever quantised."""
+
+import dataclasses
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
 
 from flashcomm import _ops
-from flashcomm._group import GroupInfo
-from flashcomm.config import Config
+from flashcomm._group import GroupInfo, GroupLike, group_info
+from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
-from flashcomm.layers.base import ParallelLayer, PlannedCall, frozen, planned_sum
+from flashcomm.layers.base import PlannedCall, frozen, planned_sum
+from flashcomm.layers.linear import ColumnLinear, Part
+from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
+from flashcomm.quantization import Shard
 
 
-class VocabParallelEmbedding(ParallelLayer):
-    """Each rank looks up the tokens in its own `span` of the vocabulary, and the ranks' results are summed."""
+class VocabParallelEmbedding(LoadableLayer):
+    """An embedding of which each rank looks up the tokens in its own part of the vocabulary; the results are summed.
+
+    Args:
+        num_embeddings: The size of the whole vocabulary.
+        embedding_dim: The features of one token.
+        group: A process group or 1-D device mesh; the default is the world.
+        dtype, device: Those of the activations; the defaults are torch's.
+        config: The default is `Config.from_env()`.
+    """
 
     row_of_token: Tensor
 
-    def __init__(self, weight: Tensor, span: range, vocab_size: int, tp: GroupInfo, config: Config) -> None:
-        super().__init__(tp, config)
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        group: GroupLike = None,
+        *,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        config: Config | None = None,
+    ) -> None:
+        tp = group_info(group)
+        span = _split_vocabulary(num_embeddings, embedding_dim, tp).spans[tp.rank]
+        self._init_around(meta_tensor(len(span), embedding_dim, dtype=dtype), num_embeddings, tp, config)
+        self._allocate({None: Shard((num_embeddings, embedding_dim), span, range(embedding_dim))}, device)
+        self._index_tokens(span)
+
+    @classmethod
+    def from_shard(
+        cls, weight: Tensor, span: range, vocab_size: int, tp: GroupInfo, config: Config
+    ) -> "VocabParallelEmbedding":
+        """Internal: an embedding around `weight`, which holds the tokens in `span` and is not copied."""
+        layer = cls.__new__(cls)
+        layer._init_around(weight, vocab_size, tp, config)
+        layer._index_tokens(span)
+        return layer
+
+    def _init_around(self, weight: Tensor, vocab_size: int, tp: GroupInfo, config: Config | None) -> None:
+        super().__init__(tp, _unquantized(config))
+        self._keep_dtype_of(weight)
         self.weight = frozen(weight)
         self.num_embeddings, self.embedding_dim = vocab_size, weight.shape[1]
+
+    def _index_tokens(self, span: range) -> None:
         # -1 for other ranks' tokens. As a table it makes an id outside the vocabulary an error on every rank.
-        rows = torch.full((vocab_size, 1), -1, dtype=torch.int32, device="cpu")
+        rows = torch.full((self.num_embeddings, 1), -1, dtype=torch.int32, device="cpu")
         rows[span.start : span.stop, 0] = torch.arange(len(span), device="cpu")
-        self.register_buffer("row_of_token", rows.to(weight.device), persistent=False)
+        self.register_buffer("row_of_token", rows.to(self.weight.device), persistent=False)
+
+    def _destination(self, name: str, shard_id: Hashable) -> Tensor:
+        return self.weight
 
     def forward(self, ids: Tensor, ctx: FC1Context | None = None) -> Tensor:
+        """`ids` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
+        return self._run(ids, ctx)
+
+    def _compute(self, ids: Tensor, ctx: FC1Context | None) -> Tensor:
         tp = self._tp
         rows = embedding(ids.reshape(-1), self.row_of_token)
         partial = embedding(rows.view(-1).clamp(min=0), self.weight).masked_fill(rows < 0, 0)
-        if self._shards_tokens(ctx):
-            return _ops.reduce_scatter(partial, tp.name, tp.size, align=ctx.align)
-        return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(*ids.shape, self.embedding_dim)
+        if not self._shards_tokens(ctx):
+            return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(*ids.shape, self.embedding_dim)
+        if ids.numel() != ctx.num_tokens:
+            raise ValueError(f"ids is {list(ids.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
+        return _ops.reduce_scatter(partial, tp.name, tp.size, align=ctx.align)
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
         return planned_sum(self.weight, self.embedding_dim, ctx)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)} of {self.num_embeddings} tokens, {self.embedding_dim}"
+
+
+class ParallelLMHead(ColumnLinear):
+    """The projection from hidden states to logits, of which each rank computes those of its part of the vocabulary.
+
+    Args:
+        num_embeddings: The size of the whole vocabulary.
+        embedding_dim: The features of one token.
+        group: A process group or 1-D device mesh; the default is the world.
+        bias: Whether it has a bias.
+        gather_output: Return the logits of the whole vocabulary, not only this rank's.
+        dtype, device: Those of the activations; the defaults are torch's.
+        config: The default is `Config.from_env()`.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        group: GroupLike = None,
+        *,
+        bias: bool = False,
+        gather_output: bool = True,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        config: Config | None = None,
+    ) -> None:
+        tp = group_info(group)
+        parts: dict[Hashable, Part] = {None: _split_vocabulary(num_embeddings, embedding_dim, tp)}
+        self._init_from_parts(embedding_dim, parts, tp, bias, dtype, device, _unquantized(config))
+        self.gather_output = gather_output
+
+    def tie_weights(self, embed_tokens: VocabParallelEmbedding) -> "ParallelLMHead":
+        """Replaces the head's weight with the embedding's, which may be loaded through either. Returns the head."""
+        if not isinstance(embed_tokens, VocabParallelEmbedding):
+            raise TypeError(f"tie_weights takes a VocabParallelEmbedding, not {type(embed_tokens).__name__}")
+        ours, theirs = (
+            _describe(self, self._shards[None].whole[0]),
+            _describe(embed_tokens, embed_tokens.num_embeddings),
+        )
+        if ours != theirs:
+            raise ValueError(f"the head is {ours}, but the embedding is {theirs}; tied layers must be alike")
+        self.weight = embed_tokens.weight
+        embed_tokens._missing |= self._missing - {("weight", None)}
+        self._missing = embed_tokens._missing
+        return self
+
+
+def _describe(layer: ParallelLMHead | VocabParallelEmbedding, vocab_size: int) -> str:
+    weight = layer.weight
+    return f"[{vocab_size}, {weight.shape[1]}] of {weight.dtype} on {weight.device} in group '{layer._tp.name}'"
+
+
+def _split_vocabulary(num_embeddings: int, embedding_dim: int, tp: GroupInfo) -> Part:
+    check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
+    if num_embeddings < tp.size:
+        raise ValueError(f"a vocabulary of {num_embeddings} cannot be split over {tp.size} ranks")
+    return Part.split(num_embeddings, tp.size)
+
+
+def _unquantized(config: Config | None) -> Config:
+    return dataclasses.replace(config_or_default(config), quantization=None)

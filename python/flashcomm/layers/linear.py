@@ -1,23 +1,68 @@
 """Linear layers split by output (column-parallel) or by input (row-parallel)."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, TypeVar
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, GroupInfo, group_info
+from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, check_sharded
-from flashcomm.layers.base import ParallelLayer, PlannedCall, blank, check_plain, frozen, span_of, split_evenly
-from flashcomm.layers.quantization import KeepsScales, prepare_weight
+from flashcomm.layers.base import PlannedCall, check_plain, frozen, held_weight, placeholder, span_of, split_evenly
+from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.shares import Reader
+from flashcomm.quantization import KeepsScales, Shard
 
-_Layer = TypeVar("_Layer", bound="ParallelLinear")
+
+class Part(NamedTuple):
+    """One of the matrices that a column-parallel layer merges: its output features, and those that each rank holds."""
+
+    size: int
+    spans: Sequence[range]
+
+    @classmethod
+    def split(cls, size: int, ranks: int, shard_sizes: Sequence[int] | None = None) -> "Part":
+        sizes = _shard_sizes(size, ranks, shard_sizes)
+        return cls(size, [span_of(sizes, rank) for rank in range(ranks)])
 
 
-class ParallelLinear(ParallelLayer, KeepsScales):
+def even_parts(output_sizes: Sequence[int], ranks: int) -> dict[Hashable, Part]:
+    """Parts by their number, each split as evenly as can be."""
+    if not isinstance(output_sizes, Sequence) or not output_sizes:
+        raise ValueError(f"output_sizes is {output_sizes!r}, but must list the size of each part")
+    check_sizes(**{f"output_sizes[{index}]": size for index, size in enumerate(output_sizes)})
+    return {index: Part.split(size, ranks) for index, size in enumerate(output_sizes)}
+
+
+def _shard_sizes(total: int, ranks: int, given: Sequence[int] | None) -> list[int]:
+    sizes = split_evenly(total, ranks) if given is None else list(given)
+    if len(sizes) != ranks or sum(sizes) != total or min(sizes) < 0:
+        raise ValueError(f"shard_sizes is {sizes}, but must be {ranks} sizes that add up to {total}")
+    return sizes
+
+
+def _column_layout(
+    in_features: int, parts: Mapping[Hashable, Part], tp: GroupInfo
+) -> tuple[dict[Hashable, Shard], list[int]]:
+    """This rank's shard of each part, and every rank's number of output features."""
+    shards = {
+        key: Shard((size, in_features), spans[tp.rank], range(in_features)) for key, (size, spans) in parts.items()
+    }
+    return shards, [sum(len(part.spans[rank]) for part in parts.values()) for rank in range(tp.size)]
+
+
+def _row_layout(
+    in_features: int, out_features: int, shard_sizes: Sequence[int] | None, tp: GroupInfo
+) -> tuple[Shard, list[int]]:
+    """This rank's shard, and every rank's number of input features."""
+    sizes = _shard_sizes(in_features, tp.size, shard_sizes)
+    return Shard((out_features, in_features), range(out_features), span_of(sizes, tp.rank)), sizes
+
+
+class ParallelLinear(LoadableLayer, KeepsScales):
     weight_scale: Tensor | None
     _split_dim: ClassVar[int]  # of the [out, in] weight
 
@@ -45,33 +90,16 @@ class ParallelLinear(ParallelLayer, KeepsScales):
                 f"with {own} for rank {self._tp.rank}"
             )
         self._keep_dtype_of(weight)
-        self.weight, scale = prepare_weight(weight, self._config)
+        self.weight, scale = held_weight(weight, self._scheme)
         self.register_buffer("weight_scale", scale)
         self.bias = None if bias is None else frozen(bias)
         self.shard_sizes = None if shard_sizes is None else list(shard_sizes)
+        if bias is not None:
+            self._tensor_names += ("bias",)
 
-    @classmethod
-    def from_linear(
-        cls: type[_Layer],
-        linear: nn.Linear,
-        group: GroupLike = None,
-        *,
-        shard_sizes: Sequence[int] | None = None,
-        **options: Any,
-    ) -> _Layer:
-        """Copies this rank's share of `linear`, which is left as it is.
-
-        The split is as even as can be, unless `shard_sizes` gives every rank's size. `options` go to the constructor.
-        """
-        check_plain(linear, nn.Linear, "linear")
-        tp = group_info(group)
-        total = linear.weight.shape[cls._split_dim]
-        sizes = split_evenly(total, tp.size) if shard_sizes is None else list(shard_sizes)
-        if len(sizes) != tp.size or sum(sizes) != total or min(sizes) < 0:
-            raise ValueError(f"shard_sizes is {sizes}, but must be {tp.size} sizes that add up to {total}")
-        spans, take = [span_of(sizes, tp.rank)], Reader().take
-        bias = None if linear.bias is None else take(linear.bias, spans if cls._split_dim == 0 else None)
-        return cls(take(linear.weight, spans, cls._split_dim), bias, tp, shard_sizes=sizes, **options)
+    def _destination(self, name: str, shard_id: Hashable) -> Tensor:
+        parts = getattr(self, name).split([len(shard.rows) for shard in self._shards.values()])
+        return parts[list(self._shards).index(shard_id)]
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The `x` and `w` of a matmul."""
@@ -86,61 +114,69 @@ class ParallelLinear(ParallelLayer, KeepsScales):
         return x.flatten(0, -2) if x.dim() > 1 else x[None], weight.t()
 
     def _local_mm(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if self._config.quantization:
-            return _ops.quantize_mm(*self._rows(x), bias, self.weight_scale)
-        return _ops.local_mm(*self._rows(x), bias)
+        rows, w = self._rows(x)
+        return self._scheme.matmul(self, rows, w, bias)
 
     def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
         """The `x`, `w` and keywords of a fused op."""
         rows, w = self._rows(x)
-        if not self._config.quantization:
-            return rows, w, self._routing() if self.bias is None else {"bias": self.bias, **self._routing()}
-        values, scale = _ops.quantize(rows)
-        return values, w, self._int8_keywords(scale, rows.dtype) | self._routing()
+        values, scale = self._scheme.quantize_input(rows)
+        return values, w, self._keywords(scale, rows.dtype)
 
-    def _int8_keywords(self, x_scale: Tensor, dtype: torch.dtype) -> dict[str, Any]:
-        return {"bias": self.bias, "x_scale": x_scale, "w_scale": self.weight_scale, "out_dtype": dtype}
-
-    def _routing(self) -> dict[str, Any]:
-        return {"shard_sizes": self.shard_sizes, "fusion": self._config.fusion, "comm_mode": self._config.comm_mode}
+    def _keywords(self, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
+        config, bias = self._config, self.bias
+        keywords = self._scheme.op_keywords(self, x_scale, dtype)
+        keywords.update(shard_sizes=self.shard_sizes, fusion=config.fusion, comm_mode=config.comm_mode)
+        if bias is not None:
+            keywords["bias"] = bias
+        return keywords
 
     def _planned_mm(self, op: str, rows: int, **keywords: Any) -> PlannedCall:
-        if self.weight_scale is not None:
-            keywords |= self._int8_keywords(blank(self.weight_scale, rows, 1)[:, 0], self._like.dtype)
-        x = blank(self.weight, rows, self.weight.shape[1])
-        return PlannedCall(op, x, self.weight.t(), keywords | self._routing())
+        x, x_scale = placeholder(self.weight, rows, self.weight.shape[1]), placeholder(self._like.float(), rows, 1)
+        return PlannedCall(op, x, self.weight.t(), keywords | self._keywords(x_scale[:, 0], self._like.dtype))
 
     def extra_repr(self) -> str:
         shape, tp = list(self.weight.shape), self._tp
         return f"weight={shape}, bias={self.bias is not None}, rank {tp.rank} of {tp.size}"
 
 
-class ColumnParallelLinear(ParallelLinear):
-    """A linear layer of which each rank computes some output features.
-
-    Args:
-        weight: This rank's rows of the `[out_features, in_features]` weight. It is not copied, unless to quantise.
-        bias: This rank's part of the bias.
-        group: A process group or 1-D device mesh; the default is the world.
-        shard_sizes: Every rank's number of output features. Give it when they differ.
-        gather_output: Return all output features, not only this rank's.
-        config: The default is `Config.from_env()`.
-    """
+class ColumnLinear(ParallelLinear):
+    """What the column-parallel layers share. They differ only in how they are built."""
 
     _split_dim = 0
+    gather_output = False
 
-    def __init__(
+    def _init_from_parts(
         self,
-        weight: Tensor,
-        bias: Tensor | None = None,
-        group: GroupLike | GroupInfo = None,
-        *,
-        shard_sizes: Sequence[int] | None = None,
-        gather_output: bool = False,
-        config: Config | None = None,
+        in_features: int,
+        parts: Mapping[Hashable, Part],
+        tp: GroupInfo,
+        bias: bool,
+        dtype: torch.dtype | None,
+        device: Device,
+        config: Config | None,
     ) -> None:
-        super().__init__(weight, bias, group, shard_sizes, config)
-        self.gather_output = gather_output
+        """Constructs a layer that is yet to be loaded."""
+        shards, sizes = _column_layout(in_features, parts, tp)
+        weight = meta_tensor(sizes[tp.rank], in_features, dtype=dtype)
+        ParallelLinear.__init__(
+            self, weight, meta_tensor(len(weight), dtype=dtype) if bias else None, tp, sizes, config
+        )
+        self._allocate(shards, device)
+
+    def load_weight(self, name: str, tensor: Tensor, shard_id: Hashable = None) -> None:
+        """As for any layer. With no `shard_id`, a merged layer takes a tensor that holds all its parts, in order."""
+        if shard_id is not None or None in self._shards or not self._shards:
+            return super().load_weight(name, tensor, shard_id)
+        sizes = [shard.whole[0] for shard in self._shards.values()]
+        if tensor.numel() != 1 and tensor.shape[0] != sum(sizes):
+            raise ValueError(
+                f"{type(self).__name__} cannot load '{name}': it is {list(tensor.shape)}, but all the parts together "
+                f"have {sum(sizes)} rows; for one part, give a shard_id among {list(self._shards)}"
+            )
+        pieces = [tensor] * len(sizes) if tensor.numel() == 1 else tensor.split(sizes)  # one scale may serve all
+        for part, piece in zip(self._shards, pieces, strict=True):
+            super().load_weight(name, piece, part)
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` is whole, or this rank's `[local_tokens, in_features]` if `ctx` is enabled. The result has all tokens."""
@@ -164,8 +200,89 @@ class ColumnParallelLinear(ParallelLinear):
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         if self.gather_output:
-            return PlannedCall("all_gather", blank(self.weight, 1, 1), None, {"num_tokens": self._tp.size})
+            return PlannedCall("all_gather", placeholder(self.weight, 1, 1), None, {"num_tokens": self._tp.size})
         return self._planned_mm("all_gather_mm", ctx.local_tokens, num_tokens=ctx.num_tokens) if ctx.enabled else None
+
+
+class ColumnParallelLinear(ColumnLinear):
+    """A linear layer of which each rank computes some output features.
+
+    Args:
+        weight: This rank's rows of the `[out_features, in_features]` weight. It is not copied, unless to quantise.
+        bias: This rank's part of the bias.
+        group: A process group or 1-D device mesh; the default is the world.
+        shard_sizes: Every rank's number of output features. Give it when they differ.
+        gather_output: Return all output features, not only this rank's.
+        config: The default is `Config.from_env()`.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        group: GroupLike | GroupInfo = None,
+        *,
+        shard_sizes: Sequence[int] | None = None,
+        gather_output: bool = False,
+        config: Config | None = None,
+    ) -> None:
+        super().__init__(weight, bias, group, shard_sizes, config)
+        self.gather_output = gather_output
+
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        group: GroupLike = None,
+        *,
+        shard_sizes: Sequence[int] | None = None,
+        output_sizes: Sequence[int] | None = None,
+        **options: Any,
+    ) -> "ColumnParallelLinear":
+        """Copies this rank's share of `linear`, which is left as it is. `options` go to the constructor.
+
+        The split is as even as can be, unless `shard_sizes` gives every rank's size. If `linear` merges several
+        projections, such as a gate and an up, `output_sizes` gives their sizes, and each rank gets its share of each.
+        """
+        check_plain(linear, nn.Linear, "linear")
+        tp, (total, in_features) = group_info(group), linear.weight.shape
+        if output_sizes is None:
+            parts: dict[Hashable, Part] = {None: Part.split(total, tp.size, shard_sizes)}
+        elif shard_sizes is not None or options.get("gather_output"):
+            raise ValueError("output_sizes interleaves the parts by rank, so it excludes shard_sizes and gather_output")
+        else:
+            parts = even_parts(output_sizes, tp.size)
+            if sum(output_sizes) != total:
+                raise ValueError(f"output_sizes is {list(output_sizes)}, but must add up to {total}")
+        shards, sizes = _column_layout(in_features, parts, tp)
+        starts = itertools.accumulate((part.size for part in parts.values()), initial=0)
+        spans = [range(at + s.rows.start, at + s.rows.stop) for s, at in zip(shards.values(), starts, strict=False)]
+        bias = None if linear.bias is None else Reader().take(linear.bias, spans)
+        layer = cls(Reader().take(linear.weight, spans), bias, tp, shard_sizes=sizes, **options)
+        layer._hold(shards)
+        return layer
+
+    @classmethod
+    def from_sizes(
+        cls,
+        in_features: int,
+        out_features: int,
+        group: GroupLike = None,
+        *,
+        bias: bool = False,
+        shard_sizes: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        **options: Any,
+    ) -> "ColumnParallelLinear":
+        """A layer of these whole sizes, to be filled by `load_weight`. `options` go to the constructor."""
+        check_sizes(in_features=in_features, out_features=out_features)
+        tp = group_info(group)
+        shards, sizes = _column_layout(in_features, {None: Part.split(out_features, tp.size, shard_sizes)}, tp)
+        weight = meta_tensor(sizes[tp.rank], in_features, dtype=dtype)
+        layer = cls(weight, meta_tensor(len(weight), dtype=dtype) if bias else None, tp, shard_sizes=sizes, **options)
+        layer._allocate(shards, device)
+        return layer
 
 
 class RowParallelLinear(ParallelLinear):
@@ -196,6 +313,44 @@ class RowParallelLinear(ParallelLinear):
         if not isinstance(reduce, bool):
             raise TypeError(f"reduce is {reduce!r}, but must be True or False; the FC1 context picks the collective")
         self.reduce = reduce
+
+    @classmethod
+    def from_linear(
+        cls, linear: nn.Linear, group: GroupLike = None, *, shard_sizes: Sequence[int] | None = None, **options: Any
+    ) -> "RowParallelLinear":
+        """Copies this rank's share of `linear`, which is left as it is. `options` go to the constructor.
+
+        The split is as even as can be, unless `shard_sizes` gives every rank's size.
+        """
+        check_plain(linear, nn.Linear, "linear")
+        tp, (out_features, in_features) = group_info(group), linear.weight.shape
+        shard, sizes = _row_layout(in_features, out_features, shard_sizes, tp)
+        bias = None if linear.bias is None else Reader().take(linear.bias)
+        layer = cls(Reader().take(linear.weight, [shard.cols], dim=1), bias, tp, shard_sizes=sizes, **options)
+        layer._hold({None: shard})
+        return layer
+
+    @classmethod
+    def from_sizes(
+        cls,
+        in_features: int,
+        out_features: int,
+        group: GroupLike = None,
+        *,
+        bias: bool = False,
+        shard_sizes: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        **options: Any,
+    ) -> "RowParallelLinear":
+        """A layer of these whole sizes, to be filled by `load_weight`. `options` go to the constructor."""
+        check_sizes(in_features=in_features, out_features=out_features)
+        tp = group_info(group)
+        shard, sizes = _row_layout(in_features, out_features, shard_sizes, tp)
+        weight = meta_tensor(out_features, sizes[tp.rank], dtype=dtype)
+        layer = cls(weight, meta_tensor(out_features, dtype=dtype) if bias else None, tp, shard_sizes=sizes, **options)
+        layer._allocate({None: shard}, device)
+        return layer
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""

@@ -1,33 +1,28 @@
 """A mixture of experts, split inside the experts, across them, or both."""
 
 import math
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
-from flashcomm._group import GroupLike, GroupInfo, group_info
+from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context, check_sharded
-from flashcomm.layers.base import (
-    ParallelLayer,
-    PlannedCall,
-    check_plain,
-    check_unhooked,
-    planned_sum,
-    span_of,
-    split_evenly,
-)
-from flashcomm.layers.quantization import KeepsScales, prepare_weight
+from flashcomm.layers.base import PlannedCall, held_weight, planned_sum, span_of, split_evenly
+from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
+from flashcomm.layers.moe_block import check_block
 from flashcomm.layers.shares import Reader
+from flashcomm.quantization import KeepsScales, Scheme, Shard
 
 
 class _Experts(KeepsScales):
     gate_up_scale: Tensor | None
     down_scale: Tensor | None
 
-    def __init__(self, gate_up: Tensor, down: Tensor, first: int, config: Config) -> None:
+    def __init__(self, gate_up: Tensor, down: Tensor, first: int, scheme: Scheme) -> None:
         super().__init__()
         if down.dim() != 3 or gate_up.shape != (len(down), 2 * down.shape[2], down.shape[1]):
             raise ValueError(
@@ -35,14 +30,20 @@ class _Experts(KeepsScales):
                 "but they must be [experts, 2 * inner, hidden] and [experts, hidden, inner]"
             )
         self.first = first
-        self.gate_up_proj, gate_up_scale = prepare_weight(gate_up, config)
-        self.down_proj, down_scale = prepare_weight(down, config)
+        self.gate_up_proj, gate_up_scale = held_weight(gate_up, scheme)
+        self.down_proj, down_scale = held_weight(down, scheme)
         self.register_buffer("gate_up_scale", gate_up_scale)
         self.register_buffer("down_scale", down_scale)
 
     def forward(self, x: Tensor, scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
         own = self.gate_up_proj, self.gate_up_scale, self.down_proj, self.down_scale
         return _ops.experts(x, scale, choices, weights, *own, self.first, dtype)
+
+    def destination(self, name: str, expert: int, projection: str) -> Tensor:
+        if projection == "down":
+            return getattr(self, "down_proj" if name == "weight" else "down_scale")[expert - self.first]
+        both = getattr(self, "gate_up_proj" if name == "weight" else "gate_up_scale")[expert - self.first]
+        return both.chunk(2)[projection == "up"]
 
     def extra_repr(self) -> str:
         return f"{len(self.down_proj)} from number {self.first}, {self.down_proj.shape[2]} inner features each"
@@ -58,12 +59,14 @@ class _Routed(NamedTuple):
     shared_weight: Tensor | None
 
 
-class ParallelMoE(ParallelLayer):
+class ParallelMoE(LoadableLayer):
     """SiLU-gated experts, of which each rank holds some, or a part of each. Their results are reduced once.
 
+    All ranks must call the constructor together: it checks that between them they hold every expert.
+
     Args:
-        router: Takes `[tokens, hidden]`, and returns `(..., weights, choices)`, both `[tokens, top_k]`, as
-            transformers' routers do. It is the same on all ranks, and is never quantised.
+        router: Takes `[tokens, hidden]`, and returns `(..., weights, choices)`, both `[tokens, top_k]`. It is the
+            same on all ranks, and is never quantised.
         gate_up: This rank's `[experts, 2 * inner, hidden]`: its gate rows, then the matching up rows.
         down: This rank's `[experts, hidden, inner]`.
         group: A process group or 1-D device mesh; the default is the world.
@@ -90,85 +93,156 @@ class ParallelMoE(ParallelLayer):
             raise ValueError("ParallelMoE: there is a shared_gate, but no shared expert for it to weigh")
         self._keep_dtype_of(down)
         self.gate = router
-        self.experts = _Experts(gate_up, down, first_expert, self._config)
-        self.shared_expert = None if shared is None else _Experts(shared[0][None], shared[1][None], 0, self._config)
+        self.experts = _Experts(gate_up, down, first_expert, self._scheme)
+        self.shared_expert = None if shared is None else _Experts(shared[0][None], shared[1][None], 0, self._scheme)
         self.shared_expert_gate = shared_gate
         self.requires_grad_(False)
+        # Only flashcomm itself passes a GroupInfo, and it deals out all the experts by rule.
+        self._experts_held = None if isinstance(group, GroupInfo) else _count_experts(self.experts, self._tp)
 
     @classmethod
     def from_module(cls, block: nn.Module, group: GroupLike = None, *, config: Config | None = None) -> "ParallelMoE":
-        """Copies this rank's share of the experts of a transformers Qwen MoE block, and takes over its router.
+        """Copies this rank's share of the experts of an MoE block, such as Qwen3-MoE's, and takes over its router.
 
         The experts are dealt out to `config.ep_size` sets of ranks, and each is split among the ranks of its set.
-        The shared expert is split among all.
+        The shared expert is split among all. A block that computes anything else than this layer would is refused.
         """
+        check_block(block, "block")
+        return split_block(block, group_info(group), config_or_default(config), Reader())
+
+    @classmethod
+    def from_sizes(
+        cls,
+        router: nn.Module,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        group: GroupLike = None,
+        *,
+        shared_intermediate_size: int | None = None,
+        shared_gate: nn.Module | None = None,
+        dtype: torch.dtype | None = None,
+        device: Device = None,
+        config: Config | None = None,
+    ) -> "ParallelMoE":
+        """A layer of these whole sizes, split as by `from_module`, to be filled by `load_weight`.
+
+        A shard id is `(expert, projection)`: the expert's number or `"shared"`, and `"gate"`, `"up"` or `"down"`.
+        `router` and `shared_gate` are taken as they are.
+        """
+        check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         tp, config = group_info(group), config_or_default(config)
-        check_block(block, "block", tp, config)
-        return split_block(block, tp, config, Reader())
+        own, inner = _share_of_experts(num_experts, intermediate_size, tp, config)
+
+        def weights(span: range, *lead: int) -> tuple[Tensor, Tensor]:
+            gate_up = meta_tensor(*lead, 2 * len(span), hidden_size, dtype=dtype)
+            return gate_up, meta_tensor(*lead, hidden_size, len(span), dtype=dtype)
+
+        shards, shared = {}, None
+        for expert in range(num_experts):
+            shards |= _expert_shards(expert, hidden_size, intermediate_size, inner if expert in own else None)
+        if shared_intermediate_size is not None:
+            check_sizes(shared_intermediate_size=shared_intermediate_size)
+            span = span_of(split_evenly(shared_intermediate_size, tp.size), tp.rank)
+            shards |= _expert_shards("shared", hidden_size, shared_intermediate_size, span)
+            shared = weights(span)
+        options: dict[str, Any] = {"first_expert": own.start, "shared": shared, "shared_gate": shared_gate}
+        layer = cls(router, *weights(inner, len(own)), tp, config=config, **options)
+        layer._allocate(shards, device, *(child for child in layer.children() if isinstance(child, _Experts)))
+        layer._experts_held = num_experts
+        return layer
+
+    def _destination(self, name: str, shard_id: Any) -> Tensor:
+        expert, projection = shard_id
+        if self.shared_expert is not None and expert == "shared":
+            return self.shared_expert.destination(name, 0, projection)
+        return self.experts.destination(name, expert, projection)
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` and the result are both whole, or both this rank's `[local_tokens, hidden]` if `ctx` is enabled."""
         return self._run(x, ctx)
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
-        tp, hidden = self._tp, self.experts.down_proj.shape[1]
+        tp, down = self._tp, self.experts.down_proj
+        hidden, dtype = down.shape[1], x.dtype
         if x.dim() == 0 or x.shape[-1] != hidden:
             raise ValueError(f"ParallelMoE: x is {list(x.shape)}, but its last dimension must be {hidden}")
+        if dtype != down.dtype and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type):
+            dtype = self._like.dtype
+        # A float16 partial result may overflow where the sum would not. The other types have float32's range.
+        sum_dtype = torch.float32 if x.dtype == torch.float16 and x.is_cpu else x.dtype
         rows = x.reshape(math.prod(x.shape[:-1]), hidden)
-        if not self._shards_tokens(ctx):
-            partial = self._partial(self._route(rows), x.dtype)
-            return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(x.shape)
-        check_sharded(rows, ctx)
-        # Each rank routes its own tokens and tells the others, so no two can route a token differently.
-        routed = _Routed(*_ops.gather_together(self._route(rows), tp, ctx.num_tokens))
-        return _ops.reduce_scatter(self._partial(routed, x.dtype), tp.name, tp.size, align=ctx.align)
+        if self._shards_tokens(ctx):
+            check_sharded(rows, ctx)
+            # Each rank routes its own tokens and tells the others, so no two can route a token differently.
+            routed = _Routed(*_ops.gather_together(self._route(rows, dtype), tp, ctx.num_tokens))
+            y = _ops.reduce_scatter(self._partial(routed, dtype).to(sum_dtype), tp.name, tp.size, align=ctx.align)
+        else:
+            partial = self._partial(self._route(rows, dtype), dtype).to(sum_dtype)
+            y = _ops.all_reduce(partial, tp.name, group_size=tp.size).view(x.shape)
+        return y if sum_dtype == x.dtype else y.to(x.dtype)
 
-    def _route(self, x: Tensor) -> _Routed:
+    def _route(self, x: Tensor, dtype: torch.dtype) -> _Routed:
         *_, weights, choices = self.gate(x)
         shared_weight = None if self.shared_expert_gate is None else self.shared_expert_gate(x).sigmoid()
-        x, scale = _ops.quantize(x) if self._config.quantization else (x, None)
+        x, scale = self._scheme.quantize_input(x if x.dtype == dtype else x.to(dtype))
         return _Routed(x, scale, choices.long(), weights, shared_weight)
 
     def _partial(self, routed: _Routed, dtype: torch.dtype) -> Tensor:
+        """This rank's part of the result, in float32."""
         x, scale, choices, weights, shared_weight = routed
+        if (held := self._experts_held) is not None:
+            message = f"ParallelMoE: the router chose an expert that no rank holds; the ranks hold 0 to {held - 1}"
+            torch._assert_async((choices.cpu() < held).all(), message + ", so check each one's first_expert")
         total = self.experts(x, scale, choices, weights, dtype)
         if self.shared_expert is not None:
             weight = weights.new_ones(x.shape[0], 1) if shared_weight is None else shared_weight
             total = total + self.shared_expert(x, scale, choices.new_zeros(x.shape[0], 1), weight, dtype)
-        return total.to(dtype)
+        return total
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
         return planned_sum(self._like, self.experts.down_proj.shape[1], ctx)
 
 
-def is_silu(activation: nn.Module) -> bool:
-    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+def _count_experts(experts: _Experts, tp: GroupInfo) -> int:
+    """How many experts the ranks hold between them, if that is all of each from number 0 on. Collective."""
+    count, _, inner = experts.down_proj.shape
+    mine = torch.tensor([experts.first, experts.first + count, inner], device=current_device(tp.device_type))
+    held = [(range(first, stop), inner) for first, stop, inner in _ops.stack_ranks(mine, tp).tolist()]
+    total = max((span.stop for span, _ in held if span), default=0)
+    features = [sum(inner for span, inner in held if expert in span) for expert in range(total)]
+    if len(set(features)) != 1 or min(span.start for span, _ in held) < 0:
+        raise ValueError(
+            f"ParallelMoE: the ranks hold experts {[span for span, _ in held]} with {[inner for _, inner in held]} "
+            "inner features, but between them must hold each expert exactly once, from number 0; check first_expert"
+        )
+    return total
 
 
-def check_block(block: Any, name: str, tp: GroupInfo, config: Config) -> None:
-    """Refuses a transformers MoE block that `split_block` would not reproduce."""
-    if type(block).__name__ not in ("Qwen3MoeSparseMoeBlock", "Qwen3_5MoeSparseMoeBlock"):
-        raise ValueError(f"{name} is a {type(block).__name__}, not the MoE block of Qwen3-MoE or Qwen3.5-MoE")
+def check_ep_size(tp: GroupInfo, config: Config) -> None:
     if tp.size % config.ep_size:
         raise ValueError(f"ep_size is {config.ep_size}, which does not divide the group's {tp.size} ranks")
-    check_unhooked(block, name)
-    for part in ("experts", "shared_expert") if hasattr(block, "shared_expert") else ("experts",):
-        module = getattr(block, part)
-        if type(module).__module__ != type(block).__module__:
-            raise ValueError(f"{name}.{part} is a {type(module).__name__}; merge adapters into the weights first")
-        if not is_silu(module.act_fn):
-            raise ValueError(f"{name}.{part} uses {type(module.act_fn).__name__}, but experts must use SiLU")
-        check_unhooked(module, f"{name}.{part}")
-    if hasattr(block, "shared_expert"):
-        for projection in ("gate_proj", "up_proj", "down_proj"):
-            check_plain(getattr(block.shared_expert, projection), nn.Linear, f"{name}.shared_expert.{projection}")
+
+
+def _share_of_experts(count: int, inner: int, tp: GroupInfo, config: Config) -> tuple[range, range]:
+    """This rank's experts, and its inner features of each."""
+    check_ep_size(tp, config)
+    set_size = tp.size // config.ep_size
+    set_index, rank_in_set = divmod(tp.rank, set_size)
+    return span_of(split_evenly(count, config.ep_size), set_index), span_of(split_evenly(inner, set_size), rank_in_set)
+
+
+def _expert_shards(expert: int | str, hidden: int, inner: int, span: range | None) -> dict[Hashable, Shard]:
+    """The shards of one expert, of which this rank holds the inner features in `span`, or nothing."""
+    outer, span = (range(0), range(0)) if span is None else (range(hidden), span)
+    gate = Shard((inner, hidden), span, outer)
+    return {(expert, "gate"): gate, (expert, "up"): gate, (expert, "down"): Shard((hidden, inner), outer, span)}
 
 
 def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> ParallelMoE:
+    """This rank's share of a block that `check_block` would accept. It runs nothing, and talks to no other rank."""
     count, _, inner = block.experts.down_proj.shape
-    set_size = tp.size // config.ep_size
-    experts = span_of(split_evenly(count, config.ep_size), tp.rank // set_size)
-    gate = span_of(split_evenly(inner, set_size), tp.rank % set_size)
+    experts, gate = _share_of_experts(count, inner, tp, config)
     up = range(inner + gate.start, inner + gate.stop)
     gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, up], dim=1)
     down = reader.stack(block.experts.down_proj, experts, [gate], dim=2)

@@ -1,0 +1,35 @@
+"""W8A8: int8 weights with a scale for each output channel, and int8 activations with one for each token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashcomm import _ops
+from flashcomm.quantization.scheme import Linear, Scheme, Shard, check_float
+
+
+class W8A8Dynamic(Scheme):
+    tensor_names = ("weight", "weight_scale")
+
+    def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        values, scales = _ops.quantize(weight.flatten(0, -2))
+        return values.view(weight.shape), scales.view(weight.shape[:-1])
+
+    def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
+        if name == "weight_scale":  # stored as [out], as [out, 1], or as one value for all channels
+            scale = whole.reshape(1).expand(shard.whole[0]) if whole.numel() == 1 else whole.squeeze(-1)
+            return {name: shard.of_vector(check_float(scale))}
+        if whole.dtype == torch.int8:
+            return {name: shard.of_matrix(whole)}
+        values, scale = self.quantize_weight(shard.of_matrix(check_float(whole)).to(like))
+        return {"weight": values, "weight_scale": scale}
+
+    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return _ops.quantize(x)
+
+    def matmul(self, layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        return _ops.quantize_mm(x, w, bias, layer.weight_scale)
+
+    def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
+        return {"x_scale": x_scale, "w_scale": layer.weight_scale, "out_dtype": dtype}
