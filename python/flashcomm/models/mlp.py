@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from flashcomm import _ops
 from flashcomm.context import FC1Context
 from flashcomm.layers.base import span_of, split_evenly
-from flashcomm.layers.moe import check_block, is_silu, split_block
+from flashcomm.layers.moe import check_ep_size, split_block
+from flashcomm.layers.moe_block import check_block
 from flashcomm.models.sharder import Sharder, check_projections
 
 
@@ -27,6 +28,10 @@ class GatedMLP:
         return block
 
 
+def is_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in ("SiLU", "SiLUActivation")
+
+
 def _forward(block: Any, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
     both, activation = block.gate_up_proj(x, ctx), block.act_fn
     if both.is_cpu and is_silu(activation) and not (activation._forward_hooks or activation._forward_pre_hooks):
@@ -39,7 +44,8 @@ class SparseMoE:
     """The block becomes a `ParallelMoE` around the same router."""
 
     def check(self, block: Any, name: str, sharder: Sharder) -> None:
-        check_block(block, name, sharder.tp, sharder.config)
+        check_ep_size(sharder.tp, sharder.config)
+        check_block(block, name)
 
     def split(self, block: Any, sharder: Sharder) -> nn.Module:
         return split_block(block, *sharder)

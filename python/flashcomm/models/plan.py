@@ -15,6 +15,7 @@ from flashcomm.layers.base import check_plain, span_of, split_evenly
 from flashcomm.layers.embedding import VocabParallelEmbedding
 from flashcomm.layers.linear import ColumnParallelLinear
 from flashcomm.layers.shares import Reader
+from flashcomm.layers.state import bind_state_to_rank
 from flashcomm.models.decoder import connect
 from flashcomm.models.families import family_of
 from flashcomm.models.norms import speed_up_norms
@@ -56,6 +57,7 @@ def shard_model(model: Any, sharder: Sharder) -> None:
         setattr(layer, name, block.split(getattr(layer, name), sharder))
     speed_up_norms(decoder)
     connect(decoder)
+    bind_state_to_rank(model, sharder.tp)
     model.requires_grad_(False)
     for module in model.modules():
         module.training = model.training
@@ -130,7 +132,7 @@ def _split_vocabulary(model: Any, decoder: Any, sharder: Sharder) -> None:
     config = dataclasses.replace(sharder.config, quantization=None)
     whole = decoder.embed_tokens.weight
     span = span_of(split_evenly(len(whole), tp.size), tp.rank)
-    decoder.embed_tokens = VocabParallelEmbedding(take(whole, [span]), span, len(whole), tp, config)
+    decoder.embed_tokens = VocabParallelEmbedding.from_shard(take(whole, [span]), span, len(whole), tp, config)
     if hasattr(model, "lm_head"):
         head, tied = model.lm_head, model.lm_head.weight is whole
         sizes = split_evenly(head.out_features, tp.size)
