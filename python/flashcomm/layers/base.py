@@ -104,7 +104,7 @@ class ParallelLayer(nn.Module):
     def _not_loaded(self) -> str:
         raise NotImplementedError
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         check_quantized_alike(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
 

@@ -93,7 +93,7 @@ class LoadableLayer(ParallelLayer):
         missing = _first_few(sorted(_describe(*entry) for entry in self._missing))
         return f"{type(self).__name__} has not been given {missing}; call load_weight for each, or load_state_dict"
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state, prefix, *args)
         if self._missing and all(
             getattr(state.get(prefix + key), "shape", None) == held.shape for key, held in self.state_dict().items()

@@ -138,7 +138,8 @@ class ParallelMoE(LoadableLayer):
             gate_up = meta_tensor(*lead, 2 * len(span), hidden_size, dtype=dtype)
             return gate_up, meta_tensor(*lead, hidden_size, len(span), dtype=dtype)
 
-        shards, shared = {}, None
+        shards: dict[Hashable, Shard] = {}
+        shared = None
         for expert in range(num_experts):
             shards |= _expert_shards(expert, hidden_size, intermediate_size, inner if expert in own else None)
         if shared_intermediate_size is not None:
