@@ -14,13 +14,31 @@ from torch import Tensor
 from flashcomm import _ops
 from flashcomm._group import GroupLike, group_info
 
-__all__ = ["all_gather", "all_gather_mm", "all_reduce", "mm_all_reduce", "mm_reduce_scatter", "reduce_scatter"]
+__all__ = [
+    "add_rms_norm",
+    "all_gather",
+    "all_gather_mm",
+    "all_reduce",
+    "all_reduce_",
+    "all_reduce_norm",
+    "mm_all_reduce",
+    "mm_all_reduce_norm",
+    "mm_reduce_scatter",
+    "reduce_scatter",
+]
 
 
 def all_reduce(x: Tensor, group: GroupLike = None, **options: Any) -> Tensor:
     """The sum of all ranks' `x`."""
     tp = group_info(group)
     return _ops.all_reduce(_rows(x), tp.name, group_size=tp.size, **options).view(x.shape)
+
+
+def all_reduce_(x: Tensor, group: GroupLike = None, **options: Any) -> Tensor:
+    """Replaces `x` with the sum of all ranks' `x`, and returns it."""
+    tp = group_info(group)
+    _ops.all_reduce_(x if x.dim() else x[None], tp.name, group_size=tp.size, **options)
+    return x
 
 
 def reduce_scatter(x: Tensor, group: GroupLike = None, **options: Any) -> Tensor:
@@ -55,6 +73,34 @@ def all_gather_mm(
     tp, shape = group_info(group), _leading_shape(tokens)
     y = _ops.all_gather_mm(x, w, tp.name, num_tokens=math.prod(shape), group_size=tp.size, **options)
     return y.view(*shape, y.shape[1])
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
+    """`(rms_norm(residual + x) * weight, residual + x)`. It talks to no other rank."""
+    return _ops.add_rms_norm(x, residual, weight, eps=eps)
+
+
+def all_reduce_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, group: GroupLike = None, *, eps: float, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm(all_reduce(x), residual, weight)`."""
+    tp, rows = group_info(group), _residual_rows(residual, x)
+    normed, summed = _ops.all_reduce_norm(_rows(x), rows, weight, tp.name, eps=eps, group_size=tp.size, **options)
+    return normed.view(residual.shape), summed.view(residual.shape)
+
+
+def mm_all_reduce_norm(
+    x: Tensor, w: Tensor, residual: Tensor, weight: Tensor, group: GroupLike = None, *, eps: float, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`add_rms_norm(mm_all_reduce(x, w), residual, weight)`."""
+    tp, rows, options = group_info(group), _residual_rows(residual, x), _flat_scale(options)
+    normed, summed = _ops.mm_all_reduce_norm(_rows(x), w, rows, weight, tp.name, eps=eps, group_size=tp.size, **options)
+    return normed.view(residual.shape), summed.view(residual.shape)
+
+
+def _residual_rows(residual: Tensor, x: Tensor) -> Tensor:
+    """A residual of another leading shape stays as it is, for the op to refuse and tell the other ranks."""
+    return _rows(residual) if residual.shape[:-1] == x.shape[:-1] else residual
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -224,6 +224,28 @@ def test_the_ops_as_functions(tp):
     assert_close(got, 12 * scale[..., None].expand(2, 3, 3))
 
 
+@pytest.mark.on(subgroups("shm")[:1])
+def test_the_in_place_and_norm_ops_as_functions(tp):
+    def expected(total, residual, weight):
+        summed = total.double() + residual
+        return nn.functional.rms_norm(summed, weight.shape, weight.double(), eps=0.1).float(), summed.float()
+
+    group, w, bias, weight = tp.group, randn(6, 4, seed=9), randn(4, seed=8), randn(6, seed=7)
+    for shape in [(), (5,), (3, 0), (3, 1, 3)]:
+        xs = [randn(6, *shape, seed=rank).movedim(0, -1) for rank in range(tp.size)]
+        x, total, residual = xs[tp.rank], sum(xs), randn(*shape, 6, seed=6)
+        assert_close(ops.add_rms_norm(x, residual, weight, eps=0.1), expected(x, residual, weight))
+        assert_close(ops.all_reduce_norm(x, residual, weight, group, eps=0.1), expected(total, residual, weight))
+        narrow = residual[..., :4], weight[:4]
+        got = ops.mm_all_reduce_norm(x, w, *narrow, group, eps=0.1, bias=bias)
+        assert_close(got, expected(total @ w + bias, *narrow))
+        assert ops.all_reduce_(x, group) is x
+        assert_close(x, total)
+    assert ops.all_reduce_(torch.tensor(1.5), group).tolist() == 3
+    with pytest.raises(ValueError, match="residual"):
+        ops.all_reduce_norm(torch.ones(2, 3, 6), torch.ones(3, 2, 6), weight, group, eps=0.1)
+
+
 class ToExpertOne(nn.Module):
     def forward(self, x):
         return x.new_ones(len(x), 1), torch.ones(len(x), 1, dtype=torch.long)
