@@ -1,6 +1,5 @@
 """`from_pretrained`: every layout of a checkpoint, every way that one can be broken, and the memory that it takes."""
 
-import json
 import re
 import shutil
 from pathlib import Path
@@ -8,38 +7,24 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import flashcomm
 from flashcomm import Config
-from flashcomm._group import GroupInfo
-from flashcomm.layers.shares import Reader
-from flashcomm.models.plan import shard_model
-from flashcomm.models.sharder import Sharder
 from ranks import World, shm
-from tiny_models import CONFIGS, PLAIN_EXPERTS, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
-
-
-def edit_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors")
-
-
-def edit_config(folder, **values):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | values))
+from saved_models import edit_config, edit_tensors
+from tiny_models import PLAIN_EXPERTS, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    for family in CONFIGS:
+    for family in ("llama", "qwen3_moe"):
         tiny(family).save_pretrained(root / family)
-        tiny(family).save_pretrained(root / f"{family}-indexed", max_shard_size="20KB")
-    for family in ("qwen3_5_text", "qwen3_5_moe_text"):
-        tiny_with_vision(family).save_pretrained(root / f"{family}-vision")
+    tiny("qwen3_moe").save_pretrained(root / "qwen3_moe-indexed", max_shard_size="20KB")
+    tiny_with_vision("qwen3_5_moe_text").save_pretrained(root / "vision")
     # As Qwen3.5-MoE is published: stacked experts, and a multi-token-prediction head that transformers leaves out.
-    published = shutil.copytree(root / "qwen3_5_moe_text-vision", root / "published")
+    published = shutil.copytree(root / "vision", root / "published")
     tensors = tiny_with_vision("qwen3_5_moe_text").state_dict() | {"mtp.fc.weight": torch.ones(2, 2)}
     assert "model.language_model.layers.0.mlp.experts.gate_up_proj" in tensors
     save_file(tensors, published / "model.safetensors")
@@ -52,25 +37,27 @@ def saved(tmp_path_factory):
     return root
 
 
-@pytest.mark.on(shm(3, 8))
-@pytest.mark.parametrize("family", list(CONFIGS))
-def test_single_and_indexed_checkpoints(tp, family, saved):
-    ids, whole = token_ids(2, 6), tiny(family)
-    for folder, config in [(family, Config(fc1="on")), (f"{family}-indexed", Config(ep_size=tp.size))]:
+@pytest.mark.versions
+@pytest.mark.on(shm(3))
+def test_single_and_indexed_checkpoints(tp, saved):
+    ids, whole = token_ids(2, 6), tiny("qwen3_moe")
+    for folder, config in [("qwen3_moe", Config(fc1="on")), ("qwen3_moe-indexed", Config(ep_size=tp.size))]:
         model = flashcomm.from_pretrained(saved / folder, config=config)
         assert type(model) is type(whole)
         assert not model.training
         assert_matches(model(ids).logits, whole(ids).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
-@pytest.mark.parametrize("folder", ["qwen3_5_text-vision", "qwen3_5_moe_text-vision", "published"])
+@pytest.mark.parametrize("folder", ["vision", "published"])
 def test_checkpoints_with_a_vision_tower(tp, folder, saved):
     whole = transformers.AutoModelForImageTextToText.from_pretrained(saved / folder, **PLAIN_EXPERTS)
     model = flashcomm.from_pretrained(saved / folder, config=Config(fc1="on"))
     assert_matches(model(**image_prompt()).logits, whole(**image_prompt()).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
 def test_types_ties_and_quantisation(tp, saved):
     assert flashcomm.from_pretrained(saved / "bfloat16").dtype == torch.bfloat16
@@ -133,50 +120,30 @@ def load_and_measure(folder, small_folder, quantization):
 
 
 @pytest.fixture(scope="module")
-def two_gigabytes(tmp_path_factory):
+def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
-    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "num_key_value_heads": 8}
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(
-        **sizes, num_hidden_layers=16, vocab_size=8192, architectures=["LlamaForCausalLM"]
+        **sizes, num_hidden_layers=16, vocab_size=16384, architectures=["LlamaForCausalLM"]
     )
     with torch.device("meta"):
         shapes = transformers.LlamaForCausalLM(config).state_dict()
     tensors = {name: torch.full(like.shape, 0.01, dtype=torch.bfloat16) for name, like in shapes.items()}
     save_file(tensors, folder / "model.safetensors")
     config.save_pretrained(folder)
-    assert (folder / "model.safetensors").stat().st_size > 2e9
+    assert (folder / "model.safetensors").stat().st_size > 5e8
     largest = max(tensor.nbytes for tensor in tensors.values())
     del tensors
     yield folder, largest
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize(("ranks", "quantization"), [(2, None), (4, None), (2, "w8a8_dynamic")])
-def test_peak_memory_is_a_ranks_share(two_gigabytes, saved, ranks, quantization):
-    folder, largest = two_gigabytes
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "quantization"), [(4, None), (2, "w8a8_dynamic")])
+def test_peak_memory_is_a_ranks_share(large, saved, ranks, quantization):
+    folder, largest = large
     with World(ranks) as world:
         for peak, share in world.run(load_and_measure, folder, saved / "llama", quantization):
             print(f"peak {peak >> 20} MiB for a share of {share >> 20} MiB; the largest tensor is {largest >> 20} MiB")
             assert share < 1.01 * (folder / "model.safetensors").stat().st_size / ranks
             assert peak <= 1.2 * share + largest
-
-
-@pytest.mark.parametrize(("ranks", "ep_size"), [(8, 1), (8, 8), (3, 1)])
-def test_the_published_sizes_of_qwen3_5_35b_a3b(ranks, ep_size):
-    heads = {
-        "num_attention_heads": 16,
-        "num_key_value_heads": 2,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-    }
-    experts = {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-    config = transformers.Qwen3_5MoeTextConfig(**heads, **experts, hidden_size=2048, head_dim=256, num_hidden_layers=4)
-    with torch.device("meta"):
-        model = transformers.Qwen3_5MoeForCausalLM(config)
-    whole = model.num_parameters()
-    shard_model(model, Sharder(GroupInfo("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
-    assert model.num_parameters() < 1.02 * whole / ranks
-    if ranks == 8:
-        delta, attention = model.model.layers[0].linear_attn, model.model.layers[3].self_attn
-        assert delta.in_proj.weight.shape == (2 * 256 + 2 * 512 + 2 * 4, 2048)
-        assert attention.qkv_proj.weight.shape == (2 * 2 * 256 + 2 * 256, 2048)

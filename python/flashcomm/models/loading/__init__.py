@@ -1,0 +1,146 @@
+"""`from_pretrained`: a parallel model straight from a checkpoint, of which each rank reads only its share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from flashcomm import _ops
+from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
+from flashcomm.config import Config, config_or_default
+from flashcomm.models.families import family_of
+from flashcomm.models.loading.checkpoint import open_checkpoint
+from flashcomm.models.loading.keywords import Keywords, sort_keywords
+from flashcomm.models.loading.lora import Adapter
+from flashcomm.models.loading.reader import CheckpointReader
+from flashcomm.models.loading.repository import Repository, locate
+from flashcomm.models.loading.settings import generation_config, model_config
+from flashcomm.models.loading.skeletons import fitting_skeleton, skeletons
+from flashcomm.models.plan import check_ranks_agree, shard_model
+from flashcomm.models.sharder import Sharder
+
+_OLDEST_TRANSFORMERS = "5.5"
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    group: GroupLike = None,
+    config: Config | None = None,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    plan: Any = None,
+    adapter: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> Any:
+    """Loads a transformers model from safetensors, sharded over a group. All ranks of the group must call it.
+
+    The model is of the class that the checkpoint names. If one rank cannot load it, all raise.
+
+    Args:
+        name_or_path: A model or a LoRA adapter, on the Hugging Face hub or in a folder.
+        group: A process group or 1-D device mesh; the default is the world.
+        config: The default is `Config.from_env()`.
+        dtype: float32, bfloat16 or float16; the default is the checkpoint's.
+        device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
+        plan: How to split the model; the default is the model's own plan.
+        adapter: A LoRA adapter to merge into the weights, in place of any that lies beside them.
+        **keywords: transformers' `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`,
+            `attn_implementation`, `torch_dtype` and so on, and values that override the model's config.
+    """
+    tp, config = group_info(group), config_or_default(config)
+    target = current_device(device or tp.device_type)
+    check_ranks_agree(tp, config)
+
+    def load() -> Any:
+        if plan is not None:
+            raise ValueError("from_pretrained takes only the model's own plan")
+        model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, **keywords)
+        shard_model(model, Sharder(tp, config, reader))
+        reader.fill(model)
+        return model
+
+    return _on_all_ranks_or_none(load, tp)
+
+
+def open_pretrained(
+    name_or_path: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    **keywords: Any,
+) -> tuple[Any, CheckpointReader]:
+    """The model on the meta device, and a reader that is known to have all of its weights."""
+    given, repository, adapter, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    lora = Adapter(adapter) if adapter else None  # it may be refused, so it comes before the larger download
+    checkpoint = open_checkpoint(repository, hf_config)
+    model, weights = fitting_skeleton(hf_config, given.dtype, checkpoint)
+    if model.can_generate():
+        model.generation_config = generation_config(repository, given)
+    if lora:
+        lora.merge_into(weights, model)
+    return model, CheckpointReader(model, weights.tensors, torch.device(device))
+
+
+def skeleton(name_or_path: str | os.PathLike[str], dtype: torch.dtype | str | None = None, **keywords: Any) -> Any:
+    """The model that the config describes, on the meta device. Downloads no weights."""
+    given, _, _, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    return next(skeletons(hf_config, given.dtype, torch.float32))
+
+
+def read_config(name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
+    """The transformers config of a supported model. Downloads no weights."""
+    *_, hf_config = _resolve(name_or_path, **keywords)
+    return hf_config
+
+
+def download(name_or_path: str | os.PathLike[str], **keywords: Any) -> Path:
+    """Fetches what `from_pretrained` would, and returns a folder that it can load in place of the name."""
+    given, repository, adapter, hf_config = _resolve(name_or_path, **keywords)
+    if adapter:
+        Adapter(adapter)
+    open_checkpoint(repository, hf_config)
+    repository.find("generation_config.json")
+    return (adapter if adapter and not given.adapter else repository).folder
+
+
+def import_transformers() -> ModuleType:
+    try:
+        import transformers
+    except ModuleNotFoundError as error:
+        raise ImportError("models need transformers: install flashcomm with its [models] extra") from error
+    from packaging.version import Version
+
+    if Version(transformers.__version__).release < Version(_OLDEST_TRANSFORMERS).release:
+        raise ImportError(
+            f"transformers {transformers.__version__} is installed, but flashcomm's models need "
+            f"{_OLDEST_TRANSFORMERS} or later; upgrade it"
+        )
+    return transformers
+
+
+def _resolve(
+    name_or_path: str | os.PathLike[str], **keywords: Any
+) -> tuple[Keywords, Repository, Repository | None, Any]:
+    """The sorted keywords, where the model and its adapter are, and the model's config."""
+    import_transformers()
+    given = sort_keywords(keywords)
+    repository, adapter = locate(name_or_path, given.adapter, given.hub)
+    hf_config = model_config(repository, given)
+    family_of(hf_config, f"'{repository.name}'")
+    return given, repository, adapter, hf_config
+
+
+def _on_all_ranks_or_none(work: Callable[[], Any], tp: GroupInfo) -> Any:
+    try:
+        result = work()
+    except Exception as error:
+        _ops.share_text(str(error).strip() or type(error).__name__, tp)
+        raise
+    for rank, message in enumerate(_ops.share_text("", tp)):
+        if message:
+            raise RuntimeError(f"rank {rank} could not load the model: {message}")
+    return result

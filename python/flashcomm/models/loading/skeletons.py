@@ -1,0 +1,96 @@
+"""Chooses a model's class, and builds it on the meta device, with no memory behind its weights."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from flashcomm.models.loading.checkpoint import Checkpoint
+from flashcomm.models.loading.conversion import Weights
+
+_NAMES_IN_A_WARNING = 20
+
+
+def fitting_skeleton(hf_config: Any, dtype: torch.dtype | None, checkpoint: Checkpoint) -> tuple[Any, Weights]:
+    """The class that the config names, or if the checkpoint holds only a part of it, the class of that part."""
+    candidates = skeletons(hf_config, dtype, checkpoint.dtype)
+    model = next(candidates)
+    weights = Weights(checkpoint, model)
+    if weights.missing:
+        error = checkpoint.lacks(weights.missing[0])
+        if not (fitting := _part_that_fits(model, weights, candidates, checkpoint)):
+            raise error
+        warnings.warn(f"{error}, so it is loaded as {_title(fitting[0])}, not {_title(model)}", stacklevel=2)
+        model, weights = fitting
+    if unused := weights.unexpected:
+        more = f" and {len(unused) - _NAMES_IN_A_WARNING} more" if len(unused) > _NAMES_IN_A_WARNING else ""
+        warnings.warn(
+            f"{_title(model)}, as config.json describes it, does not use these tensors in '{checkpoint.folder}': "
+            f"{', '.join(unused[:_NAMES_IN_A_WARNING])}{more}",
+            stacklevel=2,
+        )
+    return model, weights
+
+
+def _part_that_fits(
+    named: Any, found: Weights, candidates: Iterator[Any], checkpoint: Checkpoint
+) -> tuple[Any, Weights] | None:
+    """A model that lacks nothing and uses all that `named` would. So a damaged vision tower is not just dropped."""
+    saved_with_head = any(name.startswith(f"{named.base_model_prefix}.") for name in checkpoint.tensors)
+    with contextlib.suppress(ValueError):  # what the named class lacks is the more useful error
+        for model in candidates:
+            if saved_with_head and model.base_model is model:
+                continue  # the head was lost, not left out
+            weights = Weights(checkpoint, model)
+            if not weights.missing and weights.unmatched <= found.unmatched:
+                return model, weights
+    return None
+
+
+def skeletons(hf_config: Any, dtype: torch.dtype | None, default_dtype: torch.dtype) -> Iterator[Any]:
+    """The models that a config may describe: of the class that it names, and then of transformers' Auto classes."""
+    import transformers
+
+    configs = hf_config, hf_config.get_text_config()
+    dtype = dtype or configs[0].dtype or configs[1].dtype or default_dtype
+    tables = [
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_MAPPING,
+    ]
+    named = getattr(transformers, next(iter(hf_config.architectures or []), ""), None)
+    kinds = [named, *(table[type(each)] for table in tables for each in configs if type(each) in table)]
+    fitting = {
+        kind: each for kind in kinds for each in configs if isinstance(each, getattr(kind, "config_class", None) or ())
+    }
+    if not fitting:
+        raise ValueError(f"transformers has no model class for '{hf_config.name_or_path}' ({hf_config.model_type})")
+    # Published configs set this at either level. A head that is stored apart is untied again by the reader.
+    tied = any(getattr(each, "tie_word_embeddings", False) for each in configs)
+    for kind, config in fitting.items():
+        own = copy.deepcopy(config)
+        own.dtype, own.name_or_path = dtype, hf_config.name_or_path
+        if tied:
+            own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = True
+        yield _build(kind, own)
+
+
+def _build(kind: Any, config: Any) -> Any:
+    from transformers.core_model_loading import build_glob_alternation
+    from transformers.initialization import meta_device_safe_creation_ops
+
+    with torch.device("meta"), meta_device_safe_creation_ops():
+        model = kind._from_config(config, dtype=config.dtype)
+    if dtypes := model._get_dtype_plan(config.dtype):  # from _keep_in_fp32_modules and its strict form
+        patterns, pattern_of_group, _ = build_glob_alternation(list(dtypes))
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor.is_floating_point() and (match := patterns.search(name)):
+                tensor.data = tensor.data.to(dtypes[pattern_of_group[str(match.lastgroup)]])
+    return model.eval()
+
+
+def _title(model: Any) -> str:
+    return type(model).__name__
