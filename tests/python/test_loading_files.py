@@ -46,15 +46,13 @@ def test_the_index_is_the_authority(folder):
 def test_the_index_decides_what_is_downloaded(folder, tmp_path, monkeypatch):
     snapshot, revisions = tmp_path / "snapshots" / COMMIT, []
 
-    def serve(name, files, revision=None, **_):
+    def serve(path_or_repo_id, filenames, revision=None, **_):
         revisions.append(revision)
         snapshot.mkdir(parents=True, exist_ok=True)
-        return [str(shutil.copy(folder / file, snapshot)) for file in files if (folder / file).exists()] or None
+        return [str(shutil.copy(folder / file, snapshot)) for file in filenames if (folder / file).exists()] or None
 
     store_with_stale_copies(folder)
-    monkeypatch.setattr(
-        transformers.utils.hub, "cached_files", lambda path_or_repo_id, filenames, **hub: serve("", filenames, **hub)
-    )
+    monkeypatch.setattr(transformers.utils.hub, "cached_files", serve)
     assert all(parameter.is_meta for parameter in skeleton("owner/model").parameters())
     assert [file.name for file in snapshot.iterdir()] == ["config.json"]
     assert download("owner/model") == snapshot

@@ -13,7 +13,7 @@ from ranks import shm
 from saved_models import assert_reads_like, edit_config, edit_tensors, load_whole
 from tiny_models import assert_matches, tiny, token_ids
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 IDS = token_ids(2, 7)
 
 

@@ -115,6 +115,17 @@ def test_names_without_the_prefix_and_stale_buffers(tmp_path):
     assert model.lm_head.weight is model.transformer.wte.weight
 
 
+def test_a_parameter_whose_constructor_ignores_the_meta_device(tmp_path):
+    random_model("diffllama", **SIZES).save_pretrained(tmp_path)
+    assert_loads_like_transformers(tmp_path)
+
+
+def test_a_type_that_borrows_the_classes_of_another(tmp_path):
+    random_model("internlm3", **SIZES).save_pretrained(tmp_path)
+    edit_config(tmp_path, architectures=["InternLM3ForCausalLM"])
+    assert type(assert_loads_like_transformers(tmp_path)) is transformers.LlamaForCausalLM
+
+
 @pytest.mark.parametrize("head", ["copy", "alone", "one row differs"])
 def test_a_tied_head_that_is_stored(tmp_path, head):
     def store(tensors):

@@ -90,7 +90,7 @@ class Weights:
         if pattern is None:
             return {target: first}
 
-        converter = next(each for each in reversed(self._converters) if pattern in each.source_patterns)
+        converter: Any = next(each for each in reversed(self._converters) if pattern in each.source_patterns)
         operations = [type(operation).__name__ for operation in converter.operations]
         if operations[0] == "MergeModulelist":
             self._check_experts(sources, like.shape[converter.operations[0].dim])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from flashcomm.models.loading.checkpoint import Checkpoint
 from flashcomm.models.loading.conversion import Weights
@@ -51,31 +52,36 @@ def _part_that_fits(
 
 
 def skeletons(hf_config: Any, dtype: torch.dtype | None, default_dtype: torch.dtype) -> Iterator[Any]:
-    """The models that a config may describe: of the class that it names, and then of transformers' Auto classes."""
-    import transformers
-
+    """The models that a config may describe, the likeliest first."""
     configs = hf_config, hf_config.get_text_config()
     dtype = dtype or configs[0].dtype or configs[1].dtype or default_dtype
-    tables = [
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        transformers.MODEL_MAPPING,
-    ]
-    named = getattr(transformers, next(iter(hf_config.architectures or []), ""), None)
-    kinds = [named, *(table[type(each)] for table in tables for each in configs if type(each) in table)]
-    fitting = {
-        kind: each for kind in kinds for each in configs if isinstance(each, getattr(kind, "config_class", None) or ())
-    }
-    if not fitting:
-        raise ValueError(f"transformers has no model class for '{hf_config.name_or_path}' ({hf_config.model_type})")
     # Published configs set this at either level. A head that is stored apart is untied again by the reader.
     tied = any(getattr(each, "tie_word_embeddings", False) for each in configs)
-    for kind, config in fitting.items():
+    for kind, config in _classes(hf_config).items():
         own = copy.deepcopy(config)
         own.dtype, own.name_or_path = dtype, hf_config.name_or_path
         if tied:
             own.tie_word_embeddings = own.get_text_config().tie_word_embeddings = True
         yield _build(kind, own)
+
+
+def _classes(hf_config: Any) -> dict[Any, Any]:
+    """The class that a config names and then those of transformers' Auto classes, each with the config it takes."""
+    import transformers
+
+    text_config = hf_config.get_text_config()
+    tables = [
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+        transformers.MODEL_MAPPING,
+    ]
+    kinds = [table[type(each)] for table in tables for each in (hf_config, text_config) if type(each) in table]
+    named: Any = getattr(transformers, next(iter(hf_config.architectures or []), ""), None)
+    if named in kinds or getattr(named, "config_class", None) in (type(hf_config), type(text_config)):
+        kinds.insert(0, named)
+    if not kinds:
+        raise ValueError(f"transformers has no model class for '{hf_config.name_or_path}' ({hf_config.model_type})")
+    return {kind: text_config if kind.config_class is type(text_config) else hf_config for kind in kinds}
 
 
 def _build(kind: Any, config: Any) -> Any:
@@ -84,6 +90,10 @@ def _build(kind: Any, config: Any) -> Any:
 
     with torch.device("meta"), meta_device_safe_creation_ops():
         model = kind._from_config(config, dtype=config.dtype)
+    for tensor in model.state_dict(keep_vars=True).values():
+        if not tensor.is_meta:  # a few of torch's constructors ignore the default device
+            empty = torch.empty_like(tensor, device="meta")
+            torch.utils.swap_tensors(tensor, nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty)
     if dtypes := model._get_dtype_plan(config.dtype):  # from _keep_in_fp32_modules and its strict form
         patterns, pattern_of_group, _ = build_glob_alternation(list(dtypes))
         for name, tensor in model.state_dict(keep_vars=True).items():
