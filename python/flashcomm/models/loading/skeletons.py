@@ -70,7 +70,7 @@ def _classes(hf_config: Any) -> dict[Any, Any]:
     import transformers
 
     text_config = hf_config.get_text_config()
-    tables = [
+    tables: list[Any] = [
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
         transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
         transformers.MODEL_MAPPING,
