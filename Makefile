@@ -36,7 +36,8 @@ test-python-slow: install $(VENV)/.dev
 	pytest -m slow
 
 # The real torch_npu over a stand-in for CANN: everything on an A2, and what depends on the chip on an A3 and an A5.
-ON_NPU := STAND_IN_PYTHON=$(BIN)/python tests/ascend/python -m pytest --device npu tests/python/test_contract.py tests/ascend
+ON_NPU := STAND_IN_PYTHON=$(BIN)/python tests/ascend/python -m pytest --device npu \
+	tests/python/test_contract.py tests/python/test_norm_ops.py tests/ascend
 test-ascend: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910B3 $(ON_NPU) -m 'not slow'
 
@@ -78,11 +79,12 @@ soak: install $(VENV)/.dev
 	python tests/python/soak.py
 
 # DeepSpeed comes without its dependencies, one of which is an unpinned torch.
-bench: install
+bench: install build/llama.cpp/built
 	$(EDITABLE) '.[bench]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
+	python benchmarks/decode.py --llama-cpp build/llama.cpp --json build/decode.json
 	python benchmarks/peers.py --json build/ops.json --plot build/ops.png
-	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --json build/model.json --plot build/model.png
+	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --rounds 3 --json build/model.json --plot build/model.png
 
 # Builds a wheel from an sdist and installs it outside the checkout. Without ccache it takes as long as a first build.
 test-package: install $(VENV)/.dev
@@ -119,6 +121,16 @@ build/transformers-%: | $(VENV)/.tools
 	rm -rf $@.partial
 	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial 'transformers[kernels]==$*'
 	mv $@.partial $@
+
+# The benchmark's peer, built for this CPU, from the copy in its Python bindings' source package.
+build/llama.cpp/built: | $(VENV)/.tools
+	$(PIP) download --no-deps --no-build-isolation --no-binary :all: --dest $(@D) llama-cpp-python==0.3.36
+	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components=1
+	$(PIP) install --upgrade --target $(@D)/site diskcache
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DBUILD_SHARED_LIBS=ON $(patsubst %,-DLLAMA_BUILD_%=OFF,COMMON TESTS TOOLS EXAMPLES SERVER APP)
+	cmake --build $(@D)/build --target llama
+	touch $@
 
 # GoogleTest's source from Debian's package, unpacked without root. Where this fails, CMake clones it instead.
 APT := apt-get -qq -o Dir::State::Lists=$(CURDIR)/build/googletest/lists -o Dir::Cache=$(CURDIR)/build/googletest

@@ -44,10 +44,13 @@ def _all_reduce_alone(size: int, baselines: Mapping[str, Baseline], timer: Timer
     ours = partial(torch.ops.flashcomm.all_reduce.default, x, flashcomm.build_context(0).group_name)
     variants, total = {"flashcomm": Variant(ours)}, pattern * (ranks * (ranks + 1) // 2)
     timer.require("flashcomm", torch.equal(ours(), total))
-    for name, baseline in baselines.items():
-        baseline.all_reduce(buffer := x.clone())
+    in_place, group = torch.ops.flashcomm.all_reduce_.default, flashcomm.build_context(0).group_name
+    for name, baseline in {"flashcomm, in place": Baseline(in_place), **baselines}.items():
+        arguments = (buffer := x.clone(), *[group] * (baseline.all_reduce is in_place))
+        baseline.all_reduce(*arguments)
         timer.require(name, torch.equal(buffer, total))
-        variants[name] = Variant(partial(baseline.all_reduce, buffer.zero_()), baseline.setting)  # zeros stay finite
+        buffer.zero_()  # zeros stay finite
+        variants[name] = Variant(partial(baseline.all_reduce, *arguments), baseline.setting)
     case = f"{size} B" if size % 1024 else f"{size >> 10} KB" if size % (1 << 20) else f"{size >> 20} MB"
     report.add("all_reduce alone, fp32", case, timer.compare(f"all_reduce of {case}", variants), "flashcomm")
 
