@@ -93,9 +93,10 @@ set(dispatcher_sources
   csrc/group/registry.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
-  csrc/ops/pointwise_ops.cpp
   csrc/transport/c10d_transport.cpp)
-add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources})
+set(fast_route_sources csrc/fast/heads.cpp csrc/fast/kv_cache.cpp csrc/fast/layer_ops.cpp)
+add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources} ${fast_route_sources})
+set_source_files_properties(${fast_route_sources} PROPERTIES UNITY_GROUP fast)
 set_source_files_properties(${tensor_sources} PROPERTIES UNITY_GROUP tensor)
 set_source_files_properties(${dispatcher_sources} PROPERTIES UNITY_GROUP dispatcher)
 set_target_properties(flashcomm PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_MODE GROUP)

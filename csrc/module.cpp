@@ -76,7 +76,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
   module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
   module.def("retune", follow_profile, "Makes a group follow another profile, or none.");
-  module.def("tuned_fc1_min_tokens", tuned_fc1_min_tokens, "From the profile of a group that is set up; otherwise -1.");
+  module.def("tuned_fc1_min_tokens", tuned_fc1_min_tokens, "Of a group that is set up; see common/tuning.h.");
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
 }

@@ -50,6 +50,7 @@ Decision decide(int64_t tokens, const Communicator& group, const ContextOptions&
   }
   const int64_t tuned = CommunicatorState::of(group).tuned_fc1_min_tokens(device);
   if (tuned == INT64_MAX) return {false, "the tuned profile found no length at which FC1 gains"};
+  if (tuned == Tuning::kNoGain) return {false, "it gains nothing where the ranks share memory"};
   if (tuned >= 0) return from_threshold(tokens, tuned, "the tuned profile");
   if (device == at::kCPU) return from_threshold(tokens, kCpuMinTokens, "the default");
   if (group.size() >= kDeviceMinRanks) return from_threshold(tokens, kDeviceMinTokens, "the default");

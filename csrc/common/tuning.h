@@ -21,6 +21,7 @@ struct TunedRoute {
 
 struct Tuning {
   static constexpr int64_t kUntuned = -1;
+  static constexpr int64_t kNoGain = -2;  // untuned, on a back end where FC1 gains nothing
 
   int64_t fc1_min_tokens = kUntuned;
   std::vector<TunedRoute> routes = {};

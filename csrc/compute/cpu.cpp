@@ -204,6 +204,17 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
   return {values, scales};
 }
 
+at::Tensor swiglu(const at::Tensor& x) {
+  const int64_t cols = x.size(1) / 2;
+  at::Tensor out = empty({x.size(0), cols}, x.scalar_type());
+  const kernels::Input in = input_of(x);
+  const kernels::Output to = output_of(out);
+  at::parallel_for(0, x.size(0), rows_per_thread(cols), [&](int64_t begin, int64_t end) {
+    kernels::best().swiglu({in.from(begin, 0), to.from(begin, 0), end - begin, cols});
+  });
+  return out;
+}
+
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset) {
   at::Tensor out = empty(x.sizes(), x.scalar_type());
   if (x.numel() == 0) return out;

@@ -31,6 +31,9 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out);
 
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
 
+// silu(gate) * up, where each row of the contiguous matrix x is gates and then ups.
+at::Tensor swiglu(const at::Tensor& x);
+
 // Over the last dimension of x, which `weight` matches in size and type.
 at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset);
 // The same of x + norm.residual, which have one shape, and that sum.

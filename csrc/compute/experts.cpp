@@ -11,6 +11,9 @@
 namespace flashcomm {
 namespace {
 
+// An expert takes at most this many tokens at a time on the CPU, so that its scratch does not grow with the prompt.
+constexpr int64_t kMaxCpuRows = 512;
+
 // The (token, choice) pairs that fall to these experts, sorted by expert.
 struct Assignments {
   at::Tensor slots;             // indices into the flattened choices
@@ -42,9 +45,21 @@ Assignments assign(const at::Tensor& choices, int64_t first, int64_t count) {
   return {on_device[0], on_device[1], std::move(starts)};
 }
 
-at::Tensor expert_mm(const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& weights,
-                     const at::Tensor& scales, int64_t expert, at::ScalarType type) {
-  return local_mm({x, weights[expert].t(), {}, x_scale, scales.defined() ? scales[expert] : at::Tensor(), type});
+Operands expert_operands(const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& weights,
+                         const at::Tensor& scales, int64_t expert, at::ScalarType type) {
+  return {x, weights[expert].t(), {}, x_scale, scales.defined() ? scales[expert] : at::Tensor(), type};
+}
+
+// total[tokens[i]] += shares[i] * row i of the product, which stays in fp32.
+void accumulate_on_cpu(const Operands& product, const int64_t* tokens, const float* shares, const at::Tensor& total) {
+  const int64_t rows = product.x.size(0), cols = total.size(1);
+  const at::Tensor result = cpu::empty({rows, cols}, at::kFloat);
+  cpu::matmul(product, {0, rows, 0, cols}, cpu::output_of(result));
+  for (int64_t row = 0; row < rows; ++row) {
+    const float* __restrict from = result.const_data_ptr<float>() + row * cols;
+    float* __restrict to = total.mutable_data_ptr<float>() + tokens[row] * cols;
+    for (int64_t col = 0; col < cols; ++col) to[col] += shares[row] * from[col];
+  }
 }
 
 }  // namespace
@@ -58,16 +73,27 @@ at::Tensor run_experts(const Experts& experts, const at::Tensor& x, const at::Te
   const at::Tensor shares = weights.reshape({-1, 1}).index_select(0, slots).to(at::kFloat);
 
   for (int64_t expert = 0; expert < count; ++expert) {
-    const int64_t begin = starts[expert], end = starts[expert + 1];
-    if (begin == end) continue;
-    const at::Tensor rows = tokens.slice(0, begin, end);
-    at::Tensor scale = x_scale.defined() ? x_scale.index_select(0, rows) : at::Tensor();
-    const at::Tensor both =
-        expert_mm(x.index_select(0, rows), scale, experts.gate_up, experts.gate_up_scale, expert, type);
-    at::Tensor hidden = at::silu(both.slice(1, 0, inner)).mul(both.slice(1, inner));
-    if (scale.defined()) std::tie(hidden, scale) = quantize(hidden);
-    const at::Tensor result = expert_mm(hidden, scale, experts.down, experts.down_scale, expert, type);
-    total.index_add_(0, rows, result.to(at::kFloat).mul_(shares.slice(0, begin, end)));
+    const int64_t assigned = starts[expert + 1] - starts[expert];
+    const int64_t piece = x.is_cpu() ? even_piece(assigned, kMaxCpuRows) : assigned;
+    for (int64_t begin = starts[expert]; begin < starts[expert + 1]; begin += piece) {
+      const int64_t end = std::min(begin + piece, starts[expert + 1]);
+      const at::Tensor rows = tokens.slice(0, begin, end);
+      const auto rows_of = [&](const at::Tensor& all) {
+        return !all.defined() || (all.size(0) == 1 && end - begin == 1) ? all : all.index_select(0, rows);
+      };
+      at::Tensor scale = rows_of(x_scale);
+      const at::Tensor both =
+          local_mm(expert_operands(rows_of(x), scale, experts.gate_up, experts.gate_up_scale, expert, type));
+      at::Tensor hidden =
+          both.is_cpu() ? cpu::swiglu(both) : at::silu(both.slice(1, 0, inner)).mul(both.slice(1, inner));
+      if (scale.defined()) std::tie(hidden, scale) = quantize(hidden);
+      const Operands down = expert_operands(hidden, scale, experts.down, experts.down_scale, expert, type);
+      if (x.is_cpu()) {
+        accumulate_on_cpu(down, rows.const_data_ptr<int64_t>(), shares.const_data_ptr<float>() + begin, total);
+      } else {
+        total.index_add_(0, rows, local_mm(down).to(at::kFloat).mul_(shares.slice(0, begin, end)));
+      }
+    }
   }
   return total;
 }

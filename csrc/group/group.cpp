@@ -178,7 +178,8 @@ Explanation Group::explain(Call call, const Operands& operands) const {
 
 int64_t Group::tuned_fc1_min_tokens() const {
   const std::scoped_lock lock(mutex_);
-  return choice_.tuning.fc1_min_tokens;
+  const int64_t tuned = choice_.tuning.fc1_min_tokens;
+  return tuned == Tuning::kUntuned && choice_.backend && !choice_.backend->gains_from_fc1() ? Tuning::kNoGain : tuned;
 }
 
 void Group::retune(Tuning tuning) {

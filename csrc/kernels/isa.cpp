@@ -255,13 +255,27 @@ void sum_and_norm(const Sum& args, const AddNorm& norm) {
   });
 }
 
+void swiglu(const SwiGlu& args) {
+  with_type(args.in.dtype, [&]<typename T>(T) {
+    for (int64_t row = 0; row < args.rows; ++row) {
+      const T* gates = static_cast<const T*>(args.in.data) + row * args.in.stride;
+      const T* ups = gates + args.cols;
+      T* out = static_cast<T*>(args.out.data) + row * args.out.stride;
+      along_row(args.cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+        const Vec gate = load(gates + col, count);
+        store(out + col, gate / (1 + exponential(-gate)) * load(ups + col, count), count);
+      });
+    }
+  });
+}
+
 }  // namespace
 
 #define FLASHCOMM_QUOTE(name) #name
 #define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
 
 Kernels FLASHCOMM_ISA() {
-  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, sum_and_norm, matmul, quantize, rms_norm};
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, sum_and_norm, matmul, quantize, rms_norm, swiglu};
 }
 
 }  // namespace flashcomm::kernels

@@ -86,6 +86,14 @@ struct RmsNorm {
   float offset = 0;
 };
 
+// out = silu(gate) * up, in fp32 and rounded once. Each row of `in` is `cols` gates and then as many ups.
+struct SwiGlu {
+  Input in;
+  Output out;  // of in's type
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
 struct Kernels {
   const char* name;
   void (*sum)(const Sum&);
@@ -93,6 +101,7 @@ struct Kernels {
   void (*matmul)(const Matmul&);
   void (*quantize)(const Quantize&);
   void (*rms_norm)(const RmsNorm&);
+  void (*swiglu)(const SwiGlu&);
 };
 
 // The builds that this CPU can run, fastest first.

@@ -182,6 +182,18 @@ inline Vec rounded(Vec value) {
   return load(narrow);
 }
 
+// e^x to within a few units in the last place, for x clamped to where the result is a normal number.
+inline Vec exponential(Vec x) {
+  constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest whole number in the low bits
+  x = x < 88 ? x : 88;
+  x = x > -87 ? x : -87;
+  const Vec shifted = x * 0x1.715476p0F + kRounder, twos = shifted - kRounder;
+  const Vec rest = x - twos * 0x1.62e4p-1F - twos * 0x1.7f7d1cp-20F;  // ln 2, in two parts
+  Vec series = rest * (1.0F / 720) + 1.0F / 120;
+  series = ((((series * rest + 1.0F / 24) * rest + 1.0F / 6) * rest + 0.5F) * rest + 1) * rest + 1;
+  return series * Vec((Bits32(shifted) + 127) << 23);
+}
+
 // The sum of each of four vectors' lanes.
 template <typename Total>
 inline Four add_lanes(Total a, Total b, Total c, Total d) {

@@ -12,7 +12,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class GroupInfo(NamedTuple):
-    """A group's name and size, and this process's rank in it. Unlike the group, it can be copied, pickled and traced."""
+    """A group's name and size, and this process's rank in it. Unlike the group it can be pickled and traced."""
 
     name: str
     rank: int

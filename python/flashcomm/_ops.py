@@ -69,9 +69,6 @@ add_rms_norm = torch.ops.flashcomm.add_rms_norm.default
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
 quantize_mm = torch.ops.flashcomm._quantize_mm.default
-rms_norm = torch.ops.flashcomm._rms_norm.default
-gate = torch.ops.flashcomm._gate.default
-rotate = torch.ops.flashcomm._rotate.default
 experts = torch.ops.flashcomm._experts.default
 
 

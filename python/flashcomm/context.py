@@ -18,7 +18,7 @@ _CPU_MIN_TOKENS = 256
 _DEVICE_MIN_TOKENS = 8192
 _DEVICE_MIN_RANKS = 8
 _DEVICE_ALIGN = 16
-_NEVER = (1 << 63) - 1
+_NEVER, _NO_GAIN = (1 << 63) - 1, -2  # in place of a tuned threshold
 
 
 class FC1Context(NamedTuple):
@@ -52,7 +52,8 @@ def build_context(
 ) -> FC1Context:
     """Decides whether a forward pass uses FC1. It talks to no other rank, so all must pass the same values.
 
-    A tuned profile counts from the time when the group is set up, by `warmup` or by its first op.
+    A tuned profile, and whether the ranks share memory, count from the time when
+    the group is set up, by `warmup` or by its first op.
 
     Args:
         tokens: A token count, or a leading shape such as `(batch, length)`.
@@ -100,6 +101,8 @@ def _decide(
     tuned = _tuned_min_tokens(group.name, device_type)
     if tuned == _NEVER:
         return False, "the tuned profile found no length at which FC1 gains"
+    if tuned == _NO_GAIN:
+        return False, "it gains nothing where the ranks share memory"
     if tuned >= 0:
         return _from_threshold(tokens, tuned, "the tuned profile")
     default = default_min_tokens(device_type, group.size)

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from flashcomm._group import GroupLike, group_info
+from flashcomm._group import group_info
 from flashcomm.context import FC1Context, build_context
-from flashcomm.layers.base import ParallelLayer
+from flashcomm.layers.base import ParallelLayer, PlannedCall
+from flashcomm.models.decoder import Layer
+from flashcomm.models.report import describe_blocks, describe_fast_route, find_decoder, summarize
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Explanation:
 
     routes: dict[str, Route]  # by op name for a call; by module name for a model, whose silent layers are left out
     context: FC1Context | None = None  # for a model
+    blocks: dict[str, str] = field(default_factory=dict)  # how each block of a model is split, or why it stays whole
+    layers: dict[str, str] = field(default_factory=dict)  # whether each decoder layer takes the fast route, or why not
 
     def __str__(self) -> str:
         lines = list(dict.fromkeys(f"back end {r.backend}: {r.backend_reason}" for r in self.routes.values()))
@@ -43,7 +47,8 @@ class Explanation:
         ctx = self.context
         lines.append(f"FC1 {'on' if ctx.enabled else 'off'} for tokens of shape {list(ctx.shape)}: {ctx.reason}")
         alike = Counter((name.rpartition(".")[2] or "layer", route) for name, route in self.routes.items())
-        return "\n".join(lines + [f"{count} x {name}: {route}" for (name, route), count in alike.items()])
+        lines += [f"{count} x {name}: {route}" for (name, route), count in alike.items()]
+        return "\n".join(lines + summarize(self.blocks) + summarize(self.layers))
 
 
 def explain(target: str | nn.Module, *args: Any, **kwargs: Any) -> Explanation:
@@ -61,7 +66,13 @@ def explain(target: str | nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     raise TypeError(f"explain takes an op's name, such as 'mm_all_reduce', or a module, not {type(target).__name__}")
 
 
-def _route(op: str, x: Tensor, w: Tensor | None = None, group: GroupLike | str = None, **keywords: Any) -> Route:
+def _route(op: str, x: Tensor, *args: Any, **keywords: Any) -> Route:
+    """`args` are the op's own tensors after `x`, and then the group."""
+    names = ["w"] * (op.startswith("mm_") or not op.endswith("_norm")) + ["residual", "weight"] * op.endswith("_norm")
+    if len(args) > len(names) + 1:
+        raise TypeError(f"explaining {op} takes x, {', '.join(names)} and the group; the rest are keywords")
+    keywords = dict(zip([*names, "group"], args, strict=False), **keywords)
+    w, group = keywords.pop("w", None), keywords.pop("group", None)
     name = group if isinstance(group, str) else group_info(group).name
     if "gather" in op and "num_tokens" not in keywords:
         raise TypeError(f"explaining {op} needs num_tokens, as calling it does")
@@ -73,23 +84,36 @@ def _route(op: str, x: Tensor, w: Tensor | None = None, group: GroupLike | str =
 def _explain_module(
     module: nn.Module, tokens: int | Sequence[int] | FC1Context = 1, *, is_prefill: bool | None = None
 ) -> Explanation:
-    layers = dict(_parallel_layers(module, ""))
-    if not layers:
+    _, first = next(_parallel_layers(module, ""), (None, None))
+    if first is None:
         raise ValueError(f"this {type(module).__name__} has no parallel layer; call flashcomm.parallelize on it first")
+    decoder, device = find_decoder(module), first._like.device
     if isinstance(tokens, FC1Context):
         ctx = tokens
     else:
-        first = next(iter(layers.values()))
         if is_prefill is None:
             is_prefill = (tokens[-1] if isinstance(tokens, Sequence) else tokens) > 1
-        device = next(first.parameters()).device
-        ctx = build_context(tokens, first._tp, is_prefill=is_prefill, config=first._config, device=device)
+        if decoder is None:
+            ctx = build_context(tokens, first._tp, is_prefill=is_prefill, config=first._config, device=device)
+        else:
+            ctx = decoder.context_for(tokens, is_prefill, device)
 
-    routes = {}
-    for name, layer in layers.items():
-        if call := layer._planned_call(ctx):
-            routes[name] = _route(call.op, call.x, call.w, layer._tp.name, **call.keywords)
-    return Explanation(routes, ctx)
+    calls = planned_calls(module, ctx)
+    routes = {name: _route(call.op, call.x, call.w, layer._tp.name, **call.keywords) for name, layer, call in calls}
+    if decoder is None:
+        return Explanation(routes, ctx)
+    return Explanation(routes, ctx, describe_blocks(module), describe_fast_route(module, device.type))
+
+
+def planned_calls(module: nn.Module, ctx: FC1Context) -> Iterator[tuple[str, ParallelLayer, PlannedCall]]:
+    """The op that each parallel layer of a module would call, with the layer and its name."""
+    decoder = find_decoder(module)
+    # A model's embedding, and whatever else lies outside its layers, sees all tokens.
+    whole = ctx._replace(enabled=False, padded_tokens=ctx.num_tokens, local_tokens=ctx.num_tokens, pad_size=0)
+    in_layers = {inner for layer in module.modules() if isinstance(layer, Layer) for inner in layer.modules()}
+    for name, layer in _parallel_layers(module, ""):
+        if call := layer._planned_call(ctx if decoder is None or layer in in_layers else whole):
+            yield name, layer, call
 
 
 def _parallel_layers(module: nn.Module, name: str) -> Iterator[tuple[str, ParallelLayer]]:

@@ -60,7 +60,7 @@ def test_under_torchrun_one_rank_reports_a_mistake():
     [
         (["/no/such/model", "--prompt", "Hi"], "'/no/such/model' is neither a folder nor a model"),
         (["{folder}", "--prompt", "Hi"], "has no config.json"),
-        (["openai-community/gpt2", "--prompt", "Hi"], "does not support 'openai-community/gpt2'"),
+        (["google-t5/t5-small", "--prompt", "Hi"], "does not support 'google-t5/t5-small'"),
         ([SMOLLM, "--prompt", " "], "the prompt is empty"),
         ([SMOLLM, "--prompt", "word " * 9000], "the model's context holds 8192"),
         ([SMOLLM, "--prompt", "word " * 900_000], "far more than the model's context"),

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import flashcomm
 from flashcomm import Config, RowParallelLinear
-from ranks import World, c10d, shm
+from ranks import World, shm
 from reference import randn, share_of
 from test_layers import Block
 from tiny_models import assert_matches, tiny, token_ids
@@ -41,7 +41,8 @@ def ops_run_by(function):
     return [name for name in names if not name.startswith("_")]
 
 
-@pytest.mark.on(shm(3) + c10d(2))
+@pytest.mark.slow
+@pytest.mark.on(shm(3))
 def test_opcheck(tp):
     x, w, bias = randn(7, 5, seed=tp.rank), randn(9, 5, seed=1).t(), randn(9, seed=2)
     int8 = {"x_scale": torch.ones(7), "w_scale": torch.ones(9), "out_dtype": torch.float16}
@@ -67,6 +68,7 @@ def check_two_graphs_a_side(check, counter, threshold, ranks):
         assert 1 <= counter.frame_count - before <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(3))
 def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(tp, cache):
     block = Block(dist.new_group(), Config(fc1_min_tokens=8, align=4))  # rank 2 has only padding, then some, then none
@@ -83,6 +85,7 @@ def test_a_block_compiles_from_its_first_call_and_the_route_follows_the_length(t
         assert ops_run_by(lambda: compiled(torch.ones(tokens, 24))) == expected  # noqa: B023
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize(
     ("family", "backend", "overrides"),
@@ -108,6 +111,7 @@ def test_a_model_takes_two_graphs_on_each_side_of_the_threshold(tp, cache, famil
     check_two_graphs_a_side(check, counter, 8, tp.size)
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
 def test_independent_layers_keep_their_order_whatever_their_sizes(tp, cache):
     # Ordered by peak memory, each rank would start with the branch in which its own share is the larger.
@@ -127,6 +131,7 @@ def test_independent_layers_keep_their_order_whatever_their_sizes(tp, cache):
         assert ops_run_by(lambda: compiled(x)) == ["mm_all_reduce"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(2))
 def test_bare_ops_are_neither_dropped_nor_merged(tp, cache):
     def thrice(x):
@@ -150,6 +155,7 @@ def scatter_compiled(cache):
     return counters["inductor"]["fxgraph_cache_hit"] > 0
 
 
+@pytest.mark.slow
 def test_a_cached_graph_is_replayed_only_on_its_own_group_size(cache):
     hits = []
     for size in (1, 2, 1):

@@ -18,8 +18,6 @@ CASES = [
     # ranks, tokens, FLASHCOMM_*, options; then the rows that each rank holds (None if FC1 is off), align and reason
     (1, (5,), ON, {}, 5, 1, "fc1 is on"),
     (1, (9999,), {}, {}, None, 1, "one rank has nothing to shard"),
-    (2, (255,), {}, {}, None, 1, "the prefill has fewer than 256 tokens (the default)"),
-    (2, (2, 128), {}, {}, 128, 1, "the prefill has 256 tokens or more (the default)"),
     (2, (9999,), {}, {"is_prefill": False}, None, 1, "auto never shards a decode step"),
     (2, (9999,), {}, {"dp_size": 2}, None, 1, "auto leaves FC1 off under data or context parallelism"),
     (2, (9999,), {}, {"cp_size": 2}, None, 1, "auto leaves FC1 off under data or context parallelism"),
@@ -77,6 +75,19 @@ def test_cases(tp, language):
             assert torch.equal(api.pad_sequence(x, ctx), torch.cat(shares))
             assert torch.equal(api.shard_sequence(x, ctx), shares[tp.rank])
         assert torch.equal(api.gather_sequence(shares[tp.rank], ctx), whole)
+
+
+@pytest.mark.on(shm(2) + c10d(2))
+def test_auto_shards_long_prefills_unless_the_ranks_share_memory(tp, language):
+    api = LANGUAGES[language]
+    api.gather_sequence(torch.ones(1, 1), context_of(api, tp, (2,), ON, {}))  # which sets the group up
+    short, long = (context_of(api, tp, tokens, {}, {}) for tokens in [(255,), (2, 128)])
+    assert (short.enabled, long.enabled) == (False, tp.backend == "c10d")
+    if tp.backend == "c10d":
+        assert short.reason == "the prefill has fewer than 256 tokens (the default)"
+        assert (long.reason, long.local_tokens) == ("the prefill has 256 tokens or more (the default)", 128)
+    else:
+        assert long.reason == "it gains nothing where the ranks share memory"
 
 
 @pytest.mark.on(shm(2))

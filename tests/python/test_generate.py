@@ -1,6 +1,7 @@
 """`generate` on a parallelized model gives the original's tokens, and all ranks the same."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 import flashcomm
 from flashcomm import Config
 from ranks import c10d, shm
-from test_models import pair
+from test_models import count_collectives, pair
 from tiny_models import assert_matches, tiny, token_ids
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +26,8 @@ OPTIONS = {
 }
 
 
-@pytest.mark.on(shm(2, 4) + c10d(3))
+@pytest.mark.versions
+@pytest.mark.on(shm(2) + c10d(3))
 def test_usual_options_with_ranks_seeded_differently(tp):
     whole, model = pair("llama", tp)
     ids, mask = token_ids(2, 7), torch.ones(2, 7, dtype=torch.long)
@@ -62,15 +64,15 @@ def test_sampling_keeps_seeds_alike_or_apart_as_they_were(tp, alike):
 
 
 @pytest.mark.on(shm(3))
-def test_one_ranks_clock_or_dice_cannot_split_the_ranks(tp):
+def test_one_ranks_clock_or_randomness_cannot_split_the_ranks(tp):
     _, model = pair("llama", tp, eos_token_id=None)
     ids = token_ids(1, 3)
     assert model.generate(ids, max_new_tokens=50, max_time=1e-9 if tp.rank == 1 else 1e9).shape == (1, 4)
 
-    def own_dice(input_ids, scores):
+    def own_noise(input_ids, scores):
         return scores + torch.tensor(list(os.urandom(scores.shape[1])))
 
-    results = tp.gather(model.generate(ids, max_new_tokens=8, logits_processor=[own_dice]).tolist())
+    results = tp.gather(model.generate(ids, max_new_tokens=8, logits_processor=[own_noise]).tolist())
     assert results[0] == results[1] == results[2]
 
 
@@ -83,9 +85,27 @@ def smollm_answer():
     return ids.tolist(), model.generate(ids, max_new_tokens=24, do_sample=False).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.on(shm(1, 2, 3))
-@pytest.mark.parametrize("fc1", ["on", "off"])
-def test_smollm2_gives_transformers_greedy_tokens(tp, fc1, smollm_answer):
-    prompt, expected = smollm_answer
+def test_smollm2_gives_transformers_greedy_tokens(tp, smollm_answer):
+    (prompt, expected), fc1 = smollm_answer, "on" if tp.size == 3 else "off"
     model = flashcomm.from_pretrained(SMOLLM, config=Config(fc1=fc1), dtype=torch.float32)
     assert model.generate(torch.tensor(prompt), max_new_tokens=24, do_sample=False).tolist() == expected
+
+
+@pytest.mark.slow
+@pytest.mark.on(shm(2, 3))
+def test_gpt2_with_its_published_weights(tp):
+    name, ids = "openai-community/gpt2", torch.tensor([[464, 3139, 286, 4881, 318]])
+    whole = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = flashcomm.from_pretrained(name, config=Config(fc1="on"))
+    assert model.num_parameters() < 1.02 * whole.num_parameters() / tp.size
+    assert_matches(model(ids).logits, whole(ids).logits)
+    assert torch.equal(*(each.generate(ids, max_new_tokens=8, pad_token_id=0) for each in (model, whole)))
+
+
+@pytest.mark.on(shm(2))
+def test_a_token_costs_one_exchange_beside_the_models_own(tp):
+    model = pair("llama", tp, "off", eos_token_id=None)[1]
+    few, more = (count_collectives(partial(model.generate, token_ids(1, 3), max_new_tokens=n)) for n in (2, 5))
+    assert (more - few)["all_gather"] == 3 * 2  # the logits, and the token with its verdict

@@ -8,7 +8,6 @@ import torch
 import transformers
 
 import flashcomm
-from flashcomm.models import loading
 from ranks import shm
 from saved_models import assert_reads_like, edit_config, edit_tensors, load_whole
 from tiny_models import assert_matches, tiny, token_ids
@@ -71,8 +70,7 @@ def test_a_tied_embedding_or_head_is_changed_alone(tmp_path, settings):
     assert_matches(load_whole(tmp_path / "adapter")(IDS).logits, expected(IDS).logits)
 
 
-def test_slices_of_weights_that_are_stored_as_in_by_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "family_of", lambda config, name: None, raising=False)
+def test_slices_of_weights_that_are_stored_as_in_by_out(tmp_path):
     base = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=50, n_embd=8, n_head=2, n_layer=1))
     model = adapt(base, tmp_path, target_modules=["c_attn", "c_proj", "wpe"], fan_in_fan_out=True)
     assert_reads_like(model.merge_and_unload(), tmp_path / "adapter", tolerance=1e-6)

@@ -17,11 +17,6 @@ SIZES = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 10, "num_hidd
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
 
-@pytest.fixture(autouse=True)
-def _any_model_type(monkeypatch):
-    monkeypatch.setattr(loading, "family_of", lambda config, name: None, raising=False)
-
-
 def random_model(model_type, **settings):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     for tensor in model.state_dict().values():

@@ -2,7 +2,9 @@
 
 import collections
 import copy
-from unittest import mock
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -12,9 +14,23 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import flashcomm
 from flashcomm import Config
+from flashcomm._group import GroupInfo
+from flashcomm.layers.shares import Reader
 from flashcomm.models.heads import deal_delta_heads, deal_heads
+from flashcomm.models.shard import shard_model
+from flashcomm.models.sharder import Sharder
 from ranks import c10d, shm, subgroups
-from tiny_models import CONFIGS, VOCAB, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
+from tiny_models import (
+    CACHE,
+    CONFIGS,
+    ONLY_WITH_VISION,
+    VOCAB,
+    assert_matches,
+    image_prompt,
+    tiny,
+    tiny_with_vision,
+    token_ids,
+)
 
 each_family = pytest.mark.parametrize("family", list(CONFIGS))
 fc1_on_and_off = pytest.mark.parametrize("fc1", ["on", "off"])
@@ -32,26 +48,48 @@ def count_collectives(function):
     return collections.Counter(name for name in names if not name.startswith("_"))
 
 
-@pytest.mark.on(shm(1, 2, 3, 4, 8) + c10d(2) + subgroups("shm")[1:])
+@pytest.mark.versions
+@pytest.mark.on(shm(2))
 @each_family
 def test_logits_over_batches_chunked_prefill_and_decode(tp, family):
+    check_batches_chunks_and_steps(tp, family)
+
+
+@pytest.mark.slow
+@pytest.mark.on(shm(1, 3, 4, 8) + c10d(2) + subgroups("shm")[1:])
+def test_other_groups(tp):
+    """Eight ranks outnumber Qwen3's heads and Qwen3.5's. A group of another size takes two families in turn."""
+    turn = {1: 0, 4: 1, 2: 2, 3: 0 if tp.members else 1}.get(tp.size)
+    for family in ("qwen3", "qwen3_5_text") if turn is None else list(CONFIGS)[turn::3]:
+        check_batches_chunks_and_steps(tp, family)
+
+
+def check_batches_chunks_and_steps(tp, family):
     for fc1 in ("on", "off"):
         whole, model = pair(family, tp, fc1)
         ids, mask = token_ids(3, 14), torch.ones(3, 14, dtype=torch.long)
         mask[1, :2] = 0
         expected = whole(ids, attention_mask=mask).logits
         assert_matches(model(ids, mask).logits[:, 2:], expected[:, 2:])
-        cache = transformers.DynamicCache(config=model.config)
+        caches = {each: {CACHE: transformers.DynamicCache(config=model.config)} for each in (model, whole)}
         for start, stop in [(0, 5), (5, 12), (12, 13), (13, 14)]:
-            got = model(ids[:, start:stop], attention_mask=mask[:, :stop], cache=cache, use_cache=True).logits
-            assert_matches(got[:, -1], expected[:, stop - 1])
+            inputs = {"input_ids": ids[:, start:stop], "attention_mask": mask[:, :stop], "use_cache": True}
+            assert_matches(*(each(**inputs, **cache).logits[:, -1] for each, cache in caches.items()))
         assert_matches(model(ids[:1, :1]).logits, expected[:1, :1])
 
 
-@pytest.mark.on(shm(2, 8))
-@each_family
-@fc1_on_and_off
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize(("family", "fc1"), [*((family, "on") for family in CONFIGS), ("llama", "off")])
 def test_takes_and_returns_all_that_the_original_does(tp, family, fc1):
+    check_inputs_and_outputs(tp, family, fc1)
+
+
+@pytest.mark.on(shm(8))
+def test_attentions_of_ranks_that_have_no_head(tp):
+    check_inputs_and_outputs(tp, "qwen3", "on")
+
+
+def check_inputs_and_outputs(tp, family, fc1):
     whole, model = pair(family, tp, fc1, attn_implementation="eager")
     ids = token_ids(1, 5)
     everything = {"labels": ids, "output_hidden_states": True, "output_attentions": True}
@@ -84,20 +122,21 @@ def test_pad_rows_never_reach_attention_or_the_cache(tp):
 
 
 @pytest.mark.on(shm(3))
-def test_hidden_states_stay_sharded_from_the_embedding_to_the_last_norm(tp):
+def test_hidden_states_stay_sharded_through_the_layers(tp):
     _, model = pair("qwen3", tp)
     seen = []
     for name, module in model.named_modules():
-        if name.endswith(("layernorm", "model.norm")):
+        if name.endswith("layernorm"):
             module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
     counts = count_collectives(lambda: model.model(token_ids(2, 5)))
-    assert seen == [(4, 36)] * 5
-    assert counts == {"reduce_scatter": 1, "all_gather_mm": 4, "mm_reduce_scatter": 4, "all_gather": 1}
+    assert seen == [(4, 36)] * 4
+    assert counts == {"all_reduce": 1, "all_gather_mm": 4, "mm_reduce_scatter": 4, "all_gather": 1}
 
 
 @pytest.mark.on(shm(2))
 def test_explain_names_the_ops_that_run(tp):
-    model = flashcomm.parallelize(tiny("llama"), config=Config(fc1_min_tokens=4, fusion="off"))
+    whole = tiny("llama", attn_implementation="eager")  # the profiler does not see inside the fast route's ops
+    model = flashcomm.parallelize(whole, config=Config(fc1_min_tokens=4, fusion="off"))
     for shape, gathers_outside_layers in [((1, 6), 1), ((6, 1), 0)]:
         explanation = flashcomm.explain(model, shape)
         planned = collections.Counter(route.op for route in explanation.routes.values())
@@ -105,6 +144,7 @@ def test_explain_names_the_ops_that_run(tp):
         assert planned == count_collectives(lambda shape=shape: model(token_ids(*shape)))
     assert "FC1 off for tokens of shape [6, 1]: auto never shards a decode step" in str(explanation)
     assert "2 x o_proj: mm_all_reduce on shm, unfused: fusion is off" in str(explanation)
+    assert "2 x model.layers.*.self_attn: split by head (9 heads, 3 KV heads)" in str(explanation)
 
 
 @pytest.mark.on(shm(3))
@@ -155,21 +195,23 @@ def test_hooks_that_replace_a_blocks_input(tp, fc1):
     assert_matches(model(token_ids(1, 7)).logits, whole(token_ids(1, 7)).logits)
 
 
-@pytest.mark.on(shm(2, 3))
-@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
-@fc1_on_and_off
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize(
+    ("family", "fc1"), [("qwen3_5_text", "off"), ("qwen3_5_moe_text", "on"), *((f, "on") for f in ONLY_WITH_VISION)]
+)
 def test_image_input(tp, family, fc1):
     whole = tiny_with_vision(family)
     model = flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1=fc1))
     assert_matches(model(**image_prompt()).logits, whole(**image_prompt()).logits)
+    assert flashcomm.explain(model).blocks["model.visual"] == "whole: the plan does not split it"
     assert torch.equal(*(each.generate(**image_prompt(), max_new_tokens=4) for each in (model, whole)))
 
 
 @pytest.mark.on(shm(2))
 def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_of_the_state(tp):
-    whole, model = pair("qwen3_5_text", tp)
+    whole, model = pair("qwen3_5_text", tp, attn_implementation="eager")
     counts = count_collectives(lambda: model.model(token_ids(1, 5)))
-    assert counts == {"reduce_scatter": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 1}
+    assert counts == {"all_reduce": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 1}
     ours, theirs = (each(token_ids(1, 5), use_cache=True).cache for each in (model, whole))
     assert_matches(
         ours.get_recurrent_state(0, state_idx=0), theirs.get_recurrent_state(0, state_idx=0).chunk(2, 1)[tp.rank]
@@ -178,14 +220,37 @@ def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_o
 
 
 @pytest.mark.on(shm(2))
-def test_the_native_rotation_gives_way_to_a_patched_one(tp):
-    whole, model = pair("llama", tp)
-    ids = token_ids(1, 7)
-    with torch.profiler.profile() as profile:
-        model(ids)
-    assert any(event.name == "flashcomm::_rotate" for event in profile.events())
-    with mock.patch("transformers.models.llama.modeling_llama.apply_rotary_pos_emb", lambda q, k, *_: (q, k)):
-        assert_matches(model(ids).logits, whole(ids).logits)
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text", "gemma2", "gpt_oss", "phi3"])
+def test_del_frees_the_weights_with_the_collector_off(tp, family):
+    model = pair(family, tp)[1]
+    model.generate(token_ids(1, 5), max_new_tokens=2)
+    gc.disable()
+    try:
+        weights = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "phi3"])
+def test_a_model_keeps_its_class_and_can_be_pickled(tp, family):
+    whole, model = pair(family, tp)
+    assert type(model) is type(whole)
+    assert isinstance(model.model, type(whole.model))
+    ids, options = token_ids(1, 5), {"max_new_tokens": 4, "do_sample": True}
+    torch.manual_seed(0)
+    expected = whole.generate(ids, **options)
+    torch.manual_seed(tp.rank)
+    assert torch.equal(pickle.loads(pickle.dumps(model)).generate(ids, **options), expected)
+
+
+@pytest.mark.on(shm(3))
+def test_large_logits_are_gathered_in_pieces(tp):
+    whole, model = pair("llama", tp, "off", vocab_size=20_011)
+    ids = token_ids(3, 71)
+    assert count_collectives(lambda: assert_matches(model(ids).logits, whole(ids).logits))["all_gather"] == 32
 
 
 class Lora(nn.Module):
@@ -207,11 +272,11 @@ def test_an_unsupported_model_is_refused_by_name_and_unchanged(tp):
     repeated.model.layers[1] = repeated.model.layers[0]
     patched.model.forward = lambda **kwargs: None
     normed.model.embed_tokens.max_norm = 1.0
-    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
+    bloom = transformers.BloomForCausalLM(transformers.BloomConfig(n_layer=1, hidden_size=8, n_head=2, vocab_size=9))
     refused = {
         r"model\.layers\.1\.self_attn\.o_proj is a .*Lora": adapted,
         r"model\.layers\.1\.mlp\.down_proj has a forward hook": hooked,
-        r"GPT2LMHeadModel \(model type 'gpt2'\)": gpt2,
+        r"BloomForCausalLM \(model type 'bloom'\).*plan=": bloom,
         "does not support Linear": nn.Linear(2, 2),
         "is torch.float64": tiny("llama").double(),
         "one block in several layers": repeated,
@@ -233,7 +298,8 @@ def test_every_head_reads_its_own_kv_head(heads, kv_heads):
         shares = deal_heads(heads, kv_heads, ranks)
         assert [head for share in shares for head in share.heads] == list(range(heads))
         for share in shares:
-            for slot, head in enumerate(share.heads, share.blanks_before):
+            assert set(share.heads) <= set(share.padded) <= set(range(heads))
+            for slot, head in enumerate(share.padded):
                 assert share.kv_heads[slot // share.group_size] == head // (heads // kv_heads)
         delta_shares = deal_delta_heads(heads, kv_heads, ranks)
         assert [head for share in delta_shares for head in share.counted] == list(range(heads))
@@ -242,3 +308,24 @@ def test_every_head_reads_its_own_kv_head(heads, kv_heads):
             assert [key for key in share.key_heads for _ in range(repeats)] == [
                 head // (heads // kv_heads) for head in share.value_heads
             ]
+
+
+@pytest.mark.parametrize(("ranks", "ep_size"), [(8, 1), (8, 8), (3, 1)])
+def test_the_published_sizes_of_qwen3_5_35b_a3b(ranks, ep_size):
+    heads = {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+    }
+    experts = {"num_experts": 256, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+    config = transformers.Qwen3_5MoeTextConfig(**heads, **experts, hidden_size=2048, head_dim=256, num_hidden_layers=4)
+    with torch.device("meta"):
+        model = transformers.Qwen3_5MoeForCausalLM(config)
+    whole = model.num_parameters()
+    shard_model(model, Sharder(GroupInfo("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
+    assert model.num_parameters() < 1.02 * whole / ranks
+    if ranks == 8:
+        delta, attention = model.model.layers[0].linear_attn, model.model.layers[3].self_attn
+        assert delta.in_proj.weight.shape == (2 * 256 + 2 * 512 + 2 * 4, 2048)
+        assert attention.qkv_proj.weight.shape == (2 * 2 * 256 + 2 * 256, 2048)

@@ -115,6 +115,7 @@ def test_experts_that_no_rank_holds_are_an_error(tp):
 @pytest.mark.on(shm(2) + c10d(2))
 def test_float16_partial_results_may_exceed_its_range(tp):
     gate_up, down = (each.half() for each in expert_that_gives([40000.0, -40000.0][tp.rank]))
+    gate_up[1] *= 2  # so that even one expert's result is out of range
     router = ToExpertZero()
     router.register_forward_hook(lambda module, inputs, result: (2 * result[0], result[1]))
     shared = tuple(each.half() for each in expert_that_gives(1.5))

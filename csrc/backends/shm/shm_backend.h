@@ -15,6 +15,7 @@ class ShmBackend final : public Backend {
       : Backend(rank, size), channel_(std::move(channel)) {}
 
   const char* name() const override { return "shm"; }
+  bool gains_from_fc1() const override { return false; }
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { channel_->begin_call(signature); }
   void skip(uint64_t number, bool /*may_wait*/) override { channel_->skip_call(number); }

@@ -91,7 +91,8 @@ def _fc1_threshold(model: Any, token_counts: list[int], timer: Timer, report: Re
         timings = {name: both[0] for name, both in timer.interleave("prefill", variants, prefill).items()}
         report.add("prefill", f"{tokens} tokens", timings, "FC1 off")
         ratios[tokens] = timings["FC1 on"].median / timings["FC1 off"].median
-    return best_threshold(ratios, default_min_tokens(timer.device.type, dist.get_world_size()))
+    on_shm = next(iter(flashcomm.explain(model).routes.values())).backend == "shm"
+    return best_threshold(ratios, None if on_shm else default_min_tokens(timer.device.type, dist.get_world_size()))
 
 
 def best_threshold(ratios: Mapping[int, float], default: int | None) -> int | None:

@@ -17,6 +17,19 @@ from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_t
 from flashcomm.quantization import Shard
 
 
+def index_tokens(vocab_size: int, span: range) -> Tensor:
+    """The row of each token in `span`, and -1 for the others. A table makes a bad id an error on every rank."""
+    rows = torch.full((vocab_size, 1), -1, dtype=torch.int32, device="cpu")
+    rows[span.start : span.stop, 0] = torch.arange(len(span), device="cpu")
+    return rows
+
+
+def look_up(ids: Tensor, row_of_token: Tensor, weight: Tensor) -> Tensor:
+    """A row for each token: its embedding if this rank holds it, and otherwise zeros."""
+    rows = embedding(ids.reshape(-1), row_of_token)
+    return embedding(rows.view(-1).clamp(min=0), weight).masked_fill(rows < 0, 0)
+
+
 class VocabParallelEmbedding(LoadableLayer):
     """An embedding of which each rank looks up the tokens in its own part of the vocabulary; the results are summed.
 
@@ -63,10 +76,8 @@ class VocabParallelEmbedding(LoadableLayer):
         self.num_embeddings, self.embedding_dim = vocab_size, weight.shape[1]
 
     def _index_tokens(self, span: range) -> None:
-        # -1 for other ranks' tokens. As a table it makes an id outside the vocabulary an error on every rank.
-        rows = torch.full((self.num_embeddings, 1), -1, dtype=torch.int32, device="cpu")
-        rows[span.start : span.stop, 0] = torch.arange(len(span), device="cpu")
-        self.register_buffer("row_of_token", rows.to(self.weight.device), persistent=False)
+        table = index_tokens(self.num_embeddings, span).to(self.weight.device)
+        self.register_buffer("row_of_token", table, persistent=False)
 
     def _destination(self, name: str, shard_id: Hashable) -> Tensor:
         return self.weight
@@ -76,9 +87,7 @@ class VocabParallelEmbedding(LoadableLayer):
         return self._run(ids, ctx)
 
     def _compute(self, ids: Tensor, ctx: FC1Context | None) -> Tensor:
-        tp = self._tp
-        rows = embedding(ids.reshape(-1), self.row_of_token)
-        partial = embedding(rows.view(-1).clamp(min=0), self.weight).masked_fill(rows < 0, 0)
+        tp, partial = self._tp, look_up(ids, self.row_of_token, self.weight)
         if not self._shards_tokens(ctx):
             return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(*ids.shape, self.embedding_dim)
         if ids.numel() != ctx.num_tokens:

@@ -1,11 +1,13 @@
 """Linear layers split by output (column-parallel) or by input (row-parallel)."""
 
 import itertools
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, group_info
@@ -15,6 +17,8 @@ from flashcomm.layers.base import PlannedCall, check_plain, frozen, held_weight,
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.shares import Reader
 from flashcomm.quantization import KeepsScales, Shard
+
+_PIECES, _MIN_PIECE = 32, 1 << 17  # how a large gathered output is cut, and the fewest elements in a piece
 
 
 class Part(NamedTuple):
@@ -189,11 +193,32 @@ class ColumnLinear(ParallelLinear):
             check_sharded(rows, ctx)
             y = _ops.all_gather_mm(rows, w, tp.name, num_tokens=ctx.num_tokens, group_size=tp.size, **keywords)
             shape = ctx.shape
+        elif self._gathers_in_pieces(x):
+            return self._gather_pieces(x)
         else:
             y, shape = self._local_mm(x, self.bias), x.shape[:-1]
         if self.gather_output:
             y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * tp.size, tp)
         return y.view(*shape, y.shape[1])
+
+    def _gathers_in_pieces(self, x: Tensor) -> bool:
+        if not self.gather_output or not self.weight.is_floating_point() or torch.compiler.is_compiling():
+            return False
+        features = sum(self.shard_sizes) if self.shard_sizes else len(self.weight) * self._tp.size
+        return math.prod(x.shape[:-1]) * features >= _PIECES * _MIN_PIECE
+
+    def _gather_pieces(self, x: Tensor) -> Tensor:
+        """A large whole output, such as a prefill's logits, some features at a time: it is never held twice."""
+        tp, bias, (rows, w) = self._tp, self.bias, self._rows(x)
+        sizes = self.shard_sizes or [w.shape[1]] * tp.size
+        out, step = rows.new_empty(len(rows), sum(sizes)), -(-max(sizes) // _PIECES)
+        for start in range(0, max(sizes), step):
+            piece = slice(start, start + step)
+            own = _ops.local_mm(rows, w[:, piece], None if bias is None else bias[piece])
+            gathered = _ops.stack_ranks(own if own.shape[1] == step else pad(own, (0, step - own.shape[1])), tp)
+            for columns, theirs in zip(out.split(sizes, 1), gathered, strict=True):
+                columns[:, piece] = theirs[:, : columns[:, piece].shape[1]]
+        return out.view(*x.shape[:-1], -1)
 
     def _communicates(self, ctx: FC1Context | None) -> bool:
         return self.gather_output or (isinstance(ctx, FC1Context) and ctx.enabled)

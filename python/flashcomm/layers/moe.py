@@ -18,7 +18,9 @@ from flashcomm.layers.shares import Reader
 from flashcomm.quantization import KeepsScales, Scheme, Shard
 
 
-class _Experts(KeepsScales):
+class LocalExperts(KeepsScales):
+    """One rank's SiLU-gated experts, or its part of each, numbered from `first`."""
+
     gate_up_scale: Tensor | None
     down_scale: Tensor | None
 
@@ -93,8 +95,8 @@ class ParallelMoE(LoadableLayer):
             raise ValueError("ParallelMoE: there is a shared_gate, but no shared expert for it to weigh")
         self._keep_dtype_of(down)
         self.gate = router
-        self.experts = _Experts(gate_up, down, first_expert, self._scheme)
-        self.shared_expert = None if shared is None else _Experts(shared[0][None], shared[1][None], 0, self._scheme)
+        self.experts = LocalExperts(gate_up, down, first_expert, self._scheme)
+        self.shared_expert = None if shared is None else LocalExperts(shared[0][None], shared[1][None], 0, self._scheme)
         self.shared_expert_gate = shared_gate
         self.requires_grad_(False)
         # Only flashcomm itself passes a GroupInfo, and it deals out all the experts by rule.
@@ -132,7 +134,7 @@ class ParallelMoE(LoadableLayer):
         """
         check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         tp, config = group_info(group), config_or_default(config)
-        own, inner = _share_of_experts(num_experts, intermediate_size, tp, config)
+        own, inner = share_of_experts(num_experts, intermediate_size, tp, config)
 
         def weights(span: range, *lead: int) -> tuple[Tensor, Tensor]:
             gate_up = meta_tensor(*lead, 2 * len(span), hidden_size, dtype=dtype)
@@ -149,7 +151,7 @@ class ParallelMoE(LoadableLayer):
             shared = weights(span)
         options: dict[str, Any] = {"first_expert": own.start, "shared": shared, "shared_gate": shared_gate}
         layer = cls(router, *weights(inner, len(own)), tp, config=config, **options)
-        layer._allocate(shards, device, *(child for child in layer.children() if isinstance(child, _Experts)))
+        layer._allocate(shards, device, *(child for child in layer.children() if isinstance(child, LocalExperts)))
         layer._experts_held = num_experts
         return layer
 
@@ -198,14 +200,14 @@ class ParallelMoE(LoadableLayer):
         total = self.experts(x, scale, choices, weights, dtype)
         if self.shared_expert is not None:
             weight = weights.new_ones(x.shape[0], 1) if shared_weight is None else shared_weight
-            total = total + self.shared_expert(x, scale, choices.new_zeros(x.shape[0], 1), weight, dtype)
+            total += self.shared_expert(x, scale, choices.new_zeros(x.shape[0], 1), weight, dtype)
         return total
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
         return planned_sum(self._like, self.experts.down_proj.shape[1], ctx)
 
 
-def _count_experts(experts: _Experts, tp: GroupInfo) -> int:
+def _count_experts(experts: LocalExperts, tp: GroupInfo) -> int:
     """How many experts the ranks hold between them, if that is all of each from number 0 on. Collective."""
     count, _, inner = experts.down_proj.shape
     mine = torch.tensor([experts.first, experts.first + count, inner], device=current_device(tp.device_type))
@@ -225,7 +227,7 @@ def check_ep_size(tp: GroupInfo, config: Config) -> None:
         raise ValueError(f"ep_size is {config.ep_size}, which does not divide the group's {tp.size} ranks")
 
 
-def _share_of_experts(count: int, inner: int, tp: GroupInfo, config: Config) -> tuple[range, range]:
+def share_of_experts(count: int, inner: int, tp: GroupInfo, config: Config) -> tuple[range, range]:
     """This rank's experts, and its inner features of each."""
     check_ep_size(tp, config)
     set_size = tp.size // config.ep_size
@@ -243,7 +245,7 @@ def _expert_shards(expert: int | str, hidden: int, inner: int, span: range | Non
 def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> ParallelMoE:
     """This rank's share of a block that `check_block` would accept. It runs nothing, and talks to no other rank."""
     count, _, inner = block.experts.down_proj.shape
-    experts, gate = _share_of_experts(count, inner, tp, config)
+    experts, gate = share_of_experts(count, inner, tp, config)
     up = range(inner + gate.start, inner + gate.stop)
     gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, up], dim=1)
     down = reader.stack(block.experts.down_proj, experts, [gate], dim=2)

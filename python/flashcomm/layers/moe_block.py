@@ -17,11 +17,11 @@ _TOKEN_SCALES = (0.25, 1.0, 4.0, 64.0)
 _TOLERANCE = 1e-3  # of each token's result. GELU in place of SiLU is off by 0.1, and float32's rounding by 1e-6.
 
 
-def check_block(block: Any, name: str) -> None:
+def check_block(block: Any, name: str, *, probe: bool = True) -> None:
     """Refuses, by `name`, a block that `split_block` would not reproduce. Its weights may be on the meta device."""
     _check_structure(block, name)
     try:
-        error = _probe(block)
+        error = _probe(block) if probe else 0
     except Exception as cause:
         raise ValueError(f"{name} failed on a trial input, so ParallelMoE cannot stand in for it: {cause}") from cause
     if not error <= _TOLERANCE:

@@ -30,6 +30,8 @@ class Reader:
         shape = [len(experts), *parameter.shape[1:]]
         shape[dim] = sum(map(len, spans))
         out = self.empty(parameter, shape)
+        if out.is_meta:
+            return out
         for own, expert in zip(out, experts, strict=True):
             self._fill(own, [(parameter, span) for span in spans], (expert,), dim - 1)
         return out

@@ -1,99 +1,131 @@
-"""Carries the FC1 context through a decoder, and makes what comes out of it whole."""
+"""FC1 through a decoder: activations are sharded by token from the first layer's input to the last layer's output."""
 
-import inspect
-from functools import partial
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from flashcomm import _ops
+from flashcomm._group import GroupInfo
+from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
-from flashcomm.models.attention import whole_attention
+from flashcomm.layers.base import ParallelLayer
+from flashcomm.layers.moe import ParallelMoE
+from flashcomm.models.extend import extend
+from flashcomm.models.fast.layer import FastLayer
+from flashcomm.models.fast.route import FastRoute
+from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.sharder import Sharder
+from flashcomm.models.survey import Survey
 
 
-class _Pass(NamedTuple):
-    """One forward pass under FC1. It reaches the layers among the keyword arguments that the decoder hands down."""
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What was decided for a model, for `explain`."""
 
-    ctx: FC1Context
-    embeds: Tensor  # this rank's rows; the decoder itself needs only the whole shape, for masks and positions
-
-
-def connect(decoder: Any) -> None:
-    decoder._positional_names = _positional_names(decoder)
-    decoder.forward = partial(_decoder_forward, decoder)
-    decoder.layers[0].register_forward_pre_hook(_enter_first_layer, prepend=True, with_kwargs=True)
-    for layer in decoder.layers:
-        layer._positional_names = _positional_names(layer)[1:]
-        layer.forward = partial(_layer_forward, layer)
+    blocks: dict[str, str]  # how each is split, or why it is not, by name
+    is_swept: bool
+    no_fc1: str  # why FC1 cannot serve it
 
 
-def _positional_names(module: Any) -> tuple[str, ...]:
-    parameters = inspect.signature(module.forward).parameters.values()
-    return tuple(p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD)
+def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
+    """Makes a decoder whose blocks are split run them under FC1, and on the fast route where it can."""
+    decoder = survey.decoder
+    for index, layer in enumerate(survey.layers if survey.is_swept else []):
+        layer = extend(layer, Layer)
+        layer._pass, layer._index = sharder.state, index
+    blocks = {name: style.description for name, style in survey.styles.items()}
+    blocks |= {name: f"whole: {reason}" for name, reason in survey.whole.items()}
+    decoder = extend(decoder, Decoder)
+    decoder._pass, decoder._fast, decoder._report = sharder.state, fast, Report(blocks, survey.is_swept, survey.no_fc1)
+    decoder._last_layer = len(survey.layers) - 1
+    decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
+    decoder._shards_router_logits = any(isinstance(module, ParallelMoE) for module in decoder.modules())
+    fast.install(survey.layers, sharder.state)
 
 
-def _decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-    try:
-        return _run_decoder(decoder, *args, **kwargs)
-    except BaseException as error:
-        embedding = decoder.embed_tokens
-        _ops.announce_failure(embedding._tp.name, embedding.weight.device, may_wait=isinstance(error, Exception))
-        raise
+class Decoder(nn.Module):
+    """Mixed into the model that holds the layers. It begins a forward pass, and makes what comes out of it whole."""
 
+    config: Any
+    _pass: ForwardPass
+    _fast: FastRoute
+    _report: Report
+    _last_layer: int
+    _first_parallel: tuple[ParallelLayer]  # whose config and device are the model's; in a tuple, as it is not a child
+    _shards_router_logits: bool
 
-def _run_decoder(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-    kwargs = dict(zip(decoder._positional_names[: len(args)], args, strict=True), **kwargs)
-    ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-    if (ids is None) == (embeds is None):
-        return type(decoder).forward(decoder, **kwargs)  # which raises its own error
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        state, (layer,) = self._pass, self._first_parallel
+        device, as_dict = layer._like.device, True
+        try:
+            if not self._report.no_fc1:
+                state.config = layer._config
+                as_dict, kwargs["return_dict"] = kwargs.get("return_dict", self.config.return_dict), True
+            # Qwen3-VL adds image features to the output of its first layers.
+            state.gather_after = (*range(len(kwargs.get("deepstack_visual_embeds") or ())), self._last_layer)
+            state.output_attentions = bool(kwargs.get("output_attentions") or self.config.output_attentions)
+            state.fast = not torch.compiler.is_compiling() and not self._fast.obstacle(self.config, device.type)
+            out = super().forward(*args, **kwargs)
+            if state.ctx is not None:
+                self._gather_outputs(out, state.ctx)
+        except BaseException as error:
+            _ops.announce_failure(state.tp.name, device, may_wait=isinstance(error, Exception))
+            raise
+        finally:
+            state.clear()
+        return out.to_tuple() if as_dict is False else out
 
-    weight, tp, config = decoder.embed_tokens.weight, decoder.embed_tokens._tp, decoder.embed_tokens._config
-    shape = embeds.shape[:-1] if ids is None else ids.shape  # type: ignore[union-attr]
-    ctx = build_context(shape, tp, is_prefill=shape[-1] > 1, config=config, device=weight.device)
-    if ctx.enabled:
-        if embeds is None:
-            shard = decoder.embed_tokens(ids, ctx)
-            embeds = weight.new_empty(1, 1, 1).expand(*shape, weight.shape[1])  # only its shape and type are read
-        else:
-            shard = shard_sequence(embeds, ctx)
-        kwargs.update(input_ids=None, inputs_embeds=embeds, flashcomm_pass=_Pass(ctx, shard))
+    def _gather_outputs(self, out: Any, ctx: FC1Context) -> None:
+        """Sharded hidden states have no batch dimension."""
 
-    as_dict = kwargs.pop("return_dict", decoder.config.return_dict)
-    out = type(decoder).forward(decoder, return_dict=True, **kwargs)
+        def whole(x: Tensor | None) -> Tensor | None:
+            return x if x is None or x.dim() > 2 else gather_sequence(x, ctx)
 
-    if ctx.enabled:
-        last = out.last_hidden_state
-        out.last_hidden_state = gather_sequence(last, ctx)
+        out.last_hidden_state = whole(out.last_hidden_state)
         if out.hidden_states is not None:
-            out.hidden_states = tuple(
-                out.last_hidden_state if states is last else None if states is None else gather_sequence(states, ctx)
-                for states in out.hidden_states
-            )
-        if getattr(out, "router_logits", None):
+            out.hidden_states = tuple(whole(states) for states in out.hidden_states)
+        if self._shards_router_logits and getattr(out, "router_logits", None):
             out.router_logits = tuple(gather_sequence(logits, ctx).flatten(0, -2) for logits in out.router_logits)
-    if out.attentions:
-        blocks = [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
-        out.attentions = tuple(whole_attention(b, weights) for b, weights in zip(blocks, out.attentions, strict=False))
-    return out.to_tuple() if as_dict is False else out
+
+    def context_for(self, tokens: Any, is_prefill: bool, device: torch.device | str) -> FC1Context:
+        """The context that a pass over `tokens` would have."""
+        (layer,) = self._first_parallel
+        config = dataclasses.replace(layer._config, fc1="off") if self._report.no_fc1 else layer._config
+        ctx = build_context(tokens, layer._tp, is_prefill=is_prefill, config=config, device=device)
+        return ctx._replace(reason=self._report.no_fc1) if self._report.no_fc1 else ctx
 
 
-def _enter_first_layer(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    fc1 = kwargs.get("flashcomm_pass")
-    return None if fc1 is None else ((fc1.embeds, *args[1:]), kwargs)
+class Layer(nn.Module):
+    """Mixed into a decoder layer. Under FC1 its own forward, and any hook, see only this rank's `[rows, hidden]`.
+
+    That is right because all that lies between two blocks acts on each token alone.
+    """
+
+    _pass: ForwardPass
+    _index: int
+    _fast: FastLayer | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        state = self._pass
+        if state.config is not None and args:
+            state.ctx, state.config = _enabled_context(args[0], state.tp, state.config), None
+        ctx = state.ctx
+        if ctx is None:
+            return super().__call__(*args, **kwargs)
+        x = shard_sequence(args[0], ctx) if args[0].dim() > 2 else args[0]
+        out = super().__call__(x, *args[1:], **kwargs)
+        if self._index not in state.gather_after:
+            return out
+        return (gather_sequence(out[0], ctx), *out[1:]) if isinstance(out, tuple) else gather_sequence(out, ctx)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._pass.fast and self._fast is not None and (out := self._fast.run(args, kwargs)) is not None:
+            return out
+        return super().forward(*args, **kwargs)
 
 
-def _layer_forward(
-    layer: Any, hidden_states: Tensor, *args: Any, flashcomm_pass: _Pass | None = None, **kwargs: Any
-) -> Tensor:
-    """The pre-norm layer that all families share. Under FC1 all of it but the two blocks sees only this rank's rows."""
-    ctx = None if flashcomm_pass is None else flashcomm_pass.ctx
-    if args:
-        kwargs.update(zip(layer._positional_names[: len(args)], args, strict=True))
-    kwargs.setdefault("attention_mask", None)
-    normed = layer.input_layernorm(hidden_states)
-    if hasattr(layer, "self_attn"):
-        hidden_states = hidden_states + layer.self_attn(hidden_states=normed, ctx=ctx, **kwargs)[0]
-    else:
-        hidden_states = hidden_states + layer.linear_attn(hidden_states=normed, ctx=ctx, **kwargs)
-    # By keyword, because a hook may replace all the positional arguments.
-    return hidden_states + layer.mlp(layer.post_attention_layernorm(hidden_states), ctx=ctx)
+def _enabled_context(x: Tensor, tp: GroupInfo, config: Config) -> FC1Context | None:
+    ctx = build_context(x.shape[:2], tp, is_prefill=x.shape[1] > 1, config=config, device=x.device)
+    return ctx if ctx.enabled else None

@@ -11,17 +11,20 @@ class HeadShare:
     """One rank's query heads, and the KV heads that they read; a neighbour may hold a copy of the first or last.
 
     transformers wants every KV head to serve equally many query heads. Where a rank's share starts or ends inside a
-    group, blank query heads fill the group up: they cost no weights, and their output is dropped.
+    group, it runs some of its neighbours' heads as padding, and drops their output.
     """
 
     heads: range
     kv_heads: range
-    blanks_before: int
-    blanks_after: int
+    padding: tuple[int, int]  # the heads before and after
+
+    @property
+    def padded(self) -> range:
+        return range(self.heads.start - self.padding[0], self.heads.stop + self.padding[1])
 
     @property
     def group_size(self) -> int:
-        return (self.blanks_before + len(self.heads) + self.blanks_after) // len(self.kv_heads)
+        return len(self.padded) // len(self.kv_heads)
 
 
 def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[HeadShare]:
@@ -33,9 +36,9 @@ def deal_heads(heads: int, kv_heads: int, ranks: int) -> list[HeadShare]:
 def _share(heads: range, group: int) -> HeadShare:
     first = heads.start // group
     if not heads:  # the rank still keeps a cache, from which transformers reads the length of the sequence
-        return HeadShare(heads, range(first, first + 1), 0, 1)
+        return HeadShare(heads, range(first, first + 1), (0, 1))
     served = _served(heads, group)
-    return HeadShare(heads, range(first, first + len(served)), max(served) - served[0], max(served) - served[-1])
+    return HeadShare(heads, range(first, first + len(served)), (max(served) - served[0], max(served) - served[-1]))
 
 
 def _served(heads: range, group: int) -> list[int]:

@@ -1,56 +1,118 @@
-"""Cuts one rank's share out of a model's weights."""
+"""Cuts one rank's share out of a block's weights, and installs the modules that hold it."""
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
-from flashcomm.layers.base import check_plain, span_of
-from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
+from flashcomm.layers.base import frozen, span_of
 from flashcomm.layers.shares import Reader
+from flashcomm.models.block import Block, Edges
+from flashcomm.models.extend import extend
+from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.projections import BlockColumn, BlockRow, Gather, MergedPart, Sum
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+Spans = Sequence[range]
+# A rank with no group, whose sums are its own results. The fast route's probe runs as one.
+ALONE = GroupInfo("", 0, 1, "cpu")
 
 
-class Sharder(NamedTuple):
-    tp: GroupInfo
-    config: Config
-    reader: Reader
+def is_transposed(linear: nn.Module) -> bool:
+    """GPT-2's `Conv1D` is a linear layer whose weight is `[in, out]`."""
+    return type(linear).__name__ == "Conv1D" and type(linear).__module__ == "transformers.pytorch_utils"
 
-    def merge_columns(self, module: nn.Module, rows: Sequence[Mapping[str, Sequence[range]]]) -> ColumnParallelLinear:
-        """Takes several projections of one input out of `module`, and returns them as one layer.
 
-        `rows[rank]` gives, by projection name, the rows of its weight that the rank holds.
-        """
-        parts = [(getattr(module, name), span) for name, spans in rows[self.tp.rank].items() for span in spans]
-        weight = self.reader.join([(linear.weight, span) for linear, span in parts])
-        bias = None
+def out_features(linear: Any) -> int:
+    return linear.weight.shape[1 if is_transposed(linear) else 0]
+
+
+def in_features(linear: Any) -> int:
+    return linear.weight.shape[0 if is_transposed(linear) else 1]
+
+
+class Sharder:
+    like: Tensor  # of the activations' type and device
+
+    def __init__(self, tp: GroupInfo, config: Config, reader: Reader) -> None:
+        self.tp, self.config, self.reader = tp, config, reader
+        self.state = ForwardPass(tp)
+
+    def split_columns(self, block: nn.Module, name: str, shares: Sequence[Spans]) -> BlockColumn:
+        """Replaces a projection. `shares[rank]` are the output features that the rank holds."""
+        layer = self._column_layer(block, [{name: spans} for spans in shares])
+        setattr(block, name, layer)
+        return layer
+
+    def merge_columns(
+        self,
+        block: nn.Module,
+        name: str,
+        shares: Sequence[Mapping[str, Spans]],
+        padding: Mapping[str, tuple[int, int]] | None = None,
+    ) -> BlockColumn:
+        """Merges projections of one input into the layer `name`. `padding` puts zeros around a part's output."""
+        layer, mine = self._column_layer(block, shares), shares[self.tp.rank]
+        setattr(block, name, layer)
+        sizes = [sum(map(len, spans)) for spans in mine.values()]
+        for index, part in enumerate(mine):
+            setattr(block, part, MergedPart(layer, span_of(sizes, index), (padding or {}).get(part, (0, 0))))
+        return layer
+
+    def split_rows(self, block: nn.Module, name: str, sizes: Sequence[int], *, reduce: bool = True) -> BlockRow:
+        linear = getattr(block, name)
+        weight = self._weight([(linear, span_of(sizes, self.tp.rank))], dim=1)
+        bias = None if linear.bias is None else self.reader.take(linear.bias)
+        reduce = reduce and self.tp != ALONE
+        layer = BlockRow(weight, bias, self.tp, shard_sizes=sizes, reduce=reduce, config=self.config)
+        layer._pass = self.state
+        setattr(block, name, layer)
+        return layer
+
+    def slice_parameter(self, module: nn.Module, name: str, spans: Spans) -> None:
+        setattr(module, name, frozen(self.reader.take(getattr(module, name), spans)))
+
+    def add_edges(
+        self,
+        block: nn.Module,
+        result: Literal["summed", "partial", "whole"],
+        *,
+        gathering: BlockColumn | None = None,
+        masks_input: bool = False,
+        outermost: bool = True,
+    ) -> Any:
+        """Makes a block of a module. `gathering` is the projection that alone reads its input, if there is one."""
+        input_name = next(iter(inspect.signature(block.forward).parameters))
+        edged = extend(block, Block)
+        edged._pass, edged._edges = self.state, Edges(input_name, result, gathering is not None, masks_input)
+        if gathering is not None:
+            gathering.gathers = True
+        elif outermost:
+            edged.input_gather = Gather(self.like, self.tp, self.config)
+        if result == "partial":
+            edged.output_sum = Sum(self.like, self.tp, self.config)
+        return edged
+
+    def _column_layer(self, block: nn.Module, shares: Sequence[Mapping[str, Spans]]) -> BlockColumn:
+        parts = [(getattr(block, name), span) for name, spans in shares[self.tp.rank].items() for span in spans]
+        weight, bias = self._weight(parts, dim=0), None
         if any(linear.bias is not None for linear, _ in parts):
             bias = weight.new_zeros(len(weight))
             for target, (linear, span) in zip(bias.split([len(span) for _, span in parts]), parts, strict=True):
                 if linear.bias is not None:
                     target.copy_(self.reader.take(linear.bias, [span]))
-        for name in rows[0]:
-            delattr(module, name)
-        sizes = [sum(len(span) for spans in share.values() for span in spans) for share in rows]
-        return ColumnParallelLinear(weight, bias, self.tp, shard_sizes=sizes, config=self.config)
+        sizes = [sum(len(span) for spans in share.values() for span in spans) for share in shares]
+        layer = BlockColumn(weight, bias, self.tp, shard_sizes=sizes, config=self.config)
+        layer._pass = self.state
+        return layer
 
-    def split_rows(self, linear: Any, sizes: Sequence[int]) -> RowParallelLinear:
-        weight = self.reader.take(linear.weight, [span_of(sizes, self.tp.rank)], dim=1)
-        bias = None if linear.bias is None else self.reader.take(linear.bias)
-        return RowParallelLinear(weight, bias, self.tp, shard_sizes=sizes, config=self.config)
-
-
-class Block(Protocol):
-    """A way to split one block of a decoder layer, such as its attention."""
-
-    def check(self, block: Any, name: str, sharder: Sharder) -> None:
-        """Refuses, by `name`, a block that `split` would not reproduce."""
-
-    def split(self, block: Any, sharder: Sharder) -> nn.Module:
-        """The block, sharded. Its forward takes a `ctx`."""
-
-
-def check_projections(block: nn.Module, name: str, *projections: str) -> None:
-    for projection in projections:
-        check_plain(getattr(block, projection), nn.Linear, f"{name}.{projection}")
+    def _weight(self, parts: Sequence[tuple[Any, range]], dim: int) -> Tensor:
+        """Slices along `dim` of `[out, in]` weights, joined."""
+        weights = [(linear.weight, span) for linear, span in parts]
+        if is_transposed(parts[0][0]):
+            return self.reader.join(weights, 1 - dim).t().contiguous()
+        return self.reader.join(weights, dim)

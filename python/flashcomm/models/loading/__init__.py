@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ import torch
 from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
-from flashcomm.models.families import family_of
+from flashcomm.models.families import check_supported
 from flashcomm.models.loading.checkpoint import open_checkpoint
 from flashcomm.models.loading.keywords import Keywords, sort_keywords
 from flashcomm.models.loading.lora import Adapter
@@ -19,10 +18,10 @@ from flashcomm.models.loading.reader import CheckpointReader
 from flashcomm.models.loading.repository import Repository, locate
 from flashcomm.models.loading.settings import generation_config, model_config
 from flashcomm.models.loading.skeletons import fitting_skeleton, skeletons
-from flashcomm.models.plan import check_ranks_agree, shard_model
+from flashcomm.models.plan import Plan
+from flashcomm.models.requirements import import_transformers
+from flashcomm.models.shard import check_ranks_agree, shard_model
 from flashcomm.models.sharder import Sharder
-
-_OLDEST_TRANSFORMERS = "5.5"
 
 
 def from_pretrained(
@@ -32,7 +31,7 @@ def from_pretrained(
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
-    plan: Any = None,
+    plan: Plan | None = None,
     adapter: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Any:
@@ -46,7 +45,7 @@ def from_pretrained(
         config: The default is `Config.from_env()`.
         dtype: float32, bfloat16 or float16; the default is the checkpoint's.
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
-        plan: How to split the model; the default is the model's own plan.
+        plan: Entries that add to the model's own plan, or override it, as for `parallelize`.
         adapter: A LoRA adapter to merge into the weights, in place of any that lies beside them.
         **keywords: transformers' `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`,
             `attn_implementation`, `torch_dtype` and so on, and values that override the model's config.
@@ -56,10 +55,8 @@ def from_pretrained(
     check_ranks_agree(tp, config)
 
     def load() -> Any:
-        if plan is not None:
-            raise ValueError("from_pretrained takes only the model's own plan")
-        model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, **keywords)
-        shard_model(model, Sharder(tp, config, reader))
+        model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
+        shard_model(model, Sharder(tp, config, reader), plan)
         reader.fill(model)
         return model
 
@@ -107,30 +104,15 @@ def download(name_or_path: str | os.PathLike[str], **keywords: Any) -> Path:
     return (adapter if adapter and not given.adapter else repository).folder
 
 
-def import_transformers() -> ModuleType:
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise ImportError("models need transformers: install flashcomm with its [models] extra") from error
-    from packaging.version import Version
-
-    if Version(transformers.__version__).release < Version(_OLDEST_TRANSFORMERS).release:
-        raise ImportError(
-            f"transformers {transformers.__version__} is installed, but flashcomm's models need "
-            f"{_OLDEST_TRANSFORMERS} or later; upgrade it"
-        )
-    return transformers
-
-
 def _resolve(
-    name_or_path: str | os.PathLike[str], **keywords: Any
+    name_or_path: str | os.PathLike[str], *, plan: Plan | None = None, **keywords: Any
 ) -> tuple[Keywords, Repository, Repository | None, Any]:
     """The sorted keywords, where the model and its adapter are, and the model's config."""
     import_transformers()
     given = sort_keywords(keywords)
     repository, adapter = locate(name_or_path, given.adapter, given.hub)
     hf_config = model_config(repository, given)
-    family_of(hf_config, f"'{repository.name}'")
+    check_supported(hf_config, f"'{repository.name}'", has_plan=plan is not None)
     return given, repository, adapter, hf_config
 
 

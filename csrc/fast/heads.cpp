@@ -1,0 +1,139 @@
+#include "fast/heads.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/Parallel.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "compute/cpu.h"
+
+namespace flashcomm::fast {
+namespace {
+
+using at::Tensor;
+
+// One head of one token, kept in fp32 between its norm and its rotation.
+template <typename T>
+class HeadRow {
+ public:
+  HeadRow(int64_t width, int64_t rotated) : row_(width), half_(rotated / 2) {}
+
+  void load(const T* in, const T* weight, const HeadNorms& norms) {
+    std::copy_n(in, row_.size(), row_.begin());
+    if (weight == nullptr) return;
+    float squares = 0;
+    for (const float value : row_) squares += value * value;
+    const float factor = 1 / std::sqrt(squares / static_cast<float>(row_.size()) + norms.epsilon);
+    for (size_t i = 0; i < row_.size(); ++i) row_[i] *= factor * (static_cast<float>(weight[i]) + norms.offset);
+  }
+
+  void rotate_into(T* __restrict out, const T* __restrict cos, const T* __restrict sin) const {
+    const float* __restrict row = row_.data();
+    for (int64_t low = 0, high = half_; low < half_; ++low, ++high) {
+      out[low] = row[low] * static_cast<float>(cos[low]) - row[high] * static_cast<float>(sin[low]);
+      out[high] = row[high] * static_cast<float>(cos[high]) + row[low] * static_cast<float>(sin[high]);
+    }
+    std::copy(row + 2 * half_, row + row_.size(), out + 2 * half_);
+  }
+
+ private:
+  c10::SmallVector<float, 256> row_;
+  int64_t half_;
+};
+
+template <typename T>
+void split_rows(const Tensor& projected, const HeadLayout& layout, const HeadNorms& norms, const Tensor& cos,
+                const Tensor& sin, const Heads& out) {
+  const int64_t length = out.query.size(2), width = layout.width, rotated = cos.size(2);
+  const auto weight_of = [](const Tensor& weight) { return weight.defined() ? weight.const_data_ptr<T>() : nullptr; };
+  const T *query_weight = weight_of(norms.query), *key_weight = weight_of(norms.key);
+  at::parallel_for(0, projected.size(0), 32, [&](int64_t begin, int64_t end) {
+    HeadRow<T> row(width, rotated);
+    for (int64_t token = begin; token < end; ++token) {
+      const int64_t batch = token / length, position = token % length;
+      const int64_t angle = (batch % cos.size(0) * length + position) * rotated;
+      const T *c = cos.const_data_ptr<T>() + angle, *s = sin.const_data_ptr<T>() + angle;
+      const T* in = projected.const_data_ptr<T>() + token * projected.stride(0);
+      const auto to = [&](const Tensor& heads, int64_t head) {
+        const int64_t index = heads.size(2) - length + position;
+        return static_cast<T*>(heads.data_ptr()) + batch * heads.stride(0) + head * heads.stride(1) +
+               index * heads.stride(2);
+      };
+      for (int64_t head = 0; head < layout.heads; ++head, in += layout.gated ? 2 * width : width) {
+        row.load(in, query_weight, norms);
+        row.rotate_into(to(out.query, head), c, s);
+      }
+      for (int64_t head = 0; head < layout.kv_heads; ++head, in += width) {
+        row.load(in, key_weight, norms);
+        row.rotate_into(to(out.keys, head), c, s);
+      }
+      for (int64_t head = 0; head < layout.kv_heads; ++head, in += width) std::copy_n(in, width, to(out.values, head));
+    }
+  });
+}
+
+// One query for each head. Those that share a KV head go in as its rows, so that its keys are read once.
+Tensor attend_one(const Heads& heads, const std::optional<Tensor>& mask, double scale, at::IntArrayRef served) {
+  const int64_t batch = heads.query.size(0), count = heads.query.size(1), width = heads.query.size(3);
+  const int64_t group = std::ranges::max(served), rows = group * std::ssize(served), before = group - served.front();
+  Tensor query = heads.query;
+  if (rows != count) {
+    query = query.new_zeros({batch, rows, 1, width});
+    query.narrow(1, before, count).copy_(heads.query);
+  }
+  const Tensor out = at::scaled_dot_product_attention(query.view({batch, -1, group, width}), heads.keys, heads.values,
+                                                      mask, 0, false, scale)
+                         .reshape({batch, rows * width});
+  return rows == count ? out : out.narrow(1, before * width, count * width);
+}
+
+// A call for each run of KV heads that serve equally many query heads.
+Tensor attend_many(const Heads& heads, const std::optional<Tensor>& mask, double scale, at::IntArrayRef served) {
+  const at::IntArrayRef sizes = heads.query.sizes();
+  const Tensor out = cpu::empty({sizes[0], sizes[2], sizes[1], sizes[3]}, heads.query.scalar_type());
+  // Without native instructions, ATen's 16-bit attention is several times slower than its fp32 one.
+  const at::ScalarType type = kernels::has_native_matmul(cpu::dtype_of(out)) ? out.scalar_type() : at::kFloat;
+  const std::optional<Tensor> bias = mask && mask->is_floating_point() ? mask->to(type) : mask;
+  for (int64_t first = 0, end = 0, head = 0; first < std::ssize(served); first = end) {
+    while (end < std::ssize(served) && served[end] == served[first]) ++end;
+    const int64_t count = (end - first) * served[first];
+    const Tensor part = at::scaled_dot_product_attention(
+        heads.query.narrow(1, head, count).to(type), heads.keys.slice(1, first, end).to(type),
+        heads.values.slice(1, first, end).to(type), bias, 0, !mask, scale, served[first] > 1);
+    out.narrow(2, head, count).copy_(part.transpose(1, 2));
+    head += count;
+  }
+  return out.view({sizes[0] * sizes[2], sizes[1] * sizes[3]});
+}
+
+}  // namespace
+
+void split_heads(const Tensor& projected, const HeadLayout& layout, const HeadNorms& norms, const Tensor& cos,
+                 const Tensor& sin, const Heads& out) {
+  const at::ScalarType type = projected.scalar_type();
+  const int64_t batch = out.query.size(0), features = (layout.heads * (layout.gated ? 2 : 1) + 2 * layout.kv_heads);
+  TORCH_CHECK_VALUE(projected.sizes().equals({batch * out.query.size(2), features * layout.width}),
+                    "the projection gave ", projected.sizes(), ", which does not fit heads of ", out.query.sizes());
+  TORCH_CHECK_VALUE(cos.is_cpu() && sin.is_cpu() && cos.dim() == 3 && sin.sizes() == cos.sizes() &&
+                        (cos.size(0) == 1 || cos.size(0) == batch) && cos.size(1) == out.query.size(2) &&
+                        cos.size(2) <= layout.width && cos.size(2) % 2 == 0,
+                    "the heads are ", out.query.sizes(), ", which does not fit position embeddings of ", cos.sizes());
+  for (const Tensor& weight : {norms.query, norms.key}) {
+    TORCH_CHECK_VALUE(
+        !weight.defined() || (weight.is_cpu() && weight.is_contiguous() && weight.numel() == layout.width),
+        "a head's norm must have ", layout.width, " weights, on the CPU");
+  }
+  const auto dense = [&](const Tensor& x) { return (x.scalar_type() == type ? x : x.to(type)).contiguous(); };
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, type, "split_heads",
+                                  [&] { split_rows<scalar_t>(projected, layout, norms, dense(cos), dense(sin), out); });
+}
+
+Tensor attend(const Heads& heads, const std::optional<Tensor>& mask, double scale, at::IntArrayRef served) {
+  const Tensor& query = heads.query;
+  if (query.size(1) == 0) return cpu::empty({query.size(0) * query.size(2), 0}, query.scalar_type());
+  return query.size(2) == 1 ? attend_one(heads, mask, scale, served) : attend_many(heads, mask, scale, served);
+}
+
+}  // namespace flashcomm::fast

@@ -1,0 +1,160 @@
+// The private ops of the fast route: a pre-norm decoder layer on the CPU, in three calls.
+//
+// They make the same collective calls as the layers of the general route, so ranks need not agree on a route.
+#include <ATen/ops/sigmoid.h>
+#include <torch/library.h>
+
+#include "compute/cpu.h"
+#include "compute/local_mm.h"
+#include "fast/heads.h"
+#include "fast/kv_cache.h"
+#include "group/registry.h"
+#include "ops/ops.h"
+
+namespace flashcomm::fast {
+namespace {
+
+using at::Tensor;
+using std::string_view;
+using Optional = const std::optional<Tensor>&;
+
+// A parallel linear layer: its [out, in] weight, which has scales if it is int8, and every rank's share of the split.
+struct Linear {
+  const Tensor& weight;
+  Optional bias;
+  Optional scale;
+  at::IntArrayRef shard_sizes;
+};
+
+// How a pass communicates. `fc1` is empty, or its token count and alignment. With no group, a rank is alone.
+struct Comm {
+  string_view group;
+  string_view fusion;
+  at::IntArrayRef fc1;
+};
+
+#define LINEAR_SCHEMA(name) "Tensor " name ", Tensor? " name "_bias, Tensor? " name "_scale, int[] " name "_sizes, "
+#define LINEAR(name) const Tensor &name, Optional name##_bias, Optional name##_scale, at::IntArrayRef name##_sizes
+#define NORM_SCHEMA "Tensor norm, float eps, float offset, "
+#define COMM_SCHEMA "str group_name, str fusion, int[] fc1"
+
+// x @ weight.T + bias: by `op` among the ranks, or on this rank alone.
+Tensor multiply(const Tensor& x, const Linear& linear, const Comm& comm, std::optional<Op> op) {
+  Tensor values = x;
+  std::optional<Tensor> x_scale;
+  if (linear.scale) std::tie(values, x_scale) = quantize(x);
+  const Tensor w = linear.weight.t();
+  const MmArguments args{values,      w,     linear.bias, x_scale, linear.scale, x.scalar_type(), linear.shard_sizes,
+                         comm.fusion, "auto"};
+  if (!op || comm.group.empty()) {
+    check_mm("linear", args);
+    return local_mm(ops::operands_of(args));
+  }
+  ops::Rows rows{.group_size = std::ssize(linear.shard_sizes)};
+  if (*op == Op::kAllGatherMm) rows.num_tokens = comm.fc1[0];
+  if (*op == Op::kMmReduceScatter) rows.align = comm.fc1[1];
+  return ops::run_mm(*resolve_group(comm.group, x.device()), *op, args, rows);
+}
+
+Tensor checked_rms_norm(const Tensor& x, const Tensor& norm, double eps, double offset) {
+  TORCH_CHECK_VALUE(x.is_cpu() && norm.is_cpu() && x.scalar_type() == norm.scalar_type() && x.dim() > 0 &&
+                        norm.sizes().equals({x.size(-1)}),
+                    "the hidden states are ", x.sizes(), ", which does not fit a norm of ", norm.sizes());
+  return cpu::rms_norm(x, norm, static_cast<float>(eps), static_cast<float>(offset));
+}
+
+// The start of a block: the norm of the residual stream, and a column-parallel matmul for all tokens.
+Tensor enter(const Tensor& x, const Tensor& norm, double eps, double offset, const Linear& linear, const Comm& comm) {
+  const Tensor normed = checked_rms_norm(x, norm, eps, offset);
+  return multiply(normed.view({-1, x.size(-1)}), linear, comm,
+                  comm.fc1.empty() ? std::nullopt : std::optional(Op::kAllGatherMm));
+}
+
+// The end of a block: a row-parallel matmul, its sum over the ranks, and the residual.
+Tensor leave(const Tensor& residual, const Tensor& inner, const Linear& linear, const Comm& comm) {
+  const Tensor sum = multiply(inner, linear, comm, comm.fc1.empty() ? Op::kMmAllReduce : Op::kMmReduceScatter);
+  return sum.view(residual.sizes()).add_(residual);
+}
+
+bool is_cache_of(const Tensor& past, at::IntArrayRef sizes, at::ScalarType type) {
+  return past.is_cpu() && past.scalar_type() == type && past.dim() == 4 && past.size(0) == sizes[0] &&
+         past.size(1) == sizes[1] && past.size(3) == sizes[3];
+}
+
+// Returns the queries, keys, values and the projection that they came from. The keys and values follow any past ones.
+// `layout` has the fields of a HeadLayout.
+std::tuple<Tensor, Tensor, Tensor, Tensor> attention_inputs(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                                                            Optional past_keys, Optional past_values, int64_t batch,
+                                                            at::IntArrayRef layout, Optional q_norm, Optional k_norm,
+                                                            double head_eps, const Tensor& norm, double eps,
+                                                            double offset, LINEAR(qkv), string_view group,
+                                                            string_view fusion, at::IntArrayRef fc1) {
+  const Tensor projected = enter(x, norm, eps, offset, {qkv, qkv_bias, qkv_scale, qkv_sizes}, {group, fusion, fc1});
+  const HeadLayout heads{layout.at(0), layout.at(1), layout.at(2), layout.at(3) != 0};
+  const int64_t length = projected.size(0) / batch;
+  const auto with_past = [&](Optional past) {
+    const std::array sizes{batch, heads.kv_heads, length, heads.width};
+    if (!past) return cpu::empty(sizes, x.scalar_type());
+    TORCH_CHECK_VALUE(is_cache_of(*past, sizes, x.scalar_type()), "the cache holds ", past->sizes(), " of ",
+                      past->scalar_type(), ", which cannot be continued by ", at::IntArrayRef(sizes), " of ",
+                      x.scalar_type());
+    return extend_cache(*past, length);
+  };
+  const Heads out{cpu::empty({batch, heads.heads, length, heads.width}, x.scalar_type()), with_past(past_keys),
+                  with_past(past_values)};
+  const HeadNorms norms{q_norm.value_or(Tensor()), k_norm.value_or(Tensor()), static_cast<float>(head_eps),
+                        static_cast<float>(offset)};
+  split_heads(projected, heads, norms, cos, sin, out);
+  return {out.query, out.keys, out.values, projected};
+}
+
+// `gated` is the projection, if each query in it is followed by a gate for the head's output.
+Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys, const Tensor& values, Optional gated,
+                        Optional mask, double scale, at::IntArrayRef served, LINEAR(o), string_view group,
+                        string_view fusion, at::IntArrayRef fc1) {
+  Tensor mixed = attend({query, keys, values}, mask, scale, served);
+  if (gated) {
+    const int64_t rows = mixed.size(0), heads = query.size(1), width = query.size(3);
+    const Tensor gates = gated->narrow(1, 0, 2 * heads * width).view({rows, heads, 2, width}).select(2, 1);
+    mixed = at::sigmoid(gates).reshape(mixed.sizes()).mul_(mixed);
+  }
+  return leave(x, mixed, {o, o_bias, o_scale, o_sizes}, {group, fusion, fc1});
+}
+
+Tensor gated_mlp(const Tensor& x, const Tensor& norm, double eps, double offset, LINEAR(gate_up), LINEAR(down),
+                 string_view group, string_view fusion, at::IntArrayRef fc1) {
+  const Comm comm{group, fusion, fc1};
+  const Tensor both = enter(x, norm, eps, offset, {gate_up, gate_up_bias, gate_up_scale, gate_up_sizes}, comm);
+  return leave(x, cpu::swiglu(both), {down, down_bias, down_scale, down_sizes}, comm);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
+  library.def(
+      "_attention_inputs(Tensor x, Tensor cos, Tensor sin, Tensor? past_keys, Tensor? past_values, int batch, "
+      "int[] layout, Tensor? q_norm, Tensor? k_norm, float head_eps, " NORM_SCHEMA LINEAR_SCHEMA("qkv") COMM_SCHEMA
+      ") -> (Tensor, Tensor, Tensor, Tensor)");
+  library.def(
+      "_attention_output(Tensor x, Tensor query, Tensor keys, Tensor values, Tensor? gated, Tensor? mask, "
+      "float scale, int[] served, " LINEAR_SCHEMA("o") COMM_SCHEMA ") -> Tensor");
+  library.def("_rms_norm(Tensor x, Tensor norm, float eps, float offset) -> Tensor");
+  library.def("_gated_mlp(Tensor x, " NORM_SCHEMA LINEAR_SCHEMA("gate_up") LINEAR_SCHEMA("down") COMM_SCHEMA
+              ") -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(flashcomm, CPU, library) {
+  library.impl("_attention_inputs", attention_inputs);
+  library.impl("_attention_output", attention_output);
+  library.impl("_rms_norm", checked_rms_norm);
+  library.impl("_gated_mlp", gated_mlp);
+}
+
+// The fast route steps aside for an input that requires a gradient.
+TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
+  for (const char* name : {"_attention_inputs", "_attention_output", "_rms_norm", "_gated_mlp"}) {
+    library.impl(name, torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace flashcomm::fast

@@ -1,0 +1,87 @@
+"""Decides whether a decoder's layers may take the fast route: once by a probe, and again at every forward pass."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from flashcomm.models.fast.layer import FastLayer
+from flashcomm.models.fast.probe import probe
+from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.survey import Survey
+
+
+class FastRoute:
+    """What has been proved of one decoder. `unproved` says why nothing has."""
+
+    def __init__(self, unproved: str = "", classes: Sequence[type] = ()) -> None:
+        self.unproved, self._classes = unproved, list(classes)
+        self._code = self._current_code()
+
+    @classmethod
+    def find(cls, survey: Survey, shard_alone: Callable[[Any], None]) -> "FastRoute":
+        """Probes a decoder that has not been split yet. `shard_alone` shards one for a lone rank, and trusts it."""
+        if not (survey.is_swept and survey.family.fast):
+            return cls("it serves only the Llama, Mistral, Qwen2, Qwen3 and Qwen3.5 shapes")
+        classes: dict[type, None] = {}
+
+        def make_fast(small: Any) -> None:
+            classes.update((type(module), None) for layer in small.layers for module in layer.modules())
+            shard_alone(small)
+            if obstacles := [obstacle for layer in small.layers if (obstacle := layer_obstacle(layer))]:
+                raise RuntimeError(obstacles[0])
+
+        if unproved := probe(survey.decoder, make_fast):
+            return cls(unproved)
+        if others := {type(module) for layer in survey.layers for module in layer.modules()} - classes.keys():
+            return cls(f"the layers hold a {others.pop().__name__}, which their config does not make")
+        return cls("", [kind for kind in classes if kind.__module__.startswith("transformers.")])
+
+    def install(self, layers: Sequence[Any], state: ForwardPass) -> None:
+        from transformers.cache_utils import DynamicCache, DynamicLayer
+
+        for layer in [] if self.unproved else layers:
+            attention = getattr(layer, "self_attn", None)
+            if attention is None or hasattr(attention, "qkv_proj"):
+                layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer))
+
+    def obstacle(self, config: Any, device_type: str) -> str:
+        """Why no layer may take the fast route in a pass that begins now; or nothing."""
+        if self.unproved:
+            return self.unproved
+        if device_type != "cpu":
+            return "it runs only on the CPU"
+        if config._attn_implementation != "sdpa":
+            return f"the attention implementation is {config._attn_implementation}, not sdpa"
+        if torch.is_autocast_enabled("cpu"):
+            return "autocast is on"
+        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+            return "there is a global module hook"
+        return "" if self._current_code() == self._code else "transformers' code has been patched since the probe"
+
+    def _current_code(self) -> list[Any]:
+        """The functions that the fast route stands in for."""
+        if not self._classes:
+            return []
+        home = vars(sys.modules[self._classes[0].__module__])
+        cache_utils = sys.modules["transformers.cache_utils"]
+        return [
+            *(kind.forward for kind in self._classes),  # type: ignore[attr-defined]
+            *(home.get(name) for name in ("apply_rotary_pos_emb", "rotate_half")),
+            home["ALL_ATTENTION_FUNCTIONS"]["sdpa"],
+            cache_utils.DynamicCache.update,
+            cache_utils.DynamicLayer.update,
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        patched = self._current_code() != self._code
+        return FastRoute, (self.unproved or "transformers' code was patched after the probe" * patched, self._classes)
+
+
+def layer_obstacle(layer: nn.Module) -> str:
+    """Why one layer of a decoder that may take the fast route does not; or nothing."""
+    fast: FastLayer | None = getattr(layer, "_fast", None)
+    return "its attention stays whole" if fast is None else fast.obstacle()

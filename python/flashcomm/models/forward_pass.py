@@ -1,0 +1,32 @@
+"""What the modules of one decoder share while a forward pass runs."""
+
+from torch import Tensor
+
+from flashcomm._group import GroupInfo
+from flashcomm.config import Config
+from flashcomm.context import FC1Context
+
+
+class ForwardPass:
+    """transformers' layers hand their blocks only the arguments that they know, so ours travel here.
+
+    All but the group is set and cleared within the pass. So `torch.compile` never guards on a token count, and a module
+    that is called by itself is plain tensor parallelism.
+    """
+
+    def __init__(self, tp: GroupInfo) -> None:
+        self.tp = tp
+        self.clear()
+
+    def clear(self) -> None:
+        self.config: Config | None = None  # set until the first layer has decided on FC1
+        self.ctx: FC1Context | None = None  # set while activations are sharded by token
+        self.gather_after: tuple[int, ...] = ()  # the layers whose output the decoder needs whole
+        self.output_attentions = False
+        self.fast = False  # whether layers may take the fast route
+        self.leave_block()
+
+    def leave_block(self) -> None:
+        self.shard: Tensor | None = None  # this rank's rows of a block's input, which its projection will gather
+        self.placeholder: Tensor | None = None  # what the block's forward is given in their place
+        self.projected: tuple[Tensor, Tensor] | None = None  # the merged projection's last input and output

@@ -1,0 +1,96 @@
+"""The modules that take the place of a block's projections, and the collectives at a block's edges."""
+
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from flashcomm import _ops
+from flashcomm._group import GroupInfo
+from flashcomm.config import Config
+from flashcomm.context import FC1Context, gather_sequence, token_rows
+from flashcomm.layers.base import ParallelLayer, PlannedCall, placeholder, planned_sum
+from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
+from flashcomm.models.forward_pass import ForwardPass
+
+
+class BlockColumn(ColumnParallelLinear):
+    """A column-parallel projection. As the only reader of its block's input, it also does FC1's gather."""
+
+    _pass: ForwardPass
+    gathers = False
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
+        state = self._pass
+        if state.shard is None:
+            return super().forward(x, ctx)
+        if x is not state.placeholder:
+            raise RuntimeError("a block changes its input before it projects it, so FC1 cannot serve it; set fc1='off'")
+        return super().forward(state.shard, state.ctx)
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
+        return super()._planned_call(ctx) if self.gathers else None
+
+
+class BlockRow(RowParallelLinear):
+    """A row-parallel projection that ends a block. It ignores the input features of padding heads."""
+
+    _pass: ForwardPass
+    real_features: tuple[int, int] | None = None  # the first, and how many
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
+        if self.real_features is not None:
+            x = x.narrow(-1, *self.real_features)
+        return super().forward(x, self._pass.ctx if ctx is None else ctx)
+
+
+class MergedPart(nn.Module):
+    """One of several projections that were merged, such as `q_proj` of `qkv_proj`. They share one matmul."""
+
+    def __init__(self, merged: BlockColumn, features: range, padding: tuple[int, int]) -> None:
+        super().__init__()
+        self._merged = (merged,)  # in a tuple, since it is the block's submodule and not ours
+        self.start, self.stop, self.padding = features.start, features.stop, padding
+
+    @property
+    def weight(self) -> Tensor:
+        return self._merged[0].weight[self.start : self.stop]
+
+    def forward(self, x: Tensor) -> Tensor:
+        merged = self._merged[0]
+        state = merged._pass
+        if state.projected is None or state.projected[0] is not x:
+            state.projected = x, merged(x)
+        part = state.projected[1][..., self.start : self.stop]
+        return pad(part, self.padding) if any(self.padding) else part
+
+    def extra_repr(self) -> str:
+        return f"features {self.start} to {self.stop} of the merged projection"
+
+
+class _Edge(ParallelLayer):
+    def __init__(self, like: Tensor, tp: GroupInfo, config: Config) -> None:
+        super().__init__(tp, config)
+        self._keep_dtype_of(like)
+
+
+class Gather(_Edge):
+    """FC1's gather, for a block that needs its whole input."""
+
+    def forward(self, x: Tensor, ctx: FC1Context) -> Tensor:
+        return gather_sequence(x, ctx)
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
+        rows = placeholder(self._like, ctx.local_tokens, 1)
+        return PlannedCall("all_gather", rows, None, {"num_tokens": ctx.num_tokens}) if ctx.enabled else None
+
+
+class Sum(_Edge):
+    """Sums the partial results of a block that does not end in one matmul."""
+
+    def forward(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
+        tp = self._tp
+        if ctx is None:
+            return _ops.all_reduce(x.flatten(0, -2), tp.name, group_size=tp.size).view(x.shape)
+        return _ops.reduce_scatter(token_rows(x, ctx), tp.name, tp.size, align=ctx.align)
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall:
+        return planned_sum(self._like, 1, ctx)

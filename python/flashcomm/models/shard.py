@@ -1,0 +1,107 @@
+"""`parallelize`: surveys a whole model, and only then shards it."""
+
+import logging
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from torch import nn
+
+from flashcomm._group import GroupInfo, GroupLike, group_info
+from flashcomm._ops import share_text
+from flashcomm.config import Config, config_or_default
+from flashcomm.layers.shares import Reader
+from flashcomm.layers.state import bind_state_to_rank
+from flashcomm.models.decoder import connect
+from flashcomm.models.fast.route import FastRoute
+from flashcomm.models.plan import Plan
+from flashcomm.models.requirements import import_transformers
+from flashcomm.models.sharder import ALONE, Sharder
+from flashcomm.models.styles.attention import Attention
+from flashcomm.models.styles.base import Style
+from flashcomm.models.styles.mlp import MLP
+from flashcomm.models.survey import Survey
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def parallelize(
+    model: _Model, group: GroupLike = None, config: Config | None = None, *, plan: Plan | None = None
+) -> _Model:
+    """Shards a transformers model over a group, in place, and returns it.
+
+    Every rank must pass a model with the same weights, and from then on make the same calls with the same inputs.
+    Each gets the whole result. The parameters are frozen: this is for inference.
+
+    Args:
+        model: A model that has a tensor-parallel plan, or is given one. One that cannot be split is refused, unchanged.
+        group: A process group or 1-D device mesh; the default is the world.
+        config: The default is `Config.from_env()`.
+        plan: Entries that add to the model's own plan, or override it, such as `{"layers.*.mlp.fc1": "colwise"}`.
+    """
+    tp, config = group_info(group), config_or_default(config)
+    check_ranks_agree(tp, config)
+    shard_model(model, Sharder(tp, config, Reader()), plan)
+    return model
+
+
+def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
+    """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
+    configs = share_text(repr(config), tp)
+    for rank, theirs in enumerate(configs):
+        if theirs != configs[0]:
+            raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
+
+
+def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
+    is_pretrained = hasattr(model, "get_decoder")
+    if is_pretrained:
+        import_transformers()
+    survey = Survey(model, plan, sharder)
+    if not survey.is_swept and sharder.tp.rank == 0:
+        logging.getLogger("flashcomm").warning(
+            "flashcomm has not been tested on this %s, so FC1 is off. Before you rely on it, compare it with its "
+            "unsharded self: flashcomm check MODEL --tp %d",
+            survey.title,
+            sharder.tp.size,
+        )
+    fast = FastRoute.find(survey, _shard_for_probe)
+    _apply(survey.styles.values(), model, sharder)
+    bind_state_to_rank(model, sharder.tp)
+    if is_pretrained:
+        connect(survey, sharder, fast)
+        _adapt_methods(model, survey.decoder, sharder.tp)
+
+
+def _apply(styles: Iterable[Style], model: nn.Module, sharder: Sharder) -> None:
+    sharder.like = sharder.reader.empty(next(model.parameters()), [0])
+    for style in styles:
+        style.apply(sharder)
+    model.requires_grad_(False)
+    for module in model.modules():
+        module.training = model.training
+
+
+def _shard_for_probe(decoder: Any) -> None:
+    """Splits just the blocks that the fast route computes itself, for a rank that is alone."""
+    sharder = Sharder(ALONE, Config(fc1="off"), Reader())
+    survey = Survey(decoder, None, sharder)
+    _apply([style for style in survey.styles.values() if isinstance(style, (Attention, MLP))], decoder, sharder)
+    connect(survey, sharder, FastRoute())
+
+
+def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:
+    from flashcomm.models.generation import keep_in_step
+
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and any(inner is decoder for inner in module.modules()):
+            module.save_pretrained = partial(_refuse, "save_pretrained")
+            module.resize_token_embeddings = partial(_refuse, "resize_token_embeddings")
+    if hasattr(model, "generate"):
+        keep_in_step(model, tp)
+
+
+def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        f"a parallelized model holds only this rank's shards, so {method} cannot work; call it before parallelize"
+    )

@@ -1,0 +1,71 @@
+"""A mixture-of-experts block: its routed experts and its shared ones."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from flashcomm.context import FC1Context
+from flashcomm.layers.moe import split_block
+from flashcomm.models.extend import extend
+from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.sharder import Sharder
+from flashcomm.models.styles.base import is_norm
+from flashcomm.models.styles.experts import Experts
+from flashcomm.models.styles.mlp import MLP
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+class MoE:
+    """The block's own forward runs, with the router whole on every rank.
+
+    If all that it does is weigh and add the experts' results, the ranks sum its output, once. Otherwise they sum the
+    output of each part.
+    """
+
+    def __init__(self, block: nn.Module, experts: Experts, shared: list[MLP], is_linear: bool) -> None:
+        self.block, self.experts, self.shared = block, experts, shared
+        parts = [getattr(block, experts.name), *(mlp.block for mlp in shared)]
+        others = [child for name, child in block.named_children() if name not in _ROUTERS and child not in parts]
+        self.sums_once = is_linear and not any(is_norm(child) or list(child.parameters()) for child in others)
+        self.description = experts.description + ("; the shared expert by intermediate feature" if shared else "")
+
+    def apply(self, sharder: Sharder) -> None:
+        experts = self.experts.split_weights(sharder)
+        for mlp in self.shared:
+            mlp.split_weights(sharder, reduce=not self.sums_once)
+            sharder.add_edges(mlp.block, "summed", outermost=False)
+        if not self.sums_once:
+            sharder.add_edges(experts, "partial", outermost=False)
+        sharder.add_edges(self.block, "partial" if self.sums_once else "whole")
+
+
+class LooseExperts:
+    """Experts that a layer calls itself, with no block around them."""
+
+    def __init__(self, experts: Experts) -> None:
+        self.experts, self.description = experts, experts.description
+
+    def apply(self, sharder: Sharder) -> None:
+        sharder.add_edges(self.experts.split_weights(sharder), "partial", outermost=False)
+
+
+class ProvenMoE:
+    """A block that a probe has shown to equal `ParallelMoE` becomes one. Under FC1 each rank routes its own tokens."""
+
+    def __init__(self, layer: nn.Module, name: str, description: str) -> None:
+        self.layer, self.name, self.description = layer, name, description
+
+    def apply(self, sharder: Sharder) -> None:
+        moe = split_block(getattr(self.layer, self.name), sharder.tp, sharder.config, sharder.reader)
+        extend(moe, _InModel)._pass = sharder.state
+        setattr(self.layer, self.name, moe)
+
+
+class _InModel(nn.Module):
+    """Mixed into a `ParallelMoE` that a transformers layer calls, and so without a context."""
+
+    _pass: ForwardPass
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Any:
+        return super().forward(x, self._pass.ctx if ctx is None else ctx)
