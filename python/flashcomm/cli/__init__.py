@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 import flashcomm
-from flashcomm.cli import bench, check, doctor, generate, tune
+from flashcomm.cli import bench, check, doctor, explain, generate, tune
 from flashcomm.cli.launch import CommandError, one_line, under_torchrun
 
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="flashcomm", description="Tensor-parallel LLM inference.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"flashcomm {flashcomm.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, bench, tune, check, doctor):
+    for command in (generate, explain, bench, tune, check, doctor):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(run=command.run)

@@ -2,11 +2,13 @@
 
 import argparse
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from flashcomm._text import read_text
 from flashcomm.config import Config
 
 _Item = TypeVar("_Item")
@@ -67,16 +69,34 @@ def add_ranks(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", type=devices, default="cpu", metavar="cpu|npu|cuda", help="default: cpu")
 
 
-def add_model(parser: argparse.ArgumentParser, *settings: str) -> None:
-    """The model, its type, and flags for some fields of `Config`."""
-    parser.add_argument("model", metavar="MODEL", type=os.path.expanduser, help="on the Hugging Face hub, or a folder")
-    parser.add_argument("--dtype", type=one_of(DTYPES), metavar="|".join(DTYPES), help="default: the checkpoint's")
+def add_model(
+    parser: argparse.ArgumentParser, *settings: str, optional: bool = False, dtype: str = "the checkpoint's"
+) -> None:
+    """The model, its type, and flags for some fields of `Config`. `dtype` describes the default."""
+    where, nargs = "on the Hugging Face hub, or a folder", "?" if optional else None
+    parser.add_argument("model", metavar="MODEL", nargs=nargs, type=os.path.expanduser, help=where)
+    parser.add_argument("--dtype", type=one_of(DTYPES), metavar="|".join(DTYPES), help=f"default: {dtype}")
     for name in settings:
         parser.add_argument("--" + name.replace("_", "-"), metavar=_SETTINGS[name][0], help=_SETTINGS[name][1])
 
 
+def add_plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plan", type=_plan_file, metavar="FILE", help="a JSON object of patterns and styles")
+
+
+def _plan_file(text: str) -> dict[str, str]:
+    try:
+        with Path(text).expanduser().open("rb") as stream:
+            plan = json.loads(read_text(stream, 1 << 20, "it"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read '{text}': {getattr(error, 'strerror', error)}") from None
+    if not isinstance(plan, dict) or not all(isinstance(style, str) for style in plan.values()):
+        raise argparse.ArgumentTypeError(f"'{text}' must hold a JSON object that maps patterns to styles")
+    return plan
+
+
 def add_rounds(parser: argparse.ArgumentParser, default: int) -> None:
-    help_text = "turns of each contender (default: %(default)s)"
+    help_text = "turns of each variant (default: %(default)s)"
     parser.add_argument("--rounds", type=whole_number(1, 10_000), default=default, metavar="N", help=help_text)
 
 

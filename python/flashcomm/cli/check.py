@@ -1,4 +1,4 @@
-"""Run every op, type and mode on your devices against a CPU reference, and print a table for a bug report."""
+"""Compare a split model with its unsharded self; or, with no model, every op, type and mode with float64."""
 
 import argparse
 import itertools
@@ -12,7 +12,7 @@ from torch import Tensor
 
 import flashcomm
 from flashcomm import _ops
-from flashcomm.cli import arguments, doctor, launch
+from flashcomm.cli import arguments, check_model, doctor, launch
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FUSED_OPS = ("mm_reduce_scatter", "mm_all_reduce", "all_gather_mm")
@@ -23,10 +23,16 @@ _ROW = "| {:<17} | {:<8} | {:<9} | {:<14} | {:<7} | {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser, "fusion", "quantization", "ep_size", optional=True, dtype="float32")
     arguments.add_ranks(parser)
+    arguments.add_plan(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.model is not None:
+        return check_model.run(args)
+    if any(value is not None for value in (args.dtype, args.fusion, args.quantization, args.ep_size, args.plan)):
+        raise launch.CommandError("--dtype, --fusion, --quantization, --ep-size and --plan need a MODEL to check")
     flashcomm.Config.from_env()
     return 1 if launch.run_ranks(launch.count_ranks(args), args.device, _check_all, args.device) else 0
 

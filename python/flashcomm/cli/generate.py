@@ -65,7 +65,7 @@ def _note(text: str) -> None:
 def _prepare(args: argparse.Namespace) -> _Job:
     """Checks all that can be checked before a rank starts, and fetches the model once."""
     config, prompt, model = arguments.config_of(args), read_prompt(args.prompt, args.prompt_file), args.model
-    limit = read_config(model).get_text_config().max_position_embeddings
+    limit = getattr(read_config(model).get_text_config(), "max_position_embeddings", None) or sys.maxsize
     ids = _tokenize(model, prompt, args.raw, limit)
     if len(ids) + args.max_new_tokens > limit:
         _note(f"The model's context of {limit} tokens leaves room for only {limit - len(ids)} new ones.")

@@ -1,0 +1,80 @@
+"""Say how a model would be split, what each rank would hold, and which routes it would take. Reads no weights."""
+
+import argparse
+import copy
+import logging
+from collections import Counter
+from typing import Any
+
+import torch.distributed as dist
+
+from flashcomm._group import GroupInfo
+from flashcomm.cli import arguments
+from flashcomm.layers.shares import Reader
+from flashcomm.models.loading import skeleton
+from flashcomm.models.report import decoder_in, describe_blocks, describe_fast_route, summarize
+from flashcomm.models.requirements import import_transformers
+from flashcomm.models.shard import shard_model
+from flashcomm.models.sharder import Sharder
+from flashcomm.routes import planned_calls
+
+_BACKENDS = {
+    "cpu": "shm if the ranks share a host, and otherwise c10d",
+    "npu": "ascend",
+    "cuda": "c10d",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size")
+    arguments.add_ranks(parser)
+    arguments.add_plan(parser)
+    tokens = arguments.count(1 << 30)
+    parser.add_argument("--tokens", type=tokens, default=512, metavar="N", help="of the prefill (default: 512)")
+
+
+def run(args: argparse.Namespace) -> int:
+    import_transformers().logging.set_verbosity_error()
+    config, ranks = arguments.config_of(args), args.tp or 2
+    whole = skeleton(args.model, args.dtype, plan=args.plan)
+    # The layers ask their group for nothing but a tuned profile, so one that cannot communicate will do.
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
+    logging.getLogger("flashcomm").disabled = True  # the report says the same
+    sizes = []
+    for rank in reversed(range(ranks)):
+        model = copy.deepcopy(whole)
+        tp = GroupInfo(dist.group.WORLD.group_name, rank, ranks, args.device)  # type: ignore[union-attr]
+        shard_model(model, Sharder(tp, config, Reader()), args.plan)
+        sizes.insert(0, _bytes(model))
+
+    dtype, decoder = str(whole.dtype).removeprefix("torch."), decoder_in(model)
+    print(f"{type(whole).__name__} ({whole.config.model_type}) in {dtype}, on {ranks} rank{'s' * (ranks > 1)}")
+    if not decoder._report.is_swept:
+        print(f"flashcomm has not been tested on this kind of model; run flashcomm check MODEL --tp {ranks}")
+    _section("Blocks", summarize(describe_blocks(model)))
+    shares = [f"rank {rank}: {_show(size)} ({size / _bytes(whole):.0%})" for rank, size in enumerate(sizes)]
+    _section("Memory for weights", [f"unsharded: {_show(_bytes(whole))}", *shares])
+    routes = [f"back end: {_BACKENDS[args.device]}; fusion is {config.fusion}"]
+    for title, tokens in [(f"a prefill of {args.tokens} tokens", args.tokens), ("a decode step", 1)]:
+        ctx = decoder.context_for((1, tokens), tokens > 1, args.device)
+        ops = Counter(call.op for _, _, call in planned_calls(model, ctx))
+        routes += [f"{title}: FC1 {'on' if ctx.enabled else 'off'}, as {ctx.reason}"]
+        routes += ["  " + ", ".join(f"{count} x {op}" for op, count in ops.items())]
+    if args.device == "cpu" and config.fc1 == "auto" and config.fc1_min_tokens is None:
+        routes += ["on shm, where FC1 gains nothing, auto leaves it off and a prefill makes a decode step's calls"]
+    _section("Routes", routes + summarize(describe_fast_route(model, args.device)))
+    dist.destroy_process_group()
+    return 0
+
+
+def _section(title: str, lines: list[str]) -> None:
+    print(f"\n{title}", *lines, sep="\n  ")
+
+
+def _bytes(model: Any) -> int:
+    return sum(tensor.nbytes for tensor in set(model.state_dict(keep_vars=True).values()))
+
+
+def _show(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 10) // 10, 4)
+    return f"{size / 1024**power:,.1f} {' KMGT'[power]}iB"
