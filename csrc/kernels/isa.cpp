@@ -263,7 +263,8 @@ void swiglu(const SwiGlu& args) {
       T* out = static_cast<T*>(args.out.data) + row * args.out.stride;
       along_row(args.cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
         const Vec gate = load(gates + col, count);
-        store(out + col, gate / (1 + exponential(-gate)) * load(ups + col, count), count);
+        const Vec silu = gate < -88 ? gate * 0 : gate / (1 + exponential(-gate));
+        store(out + col, silu * load(ups + col, count), count);
       });
     }
   });

@@ -182,6 +182,30 @@ TEST_P(EachBuild, NormalisesEachRow) {
   }
 }
 
+TEST_P(EachBuild, GatesEachRow) {
+  for (const Dtype dtype : kDtypes) {
+    for (const int64_t cols : {1, 16, 83}) {
+      const Matrix in(dtype, 2, 2 * cols);
+      Matrix out(dtype, 2, cols);
+      GetParam().swiglu({in.input(), out.output(), 2, cols});
+      for (int64_t col = 0; col < cols; ++col) {
+        const double exact = in.at(1, col) / (1 + std::exp(-in.at(1, col))) * in.at(1, cols + col);
+        ASSERT_NEAR(out.at(1, col), exact, std::abs(exact) * (half_ulp(dtype) + 1e-6));
+      }
+    }
+  }
+}
+
+TEST_P(EachBuild, GatesValuesOfAnySize) {
+  for (const float gate : {-1e30F, -200.F, -80.F, -17.3F, -1e-9F, 0.F, 9.1F, 90.F, 1e30F, NAN}) {
+    const float in[] = {gate, 3};
+    float out = 0;
+    GetParam().swiglu({{in, 2}, {&out, 1}, 1, 1});
+    const double exact = 3 * (gate / (1 + std::exp(-double{gate})));
+    ASSERT_TRUE(std::isnan(gate) ? std::isnan(out) : std::abs(out - exact) <= 1e-6 * std::abs(exact) + 1e-30) << gate;
+  }
+}
+
 TEST_P(EachBuild, ReadsItsOwnPartInPlace) {
   for (const int64_t parts : {2, 3}) {
     for (int64_t own_part = 0; own_part < parts; ++own_part) {

@@ -12,6 +12,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
     [
         ("ops.py", 2, "mm_all_reduce on shm, fused"),
         ("decoder_block.py", 3, "301 tokens, 101 on each rank"),
+        pytest.param("engine_block.py", 2, "the logits equal transformers'", marks=pytest.mark.slow),
         pytest.param("transformers_model.py", 2, "The capital of France is Paris", marks=pytest.mark.slow),
     ],
 )

@@ -4,6 +4,7 @@ import argparse
 import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -46,7 +47,8 @@ def _all_reduce_alone(size: int, baselines: Mapping[str, Baseline], timer: Timer
     timer.require("flashcomm", torch.equal(ours(), total))
     in_place, group = torch.ops.flashcomm.all_reduce_.default, flashcomm.build_context(0).group_name
     for name, baseline in {"flashcomm, in place": Baseline(in_place), **baselines}.items():
-        arguments = (buffer := x.clone(), *[group] * (baseline.all_reduce is in_place))
+        buffer = x.clone()
+        arguments: list[Any] = [buffer, group] if baseline.all_reduce is in_place else [buffer]
         baseline.all_reduce(*arguments)
         timer.require(name, torch.equal(buffer, total))
         buffer.zero_()  # zeros stay finite

@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     # The layers ask their group for nothing but a tuned profile, so one that cannot communicate will do.
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
     logging.getLogger("flashcomm").disabled = True  # the report says the same
-    sizes = []
+    sizes: list[int] = []
     for rank in reversed(range(ranks)):
         model = copy.deepcopy(whole)
         tp = GroupInfo(dist.group.WORLD.group_name, rank, ranks, args.device)  # type: ignore[union-attr]

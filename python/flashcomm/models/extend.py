@@ -12,7 +12,8 @@ from torch import nn
 
 def extend(module: nn.Module, mixin: type, *, below: bool = False) -> Any:
     """Puts `mixin` above the module's class; or `below` it, where the class's own `super()` calls reach it."""
-    module.__class__ = _subclass(type(module), mixin, below)
+    base: type = type(module)
+    module.__class__ = _subclass(base, mixin, below)
     return module
 
 

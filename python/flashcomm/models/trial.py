@@ -17,7 +17,8 @@ def trial(model: Any, length: int = 7, steps: int = 2) -> Tensor:
     generator, rows = torch.Generator().manual_seed(0), []
     for mask in (padded[:1], padded):
         ids = torch.randint(3, vocabulary // 2, mask.shape, generator=generator, device="cpu").to(model.device)
-        mask, start, cache = mask.to(model.device), 0, {}
+        mask, start = mask.to(model.device), 0
+        cache: dict[str, Any] = {}
         for stop in range(length - steps, length + 1):
             with torch.no_grad():
                 out = model(

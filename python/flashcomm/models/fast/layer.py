@@ -27,12 +27,12 @@ class FastLayer:
     Attention and a SiLU-gated MLP run natively, with their norms. Any other block is called as it is.
     """
 
-    def __init__(self, layer: Any, state: ForwardPass, plain_caches: tuple[type, type]) -> None:
+    def __init__(self, layer: Any, state: ForwardPass, plain_caches: tuple[Any, Any]) -> None:
         self._pass, self._children, self._plain_caches = state, layer._modules, plain_caches
         norm = layer.input_layernorm
         # The two kinds of RMSNorm: one scales by its weight, and the other by one more than that.
         self._eps, self._offset = ("variance_epsilon", 0.0) if hasattr(norm, "variance_epsilon") else ("eps", 1.0)
-        self._attention = getattr(layer, "self_attn", None)
+        self._attention: Any = getattr(layer, "self_attn", None)
         self._has_mlp = isinstance(getattr(layer.mlp, "gate_up_proj", None), BlockColumn)
         if self._attention is None:
             arguments = inspect.signature(layer.linear_attn.forward).parameters
@@ -43,7 +43,7 @@ class FastLayer:
         native += ["self_attn"] * (self._attention is not None) + ["mlp"] * self._has_mlp
         # The modules whose forward does not run, and where each hangs.
         self.replaced = [link for name in native for link in _links(layer, name)]
-        self._norms = [module._parameters for _, name, module in self.replaced if name.endswith("norm")]
+        self._norms: list[Any] = [module._parameters for _, name, module in self.replaced if name.endswith("norm")]
 
     def _describe_heads(self, attention: Any) -> None:
         width, heads, group = attention.head_dim, attention._heads, attention.num_key_value_groups
