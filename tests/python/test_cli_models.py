@@ -8,7 +8,7 @@ import transformers
 
 from commands import run_forked
 from test_plans import OPT_PLAN, tiny_opt
-from tiny_models import tiny
+from tiny_models import randomize, tiny
 
 
 def flashcomm(*arguments):
@@ -54,14 +54,9 @@ def test_check_passes_a_right_model(tmp_path):
 
 @pytest.mark.slow
 def test_check_fails_a_wrong_plan(tmp_path):
-    tiny("phi3").save_pretrained(tmp_path)
-    (tmp_path / "plan.json").write_text('{"qkv_proj": "packed_colwise"}')
-    assert flashcomm("check", tmp_path, "--plan", tmp_path / "plan.json").returncode == 0
-    # CodeGen packs its projection in another order.
-    config = transformers.CodeGenConfig(
-        vocab_size=101, n_embd=64, n_head=8, n_layer=1, rotary_dim=4, initializer_range=0.3
-    )
-    transformers.CodeGenForCausalLM(config).save_pretrained(tmp_path)
-    (tmp_path / "plan.json").write_text('{"attn": "colwise", "qkv_proj": "packed_colwise"}')
+    config = transformers.GPTNeoXConfig(vocab_size=101, hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
+    config.intermediate_size = 8
+    randomize(transformers.GPTNeoXForCausalLM(config)).save_pretrained(tmp_path)
+    (tmp_path / "plan.json").write_text('{"query_key_value": "packed_colwise"}')  # but it is packed head by head
     result = flashcomm("check", tmp_path, "--plan", tmp_path / "plan.json")
     assert (result.returncode, result.stdout.count("FAILED")) == (1, 2), result.stderr

@@ -234,7 +234,7 @@ def test_del_frees_the_weights_with_the_collector_off(tp, family):
 
 
 @pytest.mark.on(shm(2))
-@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "phi3"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "gemma2", "phi3"])
 def test_a_model_keeps_its_class_and_can_be_pickled(tp, family):
     whole, model = pair(family, tp)
     assert type(model) is type(whole)
@@ -244,6 +244,23 @@ def test_a_model_keeps_its_class_and_can_be_pickled(tp, family):
     expected = whole.generate(ids, **options)
     torch.manual_seed(tp.rank)
     assert torch.equal(pickle.loads(pickle.dumps(model)).generate(ids, **options), expected)
+
+
+@pytest.mark.on(shm(2))
+def test_a_projection_that_was_merged_still_answers_to_its_name(tp):
+    whole, model = pair("llama", tp)
+    ours, theirs = (each.model.layers[0].mlp.up_proj for each in (model, whole))
+    x = torch.ones(2, 36)
+    for _ in range(2):
+        assert_matches(ours(x.mul_(2)), theirs(x).chunk(2, 1)[tp.rank])
+    assert torch.equal(ours.bias, theirs.bias.chunk(2)[tp.rank])
+    seen = []
+    model.model.layers[0].mlp.gate_up_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    assert_matches(model(token_ids(1, 6)).logits, whole(token_ids(1, 6)).logits)
+    assert seen == [(3, 36)]
+    ours.register_forward_hook(lambda *_: None)
+    with pytest.raises(RuntimeError, match="a hook on this projection would not see its input"):
+        model(token_ids(1, 6))
 
 
 @pytest.mark.on(shm(3))

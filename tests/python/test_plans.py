@@ -101,6 +101,25 @@ def test_a_block_with_a_parameter_that_the_plan_does_not_know_stays_whole(tp):
     assert "how to split q_norm.weight" in flashcomm.explain(model).blocks["model.layers.0.self_attn"]
 
 
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize(
+    ("family", "plan", "reason"),
+    [
+        ("llama", {"k_proj": "replicate", "v_proj": "replicate"}, "keeps k_proj whole"),
+        ("qwen3", {"k_proj": "replicate", "v_proj": "replicate"}, None),  # it has one KV head
+        ("llama", {"up_proj": "replicate"}, "keeps up_proj whole"),
+        ("gpt2", {"attn.c_attn": "colwise"}, "must be packed_colwise"),
+        ("phi3", transformers.Phi3Config.base_model_tp_plan, None),
+    ],
+)
+def test_a_plan_that_would_mix_heads_or_features_up_leaves_the_block_whole(tp, family, plan, reason):
+    whole = tiny(family)
+    model = flashcomm.parallelize(copy.deepcopy(whole), config=Config(fc1="on"), plan=plan)
+    assert relative_error(trial(model), trial(whole)) < 2e-4
+    stays = {how for how in flashcomm.explain(model).blocks.values() if how.startswith("whole")}
+    assert [reason in how for how in stays] == [True] * (reason is not None)
+
+
 @pytest.mark.on(shm(3))
 def test_any_module_takes_a_plan(tp):
     block = nn.Sequential(nn.Linear(6, 11), nn.GELU(), nn.Linear(11, 4))

@@ -115,7 +115,8 @@ PUBLISHED = {
     "qwen2_5_vl_text": heads(9, 3, hidden_size=72) | rope(1e6, mrope_section=[2, 1, 1]),
     "qwen3_vl_text": heads(9, 3, num_hidden_layers=3) | rope(5e6, mrope_section=[2, 1, 1], mrope_interleaved=True),
 }
-ONLY_WITH_VISION = ("qwen2_5_vl_text", "qwen3_vl_text")
+PUBLISHED["qwen3_vl_moe_text"] = PUBLISHED["qwen3_vl_text"] | MOE
+ONLY_WITH_VISION = ("qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
 
 
 def settings_of(family):
@@ -149,7 +150,7 @@ IMAGE, IMAGE_START, IMAGE_END = 98, 99, 100
 def tiny_with_vision(family):
     """As the published Qwen3.5 and Qwen-VL checkpoints are: a `ForConditionalGeneration`."""
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
-    if family == "qwen3_vl_text":
+    if family.startswith("qwen3_vl"):
         vision |= {"depth": 2, "deepstack_visual_indexes": [0, 1]}
     text = {**COMMON, **(CONFIGS | PUBLISHED)[family]}
     config = transformers.AutoConfig.for_model(

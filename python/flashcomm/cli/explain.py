@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from flashcomm._group import GroupInfo
 from flashcomm.cli import arguments
+from flashcomm.context import FC1Context
 from flashcomm.layers.shares import Reader
 from flashcomm.models.loading import skeleton
 from flashcomm.models.report import decoder_in, describe_blocks, describe_fast_route, summarize
@@ -49,22 +50,29 @@ def run(args: argparse.Namespace) -> int:
 
     dtype, decoder = str(whole.dtype).removeprefix("torch."), decoder_in(model)
     print(f"{type(whole).__name__} ({whole.config.model_type}) in {dtype}, on {ranks} rank{'s' * (ranks > 1)}")
-    if not decoder._report.is_swept:
+    if not decoder._report.is_tested:
         print(f"flashcomm has not been tested on this kind of model; run flashcomm check MODEL --tp {ranks}")
     _section("Blocks", summarize(describe_blocks(model)))
     shares = [f"rank {rank}: {_show(size)} ({size / _bytes(whole):.0%})" for rank, size in enumerate(sizes)]
     _section("Memory for weights", [f"unsharded: {_show(_bytes(whole))}", *shares])
     routes = [f"back end: {_BACKENDS[args.device]}; fusion is {config.fusion}"]
-    for title, tokens in [(f"a prefill of {args.tokens} tokens", args.tokens), ("a decode step", 1)]:
+    cases = [(f"a prefill of {args.tokens} tokens", args.tokens), ("a decode step", 1)]
+    for title, tokens in cases:
         ctx = decoder.context_for((1, tokens), tokens > 1, args.device)
-        ops = Counter(call.op for _, _, call in planned_calls(model, ctx))
-        routes += [f"{title}: FC1 {'on' if ctx.enabled else 'off'}, as {ctx.reason}"]
-        routes += ["  " + ", ".join(f"{count} x {op}" for op, count in ops.items())]
-    if args.device == "cpu" and config.fc1 == "auto" and config.fc1_min_tokens is None:
-        routes += ["on shm, where FC1 gains nothing, auto leaves it off and a prefill makes a decode step's calls"]
+        if ctx.enabled and args.device == "cpu" and config.fc1 == "auto" and config.fc1_min_tokens is None:
+            on_shm = ctx._replace(enabled=False, reason="it gains nothing where the ranks share memory")
+            routes += _calls(f"{title} on shm", model, on_shm) + _calls(f"{title} on c10d", model, ctx)
+        else:
+            routes += _calls(title, model, ctx)
     _section("Routes", routes + summarize(describe_fast_route(model, args.device)))
     dist.destroy_process_group()
     return 0
+
+
+def _calls(title: str, model: Any, ctx: FC1Context) -> list[str]:
+    ops = Counter(call.op for _, _, call in planned_calls(model, ctx))
+    counts = ", ".join(f"{count} x {op}" for op, count in ops.items())
+    return [f"{title}: FC1 {'on' if ctx.enabled else 'off'} ({ctx.reason})", f"  {counts}"]
 
 
 def _section(title: str, lines: list[str]) -> None:

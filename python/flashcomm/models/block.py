@@ -38,7 +38,7 @@ class Block(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         state, edges = self._pass, self._edges
-        ctx = state.ctx
+        ctx, state.in_block = state.ctx, True
         try:
             if ctx is not None and args:
                 args = self._whole_input(args[0], ctx, kwargs), *args[1:]

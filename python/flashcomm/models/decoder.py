@@ -25,7 +25,7 @@ class Report:
     """What was decided for a model, for `explain`."""
 
     blocks: dict[str, str]  # how each is split, or why it is not, by name
-    is_swept: bool
+    is_tested: bool
     no_fc1: str  # why FC1 cannot serve it
 
 
@@ -38,7 +38,7 @@ def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
     blocks = {name: style.description for name, style in survey.styles.items()}
     blocks |= {name: f"whole: {reason}" for name, reason in survey.whole.items()}
     decoder = extend(decoder, Decoder)
-    decoder._pass, decoder._fast, decoder._report = sharder.state, fast, Report(blocks, survey.is_swept, survey.no_fc1)
+    decoder._pass, decoder._fast, decoder._report = sharder.state, fast, Report(blocks, survey.is_tested, survey.no_fc1)
     decoder._last_layer = len(survey.layers) - 1
     decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
     decoder._shards_router_logits = any(isinstance(module, ParallelMoE) for module in decoder.modules())

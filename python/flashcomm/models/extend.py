@@ -18,7 +18,7 @@ def extend(module: nn.Module, mixin: type, *, below: bool = False) -> Any:
 
 
 def original_class(module: nn.Module) -> type:
-    return vars(type(module)).get("_extends", type(module))
+    return _lineage(type(module))[0]
 
 
 def is_from_transformers(module: nn.Module) -> bool:
@@ -34,12 +34,19 @@ def _subclass(base: Any, mixin: Any, below: bool) -> type:
         return (base if below else mixin).forward(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_instance, (base, mixin, below), self.__getstate__()
+        return _new_instance, _lineage(type(self)), self.__getstate__()
 
     names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members = {"forward": forward, "__reduce_ex__": reduce, "_extends": base}
+    members = {"forward": forward, "__reduce_ex__": reduce, "_extends": (*_lineage(base), (mixin, below))}
     return type(base.__name__, (base, mixin) if below else (mixin, base), names | members)
 
 
-def _new_instance(base: type, mixin: type, below: bool) -> Any:
-    return object.__new__(_subclass(base, mixin, below))
+def _lineage(kind: type) -> tuple[Any, ...]:
+    """The original class, and then each mixin that was added to it, with whether it went below."""
+    return vars(kind).get("_extends", (kind,))
+
+
+def _new_instance(kind: type, *mixins: tuple[type, bool]) -> Any:
+    for mixin, below in mixins:
+        kind = _subclass(kind, mixin, below)
+    return object.__new__(kind)

@@ -27,6 +27,7 @@ class ForwardPass:
         self.leave_block()
 
     def leave_block(self) -> None:
+        self.in_block = False
         self.shard: Tensor | None = None  # this rank's rows of a block's input, which its projection will gather
         self.placeholder: Tensor | None = None  # what the block's forward is given in their place
         self.projected: tuple[Tensor, Tensor] | None = None  # the merged projection's last input and output

@@ -12,6 +12,15 @@ from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
 from flashcomm.models.forward_pass import ForwardPass
 
 
+def _rows_to_gather(projection: nn.Module, x: Tensor, state: ForwardPass) -> Tensor:
+    """The rows for which a projection's input stands, while it is FC1's placeholder."""
+    if projection._forward_hooks or projection._forward_pre_hooks:
+        raise RuntimeError("under FC1 a hook on this projection would not see its input; set fc1='off'")
+    if x is not state.placeholder or state.shard is None:
+        raise RuntimeError("a block changes its input before it projects it, so FC1 cannot serve it; set fc1='off'")
+    return state.shard
+
+
 class BlockColumn(ColumnParallelLinear):
     """A column-parallel projection. As the only reader of its block's input, it also does FC1's gather."""
 
@@ -19,12 +28,9 @@ class BlockColumn(ColumnParallelLinear):
     gathers = False
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
-        state = self._pass
-        if state.shard is None:
-            return super().forward(x, ctx)
-        if x is not state.placeholder:
-            raise RuntimeError("a block changes its input before it projects it, so FC1 cannot serve it; set fc1='off'")
-        return super().forward(state.shard, state.ctx)
+        if ctx is None and self._pass.shard is not None:
+            x, ctx = _rows_to_gather(self, x, self._pass), self._pass.ctx
+        return super().forward(x, ctx)
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         return super()._planned_call(ctx) if self.gathers else None
@@ -54,12 +60,21 @@ class MergedPart(nn.Module):
     def weight(self) -> Tensor:
         return self._merged[0].weight[self.start : self.stop]
 
+    @property
+    def bias(self) -> Tensor | None:
+        bias = self._merged[0].bias
+        return None if bias is None else bias[self.start : self.stop]
+
     def forward(self, x: Tensor) -> Tensor:
         merged = self._merged[0]
         state = merged._pass
-        if state.projected is None or state.projected[0] is not x:
-            state.projected = x, merged(x)
-        part = state.projected[1][..., self.start : self.stop]
+        inputs = (x,) if state.shard is None else (_rows_to_gather(self, x, state), state.ctx)
+        if state.projected is not None and state.projected[0] is x:
+            y = state.projected[1]
+        else:
+            y = merged(*inputs)
+            state.projected = (x, y) if state.in_block else None
+        part = y[..., self.start : self.stop]
         return pad(part, self.padding) if any(self.padding) else part
 
     def extra_repr(self) -> str:

@@ -58,11 +58,12 @@ def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
     if is_pretrained:
         import_transformers()
     survey = Survey(model, plan, sharder)
-    if not survey.is_swept and sharder.tp.rank == 0:
+    if not survey.is_tested and sharder.tp.rank == 0:
         logging.getLogger("flashcomm").warning(
-            "flashcomm has not been tested on this %s, so FC1 is off. Before you rely on it, compare it with its "
+            "flashcomm has not been tested on this %s%s. Before you rely on it, compare it with its "
             "unsharded self: flashcomm check MODEL --tp %d",
             survey.title,
+            " under this plan" if survey.is_swept else ", so FC1 is off",
             sharder.tp.size,
         )
     fast = FastRoute.find(survey, _shard_for_probe)

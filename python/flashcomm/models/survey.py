@@ -45,7 +45,15 @@ class Survey:
         self._roles = roles_of(families.USUAL_PLAN if self.is_swept else {}, filter(self._is_in_layer, members))
         self._roles |= roles_of(families.own_plan(config), members)
         self._given = users_roles({} if plan is None else plan, _member_names(model, ""))
-        self._roles |= self._given
+        # transformers' plans gather a packed projection, since they cannot split it. We can.
+        own = {
+            name for name, role in self._roles.items() if role is Role.PACKED and self._given.get(name) is Role.GATHERED
+        }
+        changes = {
+            name: role for name, role in self._given.items() if name not in own and self._roles.get(name) is not role
+        }
+        self.is_tested = self.is_swept and set(changes.values()) <= {Role.WHOLE}
+        self._roles |= changes
         self._proven: dict[type, bool] = {}
         self.styles: dict[str, Style] = {}  # by the block's name
         self.whole: dict[str, str] = {}  # why, by the name of anything else that might have been split

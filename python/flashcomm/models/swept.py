@@ -11,8 +11,8 @@ inkling2_text inkling_text internlm3 iquestcoder jais2 jamba kimi_linear kolibri
 lfm2_moe lfm3 llama llama4 llama4_text longcat_flash mellum mimo_v2_flash minicpm3 minicpm5_moe minimax minimax_m2
 minimax_m3_vl_text ministral ministral3 mistral mixtral moss_transcribe_diarize nanochat nemotron nemotron_h olmo
 olmo2 olmo3 olmo_hybrid olmoe param2moe phi phi3 phi4_multimodal phimoe qwen2 qwen2_5_vl qwen2_5_vl_text qwen2_moe
-qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_text qwen4 qwen4_exp
-qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text sarvam_mla sarvam_moe seed_oss smollm3 solar_open starcoder2
-vaultgemma youtu
+qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe qwen3_vl_moe_text
+qwen3_vl_text qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text sarvam_mla sarvam_moe seed_oss
+smollm3 solar_open starcoder2 vaultgemma youtu
 """
 SWEPT = frozenset(_NAMES.split())

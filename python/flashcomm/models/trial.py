@@ -26,7 +26,8 @@ def trial(model: Any, length: int = 7, steps: int = 2) -> Tensor:
                 )
             # transformers has renamed it.
             cache = {name: value for name, value in out.items() if name in ("cache", "past_key_values")}
-            rows.append(out[0].float().cpu()[mask[:, start:stop].bool().cpu()])
+            first = out[0].float().cpu()  # a classifier's has a row for each sequence
+            rows.append(first[mask[:, start:stop].bool().cpu()] if first.dim() > 2 else first)
             start = stop
     return torch.cat(rows)
 

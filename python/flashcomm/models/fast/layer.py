@@ -43,7 +43,7 @@ class FastLayer:
         native += ["self_attn"] * (self._attention is not None) + ["mlp"] * self._has_mlp
         # The modules whose forward does not run, and where each hangs.
         self.replaced = [link for name in native for link in _links(layer, name)]
-        self._norms: list[Any] = [module._parameters for _, name, module in self.replaced if name.endswith("norm")]
+        self._norms: list[Any] = [module._parameters for _, name, module, _ in self.replaced if name.endswith("norm")]
 
     def _describe_heads(self, attention: Any) -> None:
         width, heads, group = attention.head_dim, attention._heads, attention.num_key_value_groups
@@ -54,9 +54,9 @@ class FastLayer:
 
     def obstacle(self) -> str:
         """Why the layer must take the general route for now; or nothing."""
-        for siblings, name, module in self.replaced:
+        for siblings, name, module, kind in self.replaced:
             attributes = module.__dict__
-            if siblings.get(name) is not module or "forward" in attributes:
+            if siblings.get(name) is not module or type(module) is not kind or "forward" in attributes:
                 return f"its {name} has been replaced or patched"
             if attributes["_forward_pre_hooks"] or ((hooks := attributes["_forward_hooks"]) and _any_real(hooks)):
                 return f"its {name} has a hook"
@@ -87,10 +87,10 @@ class FastLayer:
         dtype = x.dtype
         if x.requires_grad or not x.numel() or any(norm["weight"].dtype is not dtype for norm in self._norms):
             return False
-        if self._attention is None:
+        if (attention := self._attention) is None:
             return True
-        mask = kwargs.get("attention_mask")
-        return self._attention.is_causal and (mask is None or (mask.dim() == 4 and mask.shape[1] == 1))
+        mask, drops = kwargs.get("attention_mask"), attention.training and attention.attention_dropout
+        return attention.is_causal and not drops and (mask is None or (mask.dim() == 4 and mask.shape[1] == 1))
 
     def _norm(self, norm: Any) -> tuple[Tensor, float, float]:
         return norm._parameters["weight"], norm.__dict__[self._eps], self._offset
@@ -136,11 +136,12 @@ def _group(layer: BlockRow) -> tuple[str, str]:
     return layer._tp.name, layer._config.fusion
 
 
-def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module]]:
+def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module, type]]:
     module = parent._modules[name]
     if module is None:
         return []
-    return [(parent._modules, name, module), *(link for child in module._modules for link in _links(module, child))]
+    inner = [link for child in module._modules for link in _links(module, child)]
+    return [(parent._modules, name, module, type(module)), *inner]
 
 
 def _any_real(hooks: dict[int, Any]) -> bool:

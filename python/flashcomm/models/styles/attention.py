@@ -64,7 +64,7 @@ class Attention:
         if not self.value_size or total % self.value_size:
             raise CannotSplit("the size of its heads is unknown")
         self.heads, self.head_size = total // self.value_size, _size(block, _HEAD_SIZE) or self.value_size
-        if keys := next((name for name in self.columns if name in _KV_PROJECTIONS and "v" not in name), None):
+        if keys := next((name for name in self.roles if name in _KV_PROJECTIONS and "v" not in name), None):
             self.kv_heads = out_features(getattr(block, keys)) // self.head_size
         elif groups := _size(block, ("num_key_value_groups",)):
             self.kv_heads = self.heads // groups
@@ -80,6 +80,9 @@ class Attention:
         heads = self.kv_heads if name in _KV_PROJECTIONS else self.heads
         if self.roles[name] is Role.PACKED:
             heads = self.heads + 2 * self.kv_heads
+        elif len(self.columns) == 1 and size == (self.heads + 2 * self.kv_heads) * self.head_size:
+            if name != "query_key_value":  # which by custom holds them head by head
+                raise CannotSplit(f"{name} holds the queries, keys and values, so its style must be packed_colwise")
         if size % heads:
             raise CannotSplit(f"the {size} features of {name} do not divide among {heads} heads")
         return size // heads
@@ -93,6 +96,9 @@ class Attention:
     def _check_the_rest(self) -> None:
         if (gathered := named_with(self.roles, Role.GATHERED)) and not self.wide_norms:
             raise CannotSplit(f"the plan needs all of {gathered[0]}'s output")
+        for name in named_with(self.roles, Role.WHOLE):
+            if name == "q_proj" or (name in _KV_PROJECTIONS and self.kv_heads > 1):
+                raise CannotSplit(f"the plan keeps {name} whole, and with it the heads")
         for name, child in self.block.named_children():
             if is_norm(child) and name not in self.roles and not name.startswith(("q", "k", "v")):
                 raise CannotSplit(f"{name} may need all the heads")

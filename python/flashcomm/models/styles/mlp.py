@@ -1,5 +1,6 @@
 """An MLP, split by intermediate feature."""
 
+import torch
 from torch import nn
 
 from flashcomm.layers.base import span_of, split_evenly
@@ -33,6 +34,9 @@ class MLP:
 
     def _check_the_rest(self, roles: Roles) -> None:
         block = self.block
+        for name in named_with(roles, Role.WHOLE):
+            if self.inner in getattr(getattr(block, name), "weight", torch.empty(0)).shape:
+                raise CannotSplit(f"the plan keeps {name} whole, and with it the features")
         for name, _ in other_tensors(block, [*self.columns, self.row, *named_with(roles, Role.WHOLE)]):
             raise CannotSplit(f"the plan does not say how to split {name}")
         if norms := [name for name, child in block.named_children() if is_norm(child) and name not in roles]:
