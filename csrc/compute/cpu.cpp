@@ -21,6 +21,7 @@ constexpr int64_t kProductsPerThread = int64_t{1} << 16;
 constexpr int64_t kPanel = 512;
 // The widened rows of an int8 x that are multiplied at a time; they should stay in the L2 cache.
 constexpr int64_t kInt8PanelBytes = int64_t{256} << 10;
+constexpr int64_t kMinInt8PanelRows = 32;
 
 at::ScalarType scalar_type_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? at::kFloat : dtype == Dtype::kBFloat16 ? at::kBFloat16 : at::kHalf;
@@ -89,7 +90,7 @@ void kernel_matmul(const Operands& operands, const Tile& tile, kernels::Output o
 void int8_matmul(Operands tile, kernels::Output out) {
   if (tile.w.stride(0) != 1) tile.w = tile.w.t().contiguous().t();
   const int64_t rows = tile.x.size(0), row_bytes = std::max<int64_t>(2 * tile.x.size(1), 1);
-  const int64_t height = even_piece(rows, std::max<int64_t>(kInt8PanelBytes / row_bytes, 32), 4);
+  const int64_t height = even_piece(rows, std::max<int64_t>(kInt8PanelBytes / row_bytes, kMinInt8PanelRows), 4);
   for (int64_t row = 0; row < rows; row += height) {
     kernel_matmul(tile, {row, std::min(height, rows - row), 0, tile.w.size(1)}, out.from(row, 0));
   }
@@ -141,6 +142,13 @@ at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) {
       at::detail::empty_generic(sizes, block_cache(), c10::DispatchKeySet(c10::DispatchKey::CPU), type, {}));
 }
 
+at::Tensor alias(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides) {
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(tensor.storage()), c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, tensor.storage_offset());
+  return view;
+}
+
 kernels::Input input_of(const at::Tensor& matrix) {
   return {matrix.const_data_ptr(), matrix.stride(0), dtype_of(matrix)};
 }
@@ -182,7 +190,10 @@ void copy(void* to, const void* from, int64_t bytes) {
 
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
   if (tile.rows == 0 || tile.cols == 0) return;
-  if (operands.quantized()) return int8_matmul(operands.of_tile(tile), out);
+  if (operands.quantized()) {
+    const bool is_one_panel = tile.rows <= kMinInt8PanelRows && operands.w.stride(0) == 1;
+    return is_one_panel ? kernel_matmul(operands, tile, out) : int8_matmul(operands.of_tile(tile), out);
+  }
   const Dtype dtype = dtype_of(operands.x);
   if (operands.w.stride(0) == 1 && tile.rows <= max_kernel_rows(dtype)) return kernel_matmul(operands, tile, out);
 

@@ -14,6 +14,10 @@ Dtype dtype_of(const at::Tensor& tensor);
 // at::empty without the trip through the dispatcher, and from the block cache.
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type);
 
+// as_strided without the trip through the dispatcher, which costs microseconds when a matmul has emptied the caches.
+// Autograd does not know the result for a view.
+at::Tensor alias(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides);
+
 // `matrix` is 2-D with adjacent columns.
 kernels::Input input_of(const at::Tensor& matrix);
 kernels::Output output_of(const at::Tensor& matrix);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "compute/cpu.h"
 
@@ -77,16 +78,27 @@ void split_rows(const Tensor& projected, const HeadLayout& layout, const HeadNor
 // One query for each head. Those that share a KV head go in as its rows, so that its keys are read once.
 Tensor attend_one(const Heads& heads, const std::optional<Tensor>& mask, double scale, at::IntArrayRef served) {
   const int64_t batch = heads.query.size(0), count = heads.query.size(1), width = heads.query.size(3);
-  const int64_t group = std::ranges::max(served), rows = group * std::ssize(served), before = group - served.front();
-  Tensor query = heads.query;
-  if (rows != count) {
-    query = query.new_zeros({batch, rows, 1, width});
-    query.narrow(1, before, count).copy_(heads.query);
-  }
-  const Tensor out = at::scaled_dot_product_attention(query.view({batch, -1, group, width}), heads.keys, heads.values,
-                                                      mask, 0, false, scale)
-                         .reshape({batch, rows * width});
-  return rows == count ? out : out.narrow(1, before * width, count * width);
+  const int64_t group = std::ranges::max(served), kv_heads = std::ssize(served), before = group - served.front();
+  const int64_t size = heads.query.element_size();
+  const Tensor query = cpu::empty({batch, kv_heads, group, width}, heads.query.scalar_type());
+  // Calls `copy` with the bytes of each real head in a dense tensor, and in one whose groups are padded.
+  const auto for_each_head = [&](const Tensor& dense, const Tensor& padded, const auto& copy) {
+    for (int64_t head = 0; head < batch * count; ++head) {
+      const int64_t slot = before + head % count;
+      const int64_t index =
+          head / count * padded.stride(0) + slot / group * padded.stride(1) + slot % group * padded.stride(2);
+      copy(static_cast<char*>(dense.data_ptr()) + head * width * size,
+           static_cast<char*>(padded.data_ptr()) + index * size);
+    }
+  };
+  std::memset(query.data_ptr(), 0, query.nbytes());
+  for_each_head(heads.query.contiguous(), query,
+                [&](char* real, char* slot) { std::memcpy(slot, real, width * size); });
+  const Tensor mixed =
+      cpu::with_dense_rows(at::scaled_dot_product_attention(query, heads.keys, heads.values, mask, 0, false, scale));
+  Tensor out = cpu::empty({batch, count * width}, query.scalar_type());
+  for_each_head(out, mixed, [&](char* real, char* slot) { std::memcpy(real, slot, width * size); });
+  return out;
 }
 
 // A call for each run of KV heads that serve equally many query heads.

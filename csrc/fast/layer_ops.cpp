@@ -1,6 +1,7 @@
-// The private ops of the fast route: a pre-norm decoder layer on the CPU, in three calls.
+// The private ops of the fast route: a pre-norm decoder layer on the CPU, in three calls, or a run of them in one.
 //
 // They make the same collective calls as the layers of the general route, so ranks need not agree on a route.
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/sigmoid.h>
 #include <torch/library.h>
 
@@ -43,7 +44,9 @@ Tensor multiply(const Tensor& x, const Linear& linear, const Comm& comm, std::op
   Tensor values = x;
   std::optional<Tensor> x_scale;
   if (linear.scale) std::tie(values, x_scale) = quantize(x);
-  const Tensor w = linear.weight.t();
+  const Tensor& weight = linear.weight;
+  TORCH_CHECK_VALUE(weight.is_cpu() && weight.dim() == 2, "a projection's weight must be a matrix on the CPU");
+  const Tensor w = cpu::alias(weight, {weight.size(1), weight.size(0)}, {weight.stride(1), weight.stride(0)});
   const MmArguments args{values,      w,     linear.bias, x_scale, linear.scale, x.scalar_type(), linear.shard_sizes,
                          comm.fusion, "auto"};
   if (!op || comm.group.empty()) {
@@ -53,7 +56,9 @@ Tensor multiply(const Tensor& x, const Linear& linear, const Comm& comm, std::op
   ops::Rows rows{.group_size = std::ssize(linear.shard_sizes)};
   if (*op == Op::kAllGatherMm) rows.num_tokens = comm.fc1[0];
   if (*op == Op::kMmReduceScatter) rows.align = comm.fc1[1];
-  return ops::run_mm(*resolve_group(comm.group, x.device()), *op, args, rows);
+  Tensor out;
+  with_group(comm.group, x.device(), [&](Group& group) { out = ops::run_mm(group, *op, args, rows); });
+  return out;
 }
 
 Tensor checked_rms_norm(const Tensor& x, const Tensor& norm, double eps, double offset) {
@@ -66,14 +71,25 @@ Tensor checked_rms_norm(const Tensor& x, const Tensor& norm, double eps, double 
 // The start of a block: the norm of the residual stream, and a column-parallel matmul for all tokens.
 Tensor enter(const Tensor& x, const Tensor& norm, double eps, double offset, const Linear& linear, const Comm& comm) {
   const Tensor normed = checked_rms_norm(x, norm, eps, offset);
-  return multiply(normed.view({-1, x.size(-1)}), linear, comm,
+  const int64_t hidden = x.size(-1);
+  return multiply(cpu::alias(normed, {x.numel() / hidden, hidden}, {hidden, 1}), linear, comm,
                   comm.fc1.empty() ? std::nullopt : std::optional(Op::kAllGatherMm));
 }
 
 // The end of a block: a row-parallel matmul, its sum over the ranks, and the residual.
 Tensor leave(const Tensor& residual, const Tensor& inner, const Linear& linear, const Comm& comm) {
   const Tensor sum = multiply(inner, linear, comm, comm.fc1.empty() ? Op::kMmAllReduce : Op::kMmReduceScatter);
-  return sum.view(residual.sizes()).add_(residual);
+  TORCH_CHECK_VALUE(sum.numel() == residual.numel() && sum.size(1) == residual.size(-1), "the block gave ", sum.sizes(),
+                    ", which does not fit hidden states of ", residual.sizes());
+  const Tensor dense = residual.contiguous();
+  cpu::sum({.first_part = {dense.const_data_ptr(), sum.size(1), cpu::dtype_of(dense)},
+            .parts = 2,
+            .out = cpu::output_of(sum),
+            .rows = sum.size(0),
+            .cols = sum.size(1),
+            .own_part = 1,
+            .own = cpu::input_of(sum)});
+  return cpu::alias(sum, dense.sizes(), dense.strides());
 }
 
 bool is_cache_of(const Tensor& past, at::IntArrayRef sizes, at::ScalarType type) {
@@ -112,6 +128,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_inputs(const Tensor& x, con
 Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys, const Tensor& values, Optional gated,
                         Optional mask, double scale, at::IntArrayRef served, LINEAR(o), string_view group,
                         string_view fusion, at::IntArrayRef fc1) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Tensor mixed = attend({query, keys, values}, mask, scale, served);
   if (gated) {
     const int64_t rows = mixed.size(0), heads = query.size(1), width = query.size(3);
@@ -128,6 +145,53 @@ Tensor gated_mlp(const Tensor& x, const Tensor& norm, double eps, double offset,
   return leave(x, cpu::swiglu(both), {down, down_bias, down_scale, down_sizes}, comm);
 }
 
+// What `decoder_layers` is given for each layer.
+enum LayerTensor {
+  kKeys,
+  kValues,
+  kQNorm,
+  kKNorm,
+  kNorm,
+  kQkv,
+  kO = kQkv + 3,
+  kMlpNorm = kO + 3,
+  kGateUp,
+  kDown = kGateUp + 3,
+  kTensors = kDown + 3
+};
+enum LayerSetting { kHeadEps, kEps, kScale, kMlpEps, kSettings };
+
+// The three ops above for each of several layers of one shape. Returns the hidden states, and then each layer's keys
+// and values. `shard_sizes` has those of the four projections, one after another.
+std::vector<Tensor> decoder_layers(const Tensor& x, const Tensor& cos, const Tensor& sin, Optional mask, int64_t batch,
+                                   const c10::List<std::optional<Tensor>>& tensors, at::ArrayRef<double> settings,
+                                   double offset, at::IntArrayRef layout, at::IntArrayRef served,
+                                   at::IntArrayRef shard_sizes, string_view group, string_view fusion,
+                                   at::IntArrayRef fc1) {
+  const size_t layers = tensors.size() / kTensors, ranks = shard_sizes.size() / 4;
+  TORCH_INTERNAL_ASSERT(tensors.size() == layers * kTensors && settings.size() == layers * kSettings);
+  std::vector<Tensor> results{x};
+  for (size_t layer = 0; layer < layers; ++layer) {
+    std::array<std::optional<Tensor>, kTensors> own;
+    for (size_t i = 0; i < own.size(); ++i) own[i] = tensors.get(layer * kTensors + i);
+    const auto required = [&](int index) { return own.at(index).value_or(Tensor()); };
+    const auto setting = settings.slice(layer * kSettings);
+#define PROJECTION(first, number) \
+  required(first), own[(first) + 1], own[(first) + 2], shard_sizes.slice((number) * ranks, ranks)
+    const auto [query, keys, values, projected] = attention_inputs(
+        results[0], cos, sin, own[kKeys], own[kValues], batch, layout, own[kQNorm], own[kKNorm], setting[kHeadEps],
+        required(kNorm), setting[kEps], offset, PROJECTION(kQkv, 0), group, fusion, fc1);
+    const Tensor attended =
+        attention_output(results[0], query, keys, values, layout.at(3) != 0 ? std::optional(projected) : std::nullopt,
+                         mask, setting[kScale], served, PROJECTION(kO, 1), group, fusion, fc1);
+    results[0] = gated_mlp(attended, required(kMlpNorm), setting[kMlpEps], offset, PROJECTION(kGateUp, 2),
+                           PROJECTION(kDown, 3), group, fusion, fc1);
+#undef PROJECTION
+    results.insert(results.end(), {keys, values});
+  }
+  return results;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
@@ -138,6 +202,9 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
   library.def(
       "_attention_output(Tensor x, Tensor query, Tensor keys, Tensor values, Tensor? gated, Tensor? mask, "
       "float scale, int[] served, " LINEAR_SCHEMA("o") COMM_SCHEMA ") -> Tensor");
+  library.def(
+      "_decoder_layers(Tensor x, Tensor cos, Tensor sin, Tensor? mask, int batch, Tensor?[] tensors, float[] settings, "
+      "float offset, int[] layout, int[] served, int[] shard_sizes, " COMM_SCHEMA ") -> Tensor[]");
   library.def("_rms_norm(Tensor x, Tensor norm, float eps, float offset) -> Tensor");
   library.def("_gated_mlp(Tensor x, " NORM_SCHEMA LINEAR_SCHEMA("gate_up") LINEAR_SCHEMA("down") COMM_SCHEMA
               ") -> Tensor");
@@ -146,13 +213,14 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
 TORCH_LIBRARY_IMPL(flashcomm, CPU, library) {
   library.impl("_attention_inputs", attention_inputs);
   library.impl("_attention_output", attention_output);
+  library.impl("_decoder_layers", decoder_layers);
   library.impl("_rms_norm", checked_rms_norm);
   library.impl("_gated_mlp", gated_mlp);
 }
 
 // The fast route steps aside for an input that requires a gradient.
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name : {"_attention_inputs", "_attention_output", "_rms_norm", "_gated_mlp"}) {
+  for (const char* name : {"_attention_inputs", "_attention_output", "_decoder_layers", "_rms_norm", "_gated_mlp"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
 }

@@ -85,9 +85,21 @@ constexpr int64_t kTileRows = 4;
 constexpr int64_t kTileCols = kRegisters == 32 ? 6 : 3;
 constexpr int64_t kBlockRows = 32;
 constexpr int64_t kBlockCols = 48;
+constexpr size_t kPrefetchBytes = 1024;
+
+// Where a tile's rows of the weight are, and where its results go.
+template <typename W>
+struct WeightRows {
+  const W* first;
+  int64_t stride;
+  int64_t prefetch;     // how many elements ahead of each row to fetch: few-row matmuls are bound by reading the weight
+  int64_t result_step;  // between the results of two of them
+};
 
 template <int kRows, int kCols, typename X, typename W>
-void dot_tile(const X* x, int64_t x_stride, const W* w, int64_t w_stride, int64_t depth, float* block) {
+void dot_tile(const X* x, int64_t x_stride, const WeightRows<W>& weight, int64_t depth, float* block) {
+  const W* w = weight.first;
+  const int64_t w_stride = weight.stride;
   using Total = decltype(products(load(x), load(w)));
   Total totals[kRows * kCols + 3] = {};  // rounded up for add_lanes
   const auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
@@ -102,10 +114,8 @@ void dot_tile(const X* x, int64_t x_stride, const W* w, int64_t w_stride, int64_
     }
   };
 
-  // Few-row matmuls are bound by reading the weight, so each tile fetches the next one's rows, or later ones if
-  // they are too short to cover the memory's latency.
   constexpr int64_t kLine = 64 / sizeof(W);
-  const W* ahead = w + kCols * w_stride * (depth < 16 * kLine ? 3 : 1);
+  const W* ahead = w + weight.prefetch;
   int64_t k = 0;
   for (; k + kLine <= depth; k += kLine) {
 #pragma GCC unroll 8
@@ -121,19 +131,19 @@ void dot_tile(const X* x, int64_t x_stride, const W* w, int64_t w_stride, int64_
     const Four sums = add_lanes(totals[first], totals[first + 1], totals[first + 2], totals[first + 3]);
 #pragma GCC unroll 4
     for (int i = first; i < first + 4; ++i) {
-      if (i < kRows * kCols) block[i / kCols * kBlockCols + i % kCols] = sums[i - first];
+      if (i < kRows * kCols) block[i / kCols * kBlockCols + i % kCols * weight.result_step] = sums[i - first];
     }
   }
 }
 
 // `rows` rows of x against kCols rows of the weight.
 template <int kCols, int kRows = kTileRows, typename X, typename W>
-void dot_strip(const X* x, int64_t x_stride, int64_t rows, const W* w, int64_t w_stride, int64_t depth, float* block) {
+void dot_strip(const X* x, int64_t x_stride, int64_t rows, const WeightRows<W>& weight, int64_t depth, float* block) {
   for (; rows >= kRows; rows -= kRows, x += kRows * x_stride, block += kRows * kBlockCols) {
-    dot_tile<kRows, kCols>(x, x_stride, w, w_stride, depth, block);
+    dot_tile<kRows, kCols>(x, x_stride, weight, depth, block);
   }
   if constexpr (kRows > 1) {
-    if (rows > 0) dot_strip<kCols, kRows - 1>(x, x_stride, rows, w, w_stride, depth, block);
+    if (rows > 0) dot_strip<kCols, kRows - 1>(x, x_stride, rows, weight, depth, block);
   }
 }
 
@@ -143,36 +153,71 @@ void scale_block(float* __restrict block, int64_t rows, int64_t cols, const floa
   }
 }
 
-template <typename X, typename W>
-void matmul_blocks(const Matmul& args) {
+// Scales a block of results, adds its bias, and rounds it into its place.
+void finish_block(const Matmul& args, float* block, int64_t m, int64_t rows, int64_t n, int64_t cols) {
+  if (args.x_scale != nullptr) scale_block(block, rows, cols, args.x_scale + m, args.w_scale + n);
   const int64_t out_size = args.out.dtype == Dtype::kFloat32 ? 4 : 2;
+  char* out = static_cast<char*>(args.out.data) + (m * args.out.stride + n) * out_size;
+  sum({.first_part = {block, kBlockCols, Dtype::kFloat32},
+       .bias = args.bias != nullptr ? static_cast<const char*>(args.bias) + n * out_size : nullptr,
+       .out = {out, args.out.stride, args.out.dtype},
+       .rows = rows,
+       .cols = cols});
+}
+
+// The results from column `first` on, a tile of adjacent rows of the weight at a time.
+template <typename X, typename W>
+void matmul_blocks(const Matmul& args, int64_t first) {
   const int64_t x_stride = args.x.stride, w_stride = args.weight.stride;
+  // Each tile fetches the next one's rows, or later ones if they are too short to cover the memory's latency.
+  const int64_t prefetch = kTileCols * w_stride * (args.k * sizeof(W) < kPrefetchBytes ? 3 : 1);
   float block[kBlockRows * kBlockCols];
-  for (int64_t n = 0; n < args.n; n += kBlockCols) {
+  for (int64_t n = first; n < args.n; n += kBlockCols) {
     for (int64_t m = 0; m < args.m; m += kBlockRows) {
       const int64_t rows = smaller(kBlockRows, args.m - m), cols = smaller(kBlockCols, args.n - n);
       const X* x = static_cast<const X*>(args.x.data) + m * x_stride;
-      const W* w = static_cast<const W*>(args.weight.data) + n * w_stride;
+      const auto from = [&](int64_t col) {
+        return WeightRows<W>{static_cast<const W*>(args.weight.data) + (n + col) * w_stride, w_stride, prefetch, 1};
+      };
       int64_t col = 0;
       for (; col + kTileCols <= cols; col += kTileCols) {
-        dot_strip<kTileCols>(x, x_stride, rows, w + col * w_stride, w_stride, args.k, block + col);
+        dot_strip<kTileCols>(x, x_stride, rows, from(col), args.k, block + col);
       }
-      for (; col < cols; ++col) dot_strip<1>(x, x_stride, rows, w + col * w_stride, w_stride, args.k, block + col);
-      if (args.x_scale != nullptr) scale_block(block, rows, cols, args.x_scale + m, args.w_scale + n);
-
-      char* out = static_cast<char*>(args.out.data) + (m * args.out.stride + n) * out_size;
-      sum({.first_part = {block, kBlockCols, Dtype::kFloat32},
-           .bias = args.bias != nullptr ? static_cast<const char*>(args.bias) + n * out_size : nullptr,
-           .out = {out, args.out.stride, args.out.dtype},
-           .rows = rows,
-           .cols = cols});
+      for (; col < cols; ++col) dot_strip<1>(x, x_stride, rows, from(col), args.k, block + col);
+      finish_block(args, block, m, rows, n, cols);
     }
   }
 }
 
+// For at most kTileRows rows of x. A tile takes one row from each of kTileCols stretches of the weight, so that
+// memory is read in long streams, which is faster than in short rows side by side. Returns the columns that are done.
+template <typename X, typename W>
+int64_t matmul_streams(const Matmul& args) {
+  constexpr int64_t kBlock = kTileRows * kBlockCols;
+  const int64_t length = args.n / kTileCols, w_stride = args.weight.stride;
+  float blocks[kTileCols * kBlock];
+  for (int64_t n = 0; n < length; n += kBlockCols) {
+    const int64_t cols = smaller(kBlockCols, length - n);
+    for (int64_t col = 0; col < cols; ++col) {
+      const WeightRows<W> weight{static_cast<const W*>(args.weight.data) + (n + col) * w_stride, length * w_stride,
+                                 kPrefetchBytes / sizeof(W), kBlock};
+      dot_strip<kTileCols>(static_cast<const X*>(args.x.data), args.x.stride, args.m, weight, args.k, blocks + col);
+    }
+    for (int64_t stream = 0; stream < kTileCols; ++stream) {
+      finish_block(args, blocks + stream * kBlock, 0, args.m, stream * length + n, cols);
+    }
+  }
+  return length * kTileCols;
+}
+
+template <typename X, typename W>
+void matmul_of(const Matmul& args) {
+  matmul_blocks<X, W>(args, args.m <= kTileRows ? matmul_streams<X, W>(args) : 0);
+}
+
 void matmul(const Matmul& args) {
-  if (args.weight.dtype == Dtype::kInt8) return matmul_blocks<int16_t, int8_t>(args);
-  with_type(args.weight.dtype, [&]<typename W>(W) { matmul_blocks<float, W>(args); });
+  if (args.weight.dtype == Dtype::kInt8) return matmul_of<int16_t, int8_t>(args);
+  with_type(args.weight.dtype, [&]<typename W>(W) { matmul_of<float, W>(args); });
 }
 
 template <typename In>

@@ -43,13 +43,29 @@ def test_every_layer_of_these_families_takes_it(tp, family):
 
 
 @pytest.mark.on(shm(2))
-def test_a_decode_step_enters_cpp_three_times_a_layer(tp):
-    def calls(layers):
-        model = pair("qwen3", tp, "off", num_hidden_layers=layers)[1]
-        cache = model(IDS, use_cache=True)[CACHE]
-        return ops_run_by(lambda: model(IDS[:, :1], **{CACHE: cache}))
+@pytest.mark.parametrize("fc1", ["on", "off"])
+def test_a_decode_step_runs_all_layers_in_one_call_unless_somebody_looks_between_them(tp, fc1):
+    whole, model = pair("qwen3", tp, fc1, num_hidden_layers=4)
+    caches = {each: {CACHE: each(IDS, use_cache=True)[CACHE]} for each in (model, whole)}
 
-    assert (calls(3) - calls(1)).total() == 2 * 3
+    def step(**options):
+        outputs = []
+        calls = ops_run_by(lambda: outputs.append(model(IDS[:, :1], **caches[model], **options)))
+        expected = whole(IDS[:, :1], **caches[whole], **options)
+        assert_matches(outputs[0].logits, expected.logits)
+        for ours, theirs in zip(outputs[0].hidden_states or (), expected.hidden_states or (), strict=True):
+            assert_matches(ours, theirs)
+        return calls["flashcomm::_decoder_layers"], calls["flashcomm::_gated_mlp"]
+
+    assert step() == (1, 0)
+    assert step(output_hidden_states=True) == (0, 4)
+    assert step() == (1, 0)
+    for each in caches:
+        each.model.layers[2].register_forward_hook(lambda module, inputs, output: 2 * output)
+    assert step() == (1, 2)
+    for each in caches:
+        each.config.num_hidden_layers = 1
+    assert step() == (0, 1)
 
 
 @pytest.mark.on(shm(3))

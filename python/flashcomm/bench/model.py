@@ -52,7 +52,9 @@ def prompt_for(model: Any, batch: int, length: int) -> Tensor:
 def time_generate(ids: Tensor, new_tokens: int, name: str, get_model: Any) -> tuple[float, float]:
     if (model := get_model()) is None:
         return 0, 0
-    clock, length = TokenClock(), {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
+    clock, length = TokenClock(), {"max_new_tokens": new_tokens, "pad_token_id": 0}
+    # An end token that never comes. `min_new_tokens` would add two passes over the vocabulary to every step.
+    length["eos_token_id"] = model.config.get_text_config().vocab_size
     model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, num_beams=1, streamer=clock, **length)
     return clock.to_first_token, clock.per_token
 

@@ -39,10 +39,10 @@ def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
     blocks |= {name: f"whole: {reason}" for name, reason in survey.whole.items()}
     decoder = extend(decoder, Decoder)
     decoder._pass, decoder._fast, decoder._report = sharder.state, fast, Report(blocks, survey.is_tested, survey.no_fc1)
-    decoder._last_layer = len(survey.layers) - 1
+    decoder._layers = survey.layers
     decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
     decoder._shards_router_logits = any(isinstance(module, ParallelMoE) for module in decoder.modules())
-    fast.install(survey.layers, sharder.state)
+    fast.install(decoder, sharder.state)
 
 
 class Decoder(nn.Module):
@@ -52,7 +52,8 @@ class Decoder(nn.Module):
     _pass: ForwardPass
     _fast: FastRoute
     _report: Report
-    _last_layer: int
+    layers: Any
+    _layers: list[nn.Module]  # as they were when the model was split
     _first_parallel: tuple[ParallelLayer]  # whose config and device are the model's; in a tuple, as it is not a child
     _shards_router_logits: bool
 
@@ -64,9 +65,10 @@ class Decoder(nn.Module):
                 state.config = layer._config
                 as_dict, kwargs["return_dict"] = kwargs.get("return_dict", self.config.return_dict), True
             # Qwen3-VL adds image features to the output of its first layers.
-            state.gather_after = (*range(len(kwargs.get("deepstack_visual_embeds") or ())), self._last_layer)
+            state.gather_after = (*range(len(kwargs.get("deepstack_visual_embeds") or ())), len(self._layers) - 1)
             state.output_attentions = bool(kwargs.get("output_attentions") or self.config.output_attentions)
             state.fast = not torch.compiler.is_compiling() and not self._fast.obstacle(self.config, device.type)
+            state.may_run_ahead = state.fast and self._calls_every_layer_unseen(kwargs)
             out = super().forward(*args, **kwargs)
             if state.ctx is not None:
                 self._gather_outputs(out, state.ctx)
@@ -76,6 +78,13 @@ class Decoder(nn.Module):
         finally:
             state.clear()
         return out.to_tuple() if as_dict is False else out
+
+    def _calls_every_layer_unseen(self, kwargs: dict[str, Any]) -> bool:
+        """False for a pass that stops early, as a draft may, or that records hidden states."""
+        config, recorded = self.config, kwargs.get("output_hidden_states")
+        if (config.output_hidden_states if recorded is None else recorded) is not False:
+            return False
+        return config.num_hidden_layers == len(self._layers) and list(self.layers) == self._layers
 
     def _gather_outputs(self, out: Any, ctx: FC1Context) -> None:
         """Sharded hidden states have no batch dimension."""
@@ -112,11 +121,13 @@ class Layer(nn.Module):
         if state.config is not None and args:
             state.ctx, state.config = _enabled_context(args[0], state.tp, state.config), None
         ctx = state.ctx
-        if ctx is None:
-            return super().__call__(*args, **kwargs)
-        x = shard_sequence(args[0], ctx) if args[0].dim() > 2 else args[0]
-        out = super().__call__(x, *args[1:], **kwargs)
-        if self._index not in state.gather_after:
+        if (ahead := state.ran_ahead) is not None and ahead.layers:
+            out = ahead.pop(self._fast, args, kwargs)
+        elif ctx is None or args[0].dim() == 2:
+            out = super().__call__(*args, **kwargs)
+        else:
+            out = super().__call__(shard_sequence(args[0], ctx), *args[1:], **kwargs)
+        if ctx is None or self._index not in state.gather_after:
             return out
         return (gather_sequence(out[0], ctx), *out[1:]) if isinstance(out, tuple) else gather_sequence(out, ctx)
 

@@ -1,10 +1,31 @@
 """What the modules of one decoder share while a forward pass runs."""
 
+from typing import Any, NamedTuple
+
 from torch import Tensor
 
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.context import FC1Context
+
+
+class RanAhead(NamedTuple):
+    """Layers that the fast route has run together with an earlier one, before the decoder called them."""
+
+    layers: list[Any]  # the next one last
+    result: Tensor
+    kwargs: dict[str, Any]
+
+    def pop(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """The result, for a call that is the one that was foreseen."""
+        foreseen = self.kwargs
+        if (
+            self.layers.pop() is not layer
+            or args[0] is not self.result
+            or any(kwargs[k] is not foreseen[k] for k in kwargs)
+        ):
+            raise RuntimeError("the decoder no longer calls its layers as it did when the fast route was probed")
+        return self.result
 
 
 class ForwardPass:
@@ -24,6 +45,8 @@ class ForwardPass:
         self.gather_after: tuple[int, ...] = ()  # the layers whose output the decoder needs whole
         self.output_attentions = False
         self.fast = False  # whether layers may take the fast route
+        self.may_run_ahead = False  # whether nobody needs the output of each
+        self.ran_ahead: RanAhead | None = None
         self.leave_block()
 
     def leave_block(self) -> None:

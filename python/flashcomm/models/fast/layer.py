@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.forward_pass import ForwardPass, RanAhead
 from flashcomm.models.projections import BlockColumn, BlockRow
 
 _attention_inputs = torch.ops.flashcomm._attention_inputs.default
 _attention_output = torch.ops.flashcomm._attention_output.default
+_decoder_layers = torch.ops.flashcomm._decoder_layers.default
 _rms_norm = torch.ops.flashcomm._rms_norm.default
 _gated_mlp = torch.ops.flashcomm._gated_mlp.default
 
@@ -29,6 +30,10 @@ class FastLayer:
 
     def __init__(self, layer: Any, state: ForwardPass, plain_caches: tuple[Any, Any]) -> None:
         self._pass, self._children, self._plain_caches = state, layer._modules, plain_caches
+        self._own_hooks = layer._forward_pre_hooks, layer._forward_hooks
+        self.followers: list[
+            tuple[nn.Module, FastLayer]
+        ] = []  # the next layers, as long as they are of this one's shape
         norm = layer.input_layernorm
         # The two kinds of RMSNorm: one scales by its weight, and the other by one more than that.
         self._eps, self._offset = ("variance_epsilon", 0.0) if hasattr(norm, "variance_epsilon") else ("eps", 1.0)
@@ -52,6 +57,16 @@ class FastLayer:
         real = range(heads.first, heads.first + count)
         self._served = [sum(head // group == kv_head for head in real) for kv_head in range(kv_heads)]
 
+    def shape(self) -> Any:
+        """What layers have in common if one call can run them all; None if it could run no other with this one."""
+        if self._attention is None or not self._has_mlp:
+            return None
+        return self._layout, self._served, self._offset, [each.shard_sizes for each in self._projections()]
+
+    def _projections(self) -> tuple[Any, ...]:
+        attention, mlp = self._attention._modules, self._children["mlp"]._modules
+        return attention["qkv_proj"], attention["o_proj"], mlp["gate_up_proj"], mlp["down_proj"]
+
     def obstacle(self) -> str:
         """Why the layer must take the general route for now; or nothing."""
         for siblings, name, module, kind in self.replaced:
@@ -69,6 +84,8 @@ class FastLayer:
         ctx, children = self._pass.ctx, self._children
         fc1 = () if ctx is None else (ctx.num_tokens, ctx.align)
         cache = kwargs.get("cache", kwargs.get("past_key_values"))
+        if len(run := self._run_of_layers(x, cache, kwargs)) > 1:
+            return self._run_together(run, x, kwargs, fc1)
         norm = self._norm(children["input_layernorm"])
         if self._attention is None:
             inputs = {self._cache_keyword: cache, "attention_mask": kwargs.get("attention_mask")}
@@ -80,6 +97,49 @@ class FastLayer:
             return x + mlp(_rms_norm(x, *norm))
         gate_up, down = mlp._modules["gate_up_proj"], mlp._modules["down_proj"]
         return _gated_mlp(x, *norm, *_linear(gate_up), *_linear(down), *_group(down), fc1)
+
+    def _run_of_layers(self, x: Tensor, cache: Any, kwargs: dict[str, Any]) -> list[tuple["FastLayer", Any]]:
+        """This layer and those that can run in one call with it, each with its cache layer.
+
+        Between two matmuls the processor's caches are cold, and Python then costs nearly as much as a small layer.
+        """
+        run, comm = [], _group(self._attention._modules["o_proj"]) if self.followers else None
+        for module, fast in [(None, self), *self.followers] if self.followers and self._pass.may_run_ahead else ():
+            stored = fast._plain_cache_layer(cache, fast._attention.layer_idx)
+            pre_hooks, hooks = fast._own_hooks
+            if stored is None or pre_hooks or (hooks and _any_real(hooks)):
+                break
+            if module is not None and ("forward" in module.__dict__ or fast.obstacle() or not fast._takes(x, kwargs)):
+                break
+            if any(_group(row) != comm for row in fast._projections()[1::2]):
+                break
+            run.append((fast, stored))
+        return run
+
+    def _run_together(self, run: list[tuple["FastLayer", Any]], x: Tensor, kwargs: dict[str, Any], fc1: Any) -> Tensor:
+        tensors, settings, ctx = [], [], self._pass.ctx
+        for fast, stored in run:  # in the order of LayerTensor and LayerSetting in layer_ops.cpp
+            (qkv, o, gate_up, down), (q_norm, k_norm, head_eps) = fast._projections(), fast._head_norms()
+            norm, eps, _ = fast._norm(fast._children["input_layernorm"])
+            mlp_norm, mlp_eps, _ = fast._norm(fast._children["post_attention_layernorm"])
+            tensors += [stored.keys, stored.values, q_norm, k_norm, norm, *_linear(qkv)[:3], *_linear(o)[:3]]
+            tensors += [mlp_norm, *_linear(gate_up)[:3], *_linear(down)[:3]]
+            settings += [head_eps, eps, fast._attention.scaling, mlp_eps]
+        sizes = [size for projection in self._projections() for size in projection.shard_sizes]
+        inputs = *kwargs["position_embeddings"], kwargs.get("attention_mask"), len(x) if ctx is None else ctx.shape[0]
+        shared = self._offset, self._layout, self._served, sizes, *_group(o), fc1
+        x, *cached = _decoder_layers(x, *inputs, tensors, settings, *shared)
+        for (_, stored), keys, values in zip(run, cached[::2], cached[1::2], strict=True):
+            stored.keys, stored.values = keys, values
+        self._pass.ran_ahead = RanAhead([fast for fast, _ in run[:0:-1]], x, kwargs)
+        return x
+
+    def _head_norms(self) -> tuple[Tensor | None, Tensor | None, float]:
+        modules = self._attention._modules
+        if "q_norm" not in modules:
+            return None, None, 0.0
+        weight, eps, _ = self._norm(modules["q_norm"])
+        return weight, modules["k_norm"]._parameters["weight"], eps
 
     def _takes(self, x: Tensor, kwargs: dict[str, Any]) -> bool:
         if any(kwargs[key] is not None for key in kwargs.keys() - _KNOWN_KEYWORDS):
@@ -98,16 +158,12 @@ class FastLayer:
     def _attend(self, x: Tensor, norm: tuple[Any, ...], cache: Any, kwargs: dict[str, Any], fc1: Any) -> Tensor:
         attention, ctx = self._attention, self._pass.ctx
         modules, index = attention._modules, attention.layer_idx
-        head_norms: tuple[Any, ...] = None, None, 0.0
-        if "q_norm" in modules:
-            q_weight, eps, _ = self._norm(modules["q_norm"])
-            head_norms = q_weight, modules["k_norm"]._parameters["weight"], eps
         stored = self._plain_cache_layer(cache, index)
         past = (None, None) if stored is None else (stored.keys, stored.values)
         batch, o_proj = x.shape[0] if ctx is None else ctx.shape[0], modules["o_proj"]
         comm = *_group(o_proj), fc1
 
-        inputs = *kwargs["position_embeddings"], *past, batch, self._layout, *head_norms, *norm
+        inputs = *kwargs["position_embeddings"], *past, batch, self._layout, *self._head_norms(), *norm
         query, keys, values, projected = _attention_inputs(x, *inputs, *_linear(modules["qkv_proj"]), *comm)
         if stored is not None:
             stored.keys, stored.values = keys, values
@@ -145,5 +201,5 @@ def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.M
 
 
 def _any_real(hooks: dict[int, Any]) -> bool:
-    """transformers leaves hooks behind that record attention weights. They do nothing under sdpa, which has none."""
+    """transformers leaves hooks behind that record hidden states if asked, and attention weights, which sdpa lacks."""
     return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks.values())

@@ -12,7 +12,7 @@ import torch
 from flashcomm.models.trial import relative_error, trial
 
 _SIZES = {
-    **{"vocab_size": 32, "pad_token_id": None, "hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 2},
+    **{"vocab_size": 32, "pad_token_id": None, "hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 3},
     **{"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "num_experts": 4, "num_experts_per_tok": 2},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 1},
     **{"linear_key_head_dim": 4, "linear_value_head_dim": 4},
@@ -45,7 +45,7 @@ def _small_copy(decoder: Any) -> Any:
         if hasattr(config, name):
             setattr(config, name, size)
     if kinds := getattr(config, "layer_types", None):
-        config.layer_types = (list(dict.fromkeys(kinds)) * 2)[:2]
+        config.layer_types = [kinds[0], *[next((kind for kind in kinds if kind != kinds[0]), kinds[0])] * 2]
     if hasattr(config, "mlp_only_layers"):
         config.mlp_only_layers, config.decoder_sparse_step = [0], 1
     config._attn_implementation, config._experts_implementation = "sdpa", "eager"

@@ -1,5 +1,6 @@
 """Decides whether a decoder's layers may take the fast route: once by a probe, and again at every forward pass."""
 
+import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,7 +30,9 @@ class FastRoute:
         classes: dict[type, None] = {}
 
         def make_fast(small: Any) -> None:
-            classes.update((type(module), None) for layer in small.layers for module in layer.modules())
+            classes.update(
+                (type(module), None) for module in [small, *small.layers.modules()] if module is not small.layers
+            )
             shard_alone(small)
             if obstacles := [obstacle for layer in small.layers if (obstacle := layer_obstacle(layer))]:
                 raise RuntimeError(obstacles[0])
@@ -40,13 +43,24 @@ class FastRoute:
             return cls(f"the layers hold a {others.pop().__name__}, which their config does not make")
         return cls("", [kind for kind in classes if kind.__module__.startswith("transformers.")])
 
-    def install(self, layers: Sequence[Any], state: ForwardPass) -> None:
+    def install(self, decoder: Any, state: ForwardPass) -> None:
         from transformers.cache_utils import DynamicCache, DynamicLayer
 
-        for layer in [] if self.unproved else layers:
+        if self.unproved:
+            return
+        for layer in decoder.layers:
             attention = getattr(layer, "self_attn", None)
             if attention is None or hasattr(attention, "qkv_proj"):
                 layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer))
+        # Layers of one type are given one mask.
+        types = getattr(decoder.config, "layer_types", None) or itertools.repeat("")
+        typed = zip(decoder.layers, types, strict=False)
+        for (shape, _), run in itertools.groupby(
+            typed, lambda pair: (pair[0]._fast and pair[0]._fast.shape(), pair[1])
+        ):
+            first, *others = (layer for layer, _ in run)
+            if shape is not None:
+                first._fast.followers = [(layer, layer._fast) for layer in others]
 
     def obstacle(self, config: Any, device_type: str) -> str:
         """Why no layer may take the fast route in a pass that begins now; or nothing."""

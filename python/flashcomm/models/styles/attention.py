@@ -20,6 +20,7 @@ _HEADS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads")
 _QKV = ("q_proj", "k_proj", "v_proj")
 _KV_PROJECTIONS = ("k_proj", "v_proj", "key", "value", "k", "v", "wk", "wv")
+_BY_HEAD = "query_key_value"  # by custom it holds each head's query, key and value together
 _NORMS = {"q_norm": "q_proj", "k_norm": "k_proj"}
 
 
@@ -80,9 +81,8 @@ class Attention:
         heads = self.kv_heads if name in _KV_PROJECTIONS else self.heads
         if self.roles[name] is Role.PACKED:
             heads = self.heads + 2 * self.kv_heads
-        elif len(self.columns) == 1 and size == (self.heads + 2 * self.kv_heads) * self.head_size:
-            if name != "query_key_value":  # which by custom holds them head by head
-                raise CannotSplit(f"{name} holds the queries, keys and values, so its style must be packed_colwise")
+        elif len(self.columns) == 1 and size == (self.heads + 2 * self.kv_heads) * self.head_size and name != _BY_HEAD:
+            raise CannotSplit(f"{name} holds the queries, keys and values, so its style must be packed_colwise")
         if size % heads:
             raise CannotSplit(f"the {size} features of {name} do not divide among {heads} heads")
         return size // heads
