@@ -163,6 +163,23 @@ def test_the_probe_leaves_the_random_state_alone_and_works_in_any_mode(tp):
     assert set(routes(model)) == {"fast route"}
 
 
+@pytest.mark.versions
+@pytest.mark.on(shm(2))
+def test_eager_attention_stays_transformers_own(tp):
+    whole, model = pair("qwen3", tp, attn_implementation="eager")
+    calls = ops_run_by(lambda: model(IDS))
+    assert (calls["flashcomm::_gated_mlp"], calls["flashcomm::_attention_output"]) == (2, 0)
+    assert relative_error(trial(model), trial(whole)) < 2e-4
+
+
+@pytest.mark.slow
+@pytest.mark.on(shm(2))
+def test_a_layer_that_is_compiled_by_itself_steps_aside(tp):
+    whole, model = pair("llama", tp, "off")
+    model.model.layers[0].compile(backend="aot_eager", fullgraph=True)
+    assert_matches(model(IDS, use_cache=False).logits, whole(IDS).logits)
+
+
 @pytest.mark.on(shm(2))
 def test_static_and_sliding_caches(tp):
     whole, model = pair("qwen2", tp, "off")

@@ -41,6 +41,12 @@ def pair(family, tp, fc1="on", **overrides):
     return whole, flashcomm.parallelize(copy.deepcopy(whole), tp.group, Config(fc1=fc1))
 
 
+def on_the_general_route(model):
+    """Where the profiler sees each collective. The fast route steps aside for an attention that it has not probed."""
+    model.set_attn_implementation("eager")
+    return model
+
+
 def count_collectives(function):
     with torch.profiler.profile() as profile:
         function()
@@ -135,8 +141,7 @@ def test_hidden_states_stay_sharded_through_the_layers(tp):
 
 @pytest.mark.on(shm(2))
 def test_explain_names_the_ops_that_run(tp):
-    whole = tiny("llama", attn_implementation="eager")  # the profiler does not see inside the fast route's ops
-    model = flashcomm.parallelize(whole, config=Config(fc1_min_tokens=4, fusion="off"))
+    model = on_the_general_route(flashcomm.parallelize(tiny("llama"), config=Config(fc1_min_tokens=4, fusion="off")))
     for shape, gathers_outside_layers in [((1, 6), 1), ((6, 1), 0)]:
         explanation = flashcomm.explain(model, shape)
         planned = collections.Counter(route.op for route in explanation.routes.values())
@@ -209,7 +214,8 @@ def test_image_input(tp, family, fc1):
 
 @pytest.mark.on(shm(2))
 def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_of_the_state(tp):
-    whole, model = pair("qwen3_5_text", tp, attn_implementation="eager")
+    whole, model = pair("qwen3_5_text", tp)
+    on_the_general_route(model)
     counts = count_collectives(lambda: model.model(token_ids(1, 5)))
     assert counts == {"all_reduce": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 1}
     ours, theirs = (each(token_ids(1, 5), use_cache=True).cache for each in (model, whole))
@@ -243,7 +249,9 @@ def test_a_model_keeps_its_class_and_can_be_pickled(tp, family):
     torch.manual_seed(0)
     expected = whole.generate(ids, **options)
     torch.manual_seed(tp.rank)
-    assert torch.equal(pickle.loads(pickle.dumps(model)).generate(ids, **options), expected)
+    copied = pickle.loads(pickle.dumps(model))
+    assert torch.equal(copied.generate(ids, **options), expected)
+    assert flashcomm.explain(copied).layers == flashcomm.explain(model).layers
 
 
 @pytest.mark.on(shm(2))

@@ -15,6 +15,7 @@ from flashcomm.layers.moe import ParallelMoE
 from flashcomm.models.extend import extend
 from flashcomm.models.fast.layer import FastLayer
 from flashcomm.models.fast.route import FastRoute
+from flashcomm.models.fast.stack import Stack
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.sharder import Sharder
 from flashcomm.models.survey import Survey
@@ -115,6 +116,7 @@ class Layer(nn.Module):
     _pass: ForwardPass
     _index: int
     _fast: FastLayer | None = None
+    _stack: Stack | None = None  # that this layer begins
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self._pass
@@ -132,9 +134,13 @@ class Layer(nn.Module):
         return (gather_sequence(out[0], ctx), *out[1:]) if isinstance(out, tuple) else gather_sequence(out, ctx)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self._pass.fast and self._fast is not None and (out := self._fast.run(args, kwargs)) is not None:
-            return out
-        return super().forward(*args, **kwargs)
+        fast = self._fast if self._pass.fast and not torch.compiler.is_compiling() else None
+        if fast is None or len(args) != 1 or not fast.takes(args[0], kwargs):
+            if self._pass.must_be_fast:
+                raise RuntimeError("a layer stepped aside from the fast route")
+            return super().forward(*args, **kwargs)
+        out = None if self._stack is None else self._stack(args[0], kwargs)
+        return fast(args[0], kwargs) if out is None else out
 
 
 def _enabled_context(x: Tensor, tp: GroupInfo, config: Config) -> FC1Context | None:

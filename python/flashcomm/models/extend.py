@@ -26,6 +26,19 @@ def is_from_transformers(module: nn.Module) -> bool:
     return original_class(module).__module__.startswith("transformers.")
 
 
+class ClassOf:
+    """The class that a module has now, in a form that can be pickled although pickle cannot find it by name."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.value: type = type(module)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return _lineage(self.value)
+
+    def __setstate__(self, lineage: tuple[Any, ...]) -> None:
+        self.value = _rebuild_class(*lineage)
+
+
 @functools.cache
 def _subclass(base: Any, mixin: Any, below: bool) -> type:
     # transformers reads the arguments that a module takes from the signature of its forward.
@@ -46,7 +59,11 @@ def _lineage(kind: type) -> tuple[Any, ...]:
     return vars(kind).get("_extends", (kind,))
 
 
-def _new_instance(kind: type, *mixins: tuple[type, bool]) -> Any:
+def _rebuild_class(kind: type, *mixins: tuple[type, bool]) -> type:
     for mixin, below in mixins:
         kind = _subclass(kind, mixin, below)
-    return object.__new__(kind)
+    return kind
+
+
+def _new_instance(*lineage: Any) -> Any:
+    return object.__new__(_rebuild_class(*lineage))

@@ -31,12 +31,13 @@ class RanAhead(NamedTuple):
 class ForwardPass:
     """transformers' layers hand their blocks only the arguments that they know, so ours travel here.
 
-    All but the group is set and cleared within the pass. So `torch.compile` never guards on a token count, and a module
+    What `clear` names is set and cleared within the pass. So `torch.compile` never guards on a token count, and a module
     that is called by itself is plain tensor parallelism.
     """
 
     def __init__(self, tp: GroupInfo) -> None:
         self.tp = tp
+        self.must_be_fast = False  # in the probe, which would prove nothing if a layer stepped aside
         self.clear()
 
     def clear(self) -> None:

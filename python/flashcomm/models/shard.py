@@ -88,7 +88,8 @@ def _shard_for_probe(decoder: Any) -> None:
     sharder = Sharder(ALONE, Config(fc1="off"), Reader())
     survey = Survey(decoder, None, sharder)
     _apply([style for style in survey.styles.values() if isinstance(style, (Attention, MLP))], decoder, sharder)
-    connect(survey, sharder, FastRoute())
+    sharder.state.must_be_fast = True
+    connect(survey, sharder, FastRoute("", decoder.config._attn_implementation))
 
 
 def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:

@@ -48,7 +48,7 @@ def _small_copy(decoder: Any) -> Any:
         config.layer_types = [kinds[0], *[next((kind for kind in kinds if kind != kinds[0]), kinds[0])] * 2]
     if hasattr(config, "mlp_only_layers"):
         config.mlp_only_layers, config.decoder_sparse_step = [0], 1
-    config._attn_implementation, config._experts_implementation = "sdpa", "eager"
+    config._experts_implementation = "eager"
     config.output_attentions = False
     small = type(decoder)(config).float().eval().requires_grad_(False)
     torch.default_generator.manual_seed(0)

@@ -11,15 +11,18 @@ from torch.nn.modules import module as torch_module
 
 from flashcomm.models.fast.layer import FastLayer
 from flashcomm.models.fast.probe import probe
+from flashcomm.models.fast.stack import Stack, shape_of
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.survey import Survey
+
+_PATCHED = "transformers' code has been patched since the probe"
 
 
 class FastRoute:
     """What has been proved of one decoder. `unproved` says why nothing has."""
 
-    def __init__(self, unproved: str = "", classes: Sequence[type] = ()) -> None:
-        self.unproved, self._classes = unproved, list(classes)
+    def __init__(self, unproved: str = "", implementation: str = "", classes: Sequence[type] = ()) -> None:
+        self.unproved, self._implementation, self._classes = unproved, implementation, list(classes)
         self._code = self._current_code()
 
     @classmethod
@@ -27,6 +30,8 @@ class FastRoute:
         """Probes a decoder that has not been split yet. `shard_alone` shards one for a lone rank, and trusts it."""
         if not (survey.is_swept and survey.family.fast):
             return cls("it serves only the Llama, Mistral, Qwen2, Qwen3 and Qwen3.5 shapes")
+        if (implementation := survey.decoder.config._attn_implementation) not in ("sdpa", "eager"):
+            return cls(f"the attention implementation is {implementation}, not sdpa or eager")
         classes: dict[type, None] = {}
 
         def make_fast(small: Any) -> None:
@@ -34,33 +39,30 @@ class FastRoute:
                 (type(module), None) for module in [small, *small.layers.modules()] if module is not small.layers
             )
             shard_alone(small)
-            if obstacles := [obstacle for layer in small.layers if (obstacle := layer_obstacle(layer))]:
-                raise RuntimeError(obstacles[0])
 
         if unproved := probe(survey.decoder, make_fast):
             return cls(unproved)
         if others := {type(module) for layer in survey.layers for module in layer.modules()} - classes.keys():
             return cls(f"the layers hold a {others.pop().__name__}, which their config does not make")
-        return cls("", [kind for kind in classes if kind.__module__.startswith("transformers.")])
+        return cls("", implementation, [kind for kind in classes if kind.__module__.startswith("transformers.")])
 
     def install(self, decoder: Any, state: ForwardPass) -> None:
         from transformers.cache_utils import DynamicCache, DynamicLayer
 
         if self.unproved:
             return
+        is_sdpa = decoder.config._attn_implementation == "sdpa"
         for layer in decoder.layers:
             attention = getattr(layer, "self_attn", None)
             if attention is None or hasattr(attention, "qkv_proj"):
-                layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer))
+                layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer), is_sdpa)
         # Layers of one type are given one mask.
         types = getattr(decoder.config, "layer_types", None) or itertools.repeat("")
         typed = zip(decoder.layers, types, strict=False)
-        for (shape, _), run in itertools.groupby(
-            typed, lambda pair: (pair[0]._fast and pair[0]._fast.shape(), pair[1])
-        ):
-            first, *others = (layer for layer, _ in run)
-            if shape is not None:
-                first._fast.followers = [(layer, layer._fast) for layer in others]
+        for (shape, _), alike in itertools.groupby(typed, lambda pair: (shape_of(pair[0]._fast), pair[1])):
+            first, *followers = (layer for layer, _ in alike)
+            if shape is not None and followers:
+                first._stack = Stack(first._fast, followers)
 
     def obstacle(self, config: Any, device_type: str) -> str:
         """Why no layer may take the fast route in a pass that begins now; or nothing."""
@@ -68,13 +70,13 @@ class FastRoute:
             return self.unproved
         if device_type != "cpu":
             return "it runs only on the CPU"
-        if config._attn_implementation != "sdpa":
-            return f"the attention implementation is {config._attn_implementation}, not sdpa"
+        if config._attn_implementation != self._implementation:
+            return "the attention implementation has changed since the probe"
         if torch.is_autocast_enabled("cpu"):
             return "autocast is on"
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
             return "there is a global module hook"
-        return "" if self._current_code() == self._code else "transformers' code has been patched since the probe"
+        return "" if self._current_code() == self._code else _PATCHED
 
     def _current_code(self) -> list[Any]:
         """The functions that the fast route stands in for."""
@@ -91,8 +93,8 @@ class FastRoute:
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        patched = self._current_code() != self._code
-        return FastRoute, (self.unproved or "transformers' code was patched after the probe" * patched, self._classes)
+        unproved = self.unproved or ("" if self._current_code() == self._code else _PATCHED)
+        return FastRoute, (unproved, self._implementation, self._classes)
 
 
 def layer_obstacle(layer: nn.Module) -> str:

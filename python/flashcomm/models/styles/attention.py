@@ -12,7 +12,7 @@ from flashcomm.models.extend import extend
 from flashcomm.models.heads import HeadShare, deal_heads, features
 from flashcomm.models.projections import BlockColumn
 from flashcomm.models.sharder import Sharder, in_features, out_features
-from flashcomm.models.styles.base import CannotSplit, Role, Roles, check_projection, is_norm, named_with, other_tensors
+from flashcomm.models.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
 
 # What blocks call their sizes.
 _HEAD_SIZE = ("head_dim", "head_size")
@@ -47,12 +47,7 @@ class Attention:
         split = named_with(roles, Role.COLUMN, Role.PACKED, Role.GATHERED)
         self.parameters = [name for name in split if isinstance(getattr(block, name), Tensor)]
         self.columns = [name for name in split if name not in self.parameters]
-        rows = named_with(roles, Role.ROW)
-        if len(rows) != 1 or not self.columns:
-            raise CannotSplit("the plan does not give it column-wise projections and one row-wise projection")
-        self.row = rows[0]
-        for name in [*self.columns, self.row]:
-            check_projection(block, title, name)
+        self.row = find_row(block, title, roles, self.columns)
         self._count_heads()
         self.widths = {name: self._width(name) for name in split}
         self.wide_norms = [norm for norm, projection in _NORMS.items() if self._spans_heads(norm, projection)]

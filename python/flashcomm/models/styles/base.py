@@ -49,6 +49,16 @@ def named_with(roles: Roles, *wanted: Role) -> list[str]:
     return [name for name, role in roles.items() if role in wanted]
 
 
+def find_row(block: nn.Module, title: str, roles: Roles, columns: list[str]) -> str:
+    """The name of a block's one row-wise projection, once it and the column-wise ones are known to be plain."""
+    rows = named_with(roles, Role.ROW)
+    if len(rows) != 1 or not columns:
+        raise CannotSplit("the plan does not give it column-wise projections and one row-wise projection")
+    for name in [*columns, *rows]:
+        check_projection(block, title, name)
+    return rows[0]
+
+
 def check_projection(block: nn.Module, title: str, name: str) -> None:
     """Refuses an adapter or a hook, which would be skipped. A model's own kind of layer keeps its block whole."""
     linear = getattr(block, name)

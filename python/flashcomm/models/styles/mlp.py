@@ -6,7 +6,7 @@ from torch import nn
 from flashcomm.layers.base import span_of, split_evenly
 from flashcomm.models.projections import BlockColumn
 from flashcomm.models.sharder import Sharder, in_features, out_features
-from flashcomm.models.styles.base import CannotSplit, Role, Roles, check_projection, is_norm, named_with, other_tensors
+from flashcomm.models.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
 
 
 class MLP:
@@ -19,12 +19,7 @@ class MLP:
         self.block, self.columns = block, named_with(roles, Role.COLUMN, Role.PACKED)
         if gathered := named_with(roles, Role.GATHERED):
             raise CannotSplit(f"the plan needs all of {gathered[0]}'s output")
-        rows = named_with(roles, Role.ROW)
-        if len(rows) != 1 or not self.columns:
-            raise CannotSplit("the plan does not give it column-wise projections and one row-wise projection")
-        self.row = rows[0]
-        for name in [*self.columns, self.row]:
-            check_projection(block, title, name)
+        self.row = find_row(block, title, roles, self.columns)
         self.inner = in_features(getattr(block, self.row))
         for name in self.columns:
             size = out_features(getattr(block, name))
