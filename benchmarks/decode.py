@@ -133,12 +133,16 @@ def measure_shape(name: str, args: argparse.Namespace, timer: Timer, alone: Any,
         for run in runs.values():
             dist.barrier()
             run(SHORT_PROMPT, 2)
-        cases = [("time per token", runs | floors, SHORT_PROMPT, steps + 1, 1), ("prefill", runs, length, 1, 0)]
-        for section, chosen, prompt, new, column in cases:
-            timer.rounds = args.rounds if column else (args.rounds + 1) // 2
-            variants = {title: Variant(partial(run, prompt, new)) for title, run in chosen.items()}
-            timings = timer.interleave(f"{name}, {section}", variants, lambda title, run: run())
-            report.add(section, f"{name}, {prompt} tokens", {k: both[column] for k, both in timings.items()}, REFERENCE)
+
+        def interleave(chosen: dict[str, Run], prompt: int, rounds: int, sections: dict[str, int]) -> None:
+            case, timer.rounds = f"{name}, {prompt} tokens", rounds
+            variants = {title: Variant(partial(run, prompt, steps + 1)) for title, run in chosen.items()}
+            timings = timer.interleave(case, variants, lambda title, run: run())
+            for section, column in sections.items():
+                report.add(section, case, {title: both[column] for title, both in timings.items()}, REFERENCE)
+
+        interleave(runs | floors, SHORT_PROMPT, args.rounds, {"time per token": 1})
+        interleave(runs, length, (args.rounds + 2) // 3, {"prefill": 0, "time per token": 1})
 
 
 def measure(args: argparse.Namespace, report: Report) -> None:

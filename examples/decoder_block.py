@@ -40,9 +40,10 @@ qkv, out = nn.Linear(HIDDEN, 3 * HIDDEN), nn.Linear(HIDDEN, HIDDEN)  # 12 heads:
 up, down = nn.Linear(HIDDEN, 500), nn.Linear(500, HIDDEN)
 block = Block(qkv, out, up, down)
 
+config = flashcomm.Config(fc1_min_tokens=256)  # on one host, auto would leave FC1 off
 for length in (5, 301):
     x = torch.randn(1, length, HIDDEN)
-    ctx = flashcomm.build_context(x.shape[:-1])
+    ctx = flashcomm.build_context(x.shape[:-1], config=config)
     y = flashcomm.gather_sequence(block(flashcomm.shard_sequence(x, ctx), ctx), ctx)
 
     half_way = x + out(attend(qkv(block.norm(x))))

@@ -33,21 +33,28 @@ at::Tensor view_of(c10::Storage storage, const at::Tensor& like, int64_t length,
   return view;
 }
 
-// Takes the next `tokens` positions of the buffer under `past`, if it is one of ours and they are free.
-Buffer* reserve(const at::Tensor& past, int64_t tokens) {
+// The buffer under `past`, if it is one of ours and the next `tokens` positions are free.
+Buffer* buffer_with_room(const at::Tensor& past, int64_t tokens) {
   auto* buffer = past.storage().data_ptr().cast_context<Buffer>(delete_buffer);
   if (buffer == nullptr || past.storage_offset() != 0) return nullptr;
-  int64_t length = past.size(2);
-  const int64_t width = past.size(3), head = buffer->capacity * width;
-  const bool fits = past.strides().equals({past.size(1) * head, head, width, 1}) && length + tokens <= buffer->capacity;
-  return fits && buffer->length.compare_exchange_strong(length, length + tokens) ? buffer : nullptr;
+  const int64_t length = past.size(2), width = past.size(3), head = buffer->capacity * width;
+  const bool is_whole = past.strides().equals({past.size(1) * head, head, width, 1}) && buffer->length == length;
+  return is_whole && length + tokens <= buffer->capacity ? buffer : nullptr;
 }
 
 }  // namespace
 
+bool has_room(const at::Tensor& past, int64_t tokens) {
+  return buffer_with_room(past, tokens) != nullptr;
+}
+
 at::Tensor extend_cache(const at::Tensor& past, int64_t tokens) {
-  const int64_t length = past.size(2) + tokens;
-  if (const Buffer* buffer = reserve(past, tokens)) return view_of(past.storage(), past, length, buffer->capacity);
+  int64_t held = past.size(2);
+  const int64_t length = held + tokens;
+  if (Buffer* room = buffer_with_room(past, tokens);
+      room != nullptr && room->length.compare_exchange_strong(held, length)) {
+    return view_of(past.storage(), past, length, room->capacity);
+  }
 
   const int64_t capacity = length + std::max(kLeastSpare, length / 8), heads = past.size(0) * past.size(1);
   const size_t row = past.size(3) * past.element_size(), bytes = heads * capacity * row;

@@ -163,6 +163,7 @@ enum LayerSetting { kHeadEps, kEps, kScale, kMlpEps, kSettings };
 
 // The three ops above for each of several layers of one shape. Returns the hidden states, and then each layer's keys
 // and values. `shard_sizes` has those of the four projections, one after another.
+// It does nothing, and returns nothing, if a cache would have to move: all the old ones would be held until the end.
 std::vector<Tensor> decoder_layers(const Tensor& x, const Tensor& cos, const Tensor& sin, Optional mask, int64_t batch,
                                    const c10::List<std::optional<Tensor>>& tensors, at::ArrayRef<double> settings,
                                    double offset, at::IntArrayRef layout, at::IntArrayRef served,
@@ -170,6 +171,11 @@ std::vector<Tensor> decoder_layers(const Tensor& x, const Tensor& cos, const Ten
                                    at::IntArrayRef fc1) {
   const size_t layers = tensors.size() / kTensors, ranks = shard_sizes.size() / 4;
   TORCH_INTERNAL_ASSERT(tensors.size() == layers * kTensors && settings.size() == layers * kSettings);
+  for (size_t layer = 0; layer < layers; ++layer) {
+    for (const size_t past : {kKeys, kValues}) {
+      if (!has_room(tensors.get(layer * kTensors + past).value_or(Tensor()), cos.size(1))) return {};
+    }
+  }
   std::vector<Tensor> results{x};
   for (size_t layer = 0; layer < layers; ++layer) {
     std::array<std::optional<Tensor>, kTensors> own;

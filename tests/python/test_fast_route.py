@@ -57,6 +57,7 @@ def test_a_decode_step_runs_all_layers_in_one_call_unless_somebody_looks_between
             assert_matches(ours, theirs)
         return calls["flashcomm::_decoder_layers"], calls["flashcomm::_gated_mlp"]
 
+    assert step()[1] == 4  # the caches move to longer buffers, one layer at a time
     assert step() == (1, 0)
     assert step(output_hidden_states=True) == (0, 4)
     assert step() == (1, 0)
@@ -102,6 +103,10 @@ def test_the_cache_grows_in_place_and_its_copies_stay_apart(tp):
     step(cache, 7)
     model(ids[:, 8:71], **{CACHE: cache})
     assert len({step(cache, position) for position in (71, 72, 73)}) == 2  # past the spare room
+    coarse = copy.deepcopy(cache)
+    for layer in coarse.layers:
+        layer.keys, layer.values = layer.keys.bfloat16(), layer.values.bfloat16()
+    assert_matches(model(ids[:, 74:75], **{CACHE: coarse}).logits, whole(ids[:, :75]).logits[:, -1:], tolerance=0.05)
     with pytest.raises(ValueError, match="cannot be continued"):
         model(ids[:1, :1], **{CACHE: cache})
 
@@ -128,6 +133,9 @@ def test_it_follows_or_steps_aside_for_later_changes(tp):
     with mock.patch.object(modeling_llama, "apply_rotary_pos_emb", lambda q, k, *_: (q, k)):
         assert "has been patched" in routes(model)[0]
         assert_matches(model(IDS).logits, whole(IDS).logits)
+    for module in (model.model.layers[1], model.model.layers[0].mlp, model.model.layers[0].mlp.down_proj):
+        with mock.patch.object(type(module), "forward", None):
+            assert "has been patched" in routes(model)[0]
     assert (fast_layers(model), fast_layers(model, an_unknown_option=1)) == (2, 0)
     with torch.autocast("cpu"):
         assert fast_layers(model) == 0

@@ -74,6 +74,8 @@ def test_one_ranks_clock_or_randomness_cannot_split_the_ranks(tp):
 
     results = tp.gather(model.generate(ids, max_new_tokens=8, logits_processor=[own_noise]).tolist())
     assert results[0] == results[1] == results[2]
+    deadline = {"max_time": 1e-9 if tp.rank == 1 else 1e9, "logits_processor": [lambda _, scores: scores.roll(tp.rank)]}
+    assert model.generate(ids, max_new_tokens=8, **deadline).shape == (1, 4)
 
 
 @pytest.fixture(scope="module")

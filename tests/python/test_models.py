@@ -276,6 +276,8 @@ def test_large_logits_are_gathered_in_pieces(tp):
     whole, model = pair("llama", tp, "off", vocab_size=20_011)
     ids = token_ids(3, 71)
     assert count_collectives(lambda: assert_matches(model(ids).logits, whole(ids).logits))["all_gather"] == 32
+    soft_prompt = nn.Parameter(whole.get_input_embeddings()(ids))
+    assert_matches(model(inputs_embeds=soft_prompt).logits, whole(ids).logits)
 
 
 class Lora(nn.Module):
@@ -335,6 +337,7 @@ def test_every_head_reads_its_own_kv_head(heads, kv_heads):
             ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "ep_size"), [(8, 1), (8, 8), (3, 1)])
 def test_the_published_sizes_of_qwen3_5_35b_a3b(ranks, ep_size):
     heads = {

@@ -122,7 +122,7 @@ def test_auto_follows_rank_0s_profile(tp, tmp_path):
 @pytest.mark.on(shm(2))
 def test_a_profile_that_never_wants_fc1_and_one_that_is_damaged(tp, tmp_path):
     assert not build_context(1 << 20, group_following(for_this_machine(fc1_min_tokens=None), tp, tmp_path)).enabled
-    assert "the default" in build_context(300, group_following("{", tp, tmp_path)).reason
+    assert "the ranks share memory" in build_context(300, group_following("{", tp, tmp_path)).reason  # the default
 
 
 def test_fc1s_threshold_is_where_it_gains_most():

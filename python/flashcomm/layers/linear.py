@@ -204,6 +204,8 @@ class ColumnLinear(ParallelLinear):
     def _gathers_in_pieces(self, x: Tensor) -> bool:
         if not self.gather_output or not self.weight.is_floating_point() or torch.compiler.is_compiling():
             return False
+        if x.requires_grad and torch.is_grad_enabled():
+            return False
         features = sum(self.shard_sizes) if self.shard_sizes else len(self.weight) * self._tp.size
         return math.prod(x.shape[:-1]) * features >= _PIECES * _MIN_PIECE
 

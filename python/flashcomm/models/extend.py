@@ -26,11 +26,11 @@ def is_from_transformers(module: nn.Module) -> bool:
     return original_class(module).__module__.startswith("transformers.")
 
 
-class ClassOf:
-    """The class that a module has now, in a form that can be pickled although pickle cannot find it by name."""
+class PicklableClass:
+    """Holds a class that may be one of our subclasses, which pickle cannot find by name."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.value: type = type(module)
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def __getstate__(self) -> tuple[Any, ...]:
         return _lineage(self.value)

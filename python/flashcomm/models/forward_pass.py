@@ -31,8 +31,8 @@ class RanAhead(NamedTuple):
 class ForwardPass:
     """transformers' layers hand their blocks only the arguments that they know, so ours travel here.
 
-    What `clear` names is set and cleared within the pass. So `torch.compile` never guards on a token count, and a module
-    that is called by itself is plain tensor parallelism.
+    What `clear` names is set and cleared within the pass. So `torch.compile` never guards on a token count, and a
+    module that is called by itself is plain tensor parallelism.
     """
 
     def __init__(self, tp: GroupInfo) -> None:

@@ -78,7 +78,8 @@ class _SharedCriteria(StoppingCriteriaList):
     """Gives all ranks rank 0's tokens, and stops a sequence on all as soon as it stops on one.
 
     A logits processor may draw random numbers of its own, and unlike CPUs round a softmax differently, so the tokens
-    can differ. Stopping can differ under `max_time` or a caller's criterion. One exchange settles both.
+    can differ. Stopping can differ under `max_time` or a caller's criterion. One exchange settles both, unless
+    the tokens do differ: then the ranks judge rank 0's, and exchange again.
     """
 
     tp: GroupInfo
@@ -88,8 +89,12 @@ class _SharedCriteria(StoppingCriteriaList):
         if input_ids.shape[1] == 0:
             return _ops.stack_ranks(stop, self.tp).any(0)
         tokens, stops = _ops.stack_ranks(torch.stack((input_ids[:, -1], stop)), self.tp).unbind(1)
-        input_ids[:, -1] = tokens[0]
-        return (stops.bool() & (tokens == tokens[0])).any(0)  # a verdict on another token than rank 0's is void
+        if bool((tokens == tokens[0]).all()):
+            return stops.any(0)
+        if not torch.equal(input_ids[:, -1], tokens[0]):
+            input_ids[:, -1] = tokens[0]
+            stop = super().__call__(input_ids, scores, **kwargs)
+        return _ops.stack_ranks(stop, self.tp).any(0)
 
 
 def _stopping_criteria(original: Any, model: Any, tp: GroupInfo) -> StoppingCriteriaList:

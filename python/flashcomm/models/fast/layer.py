@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm.models.extend import ClassOf
+from flashcomm.models.extend import PicklableClass
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.projections import BlockColumn, BlockRow
 
@@ -105,7 +105,7 @@ class FastLayer:
     def _attend(self, x: Tensor, norm: tuple[Any, ...], cache: Any, kwargs: dict[str, Any], fc1: Any) -> Tensor:
         attention, ctx = self.attention, self.state.ctx
         modules, index = attention._modules, attention.layer_idx
-        stored = self.plain_cache_layer(cache, index)
+        stored = self.plain_cache_layer(cache, x.dtype)
         past = (None, None) if stored is None else (stored.keys, stored.values)
         batch, o_proj = x.shape[0] if ctx is None else ctx.shape[0], modules["o_proj"]
         comm = *group_of(o_proj), fc1
@@ -121,13 +121,15 @@ class FastLayer:
             x, query, keys, values, gated, mask, attention.scaling, self.served, *operands_of(o_proj), *comm
         )
 
-    def plain_cache_layer(self, cache: Any, index: int) -> Any:
+    def plain_cache_layer(self, cache: Any, dtype: torch.dtype) -> Any:
         """The cache's layer if all that its `update` would do is append, which we do without a copy."""
-        cache_class, layer_class = self._plain_caches
+        (cache_class, layer_class), index = self._plain_caches, self.attention.layer_idx
         if type(cache) is not cache_class or cache.offloading or index >= len(cache.layers) or "update" in vars(cache):
             return None
         layer = cache.layers[index]
-        return layer if type(layer) is layer_class and layer.is_initialized and layer.keys.dim() == 4 else None
+        if type(layer) is not layer_class or not layer.is_initialized or "update" in vars(layer):
+            return None
+        return layer if layer.keys.dim() == 4 and layer.keys.dtype is layer.values.dtype is dtype else None
 
 
 def cache_in(kwargs: dict[str, Any]) -> Any:
@@ -147,12 +149,12 @@ def group_of(layer: BlockRow) -> tuple[str, str]:
     return layer._tp.name, layer._config.fusion
 
 
-def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module, ClassOf]]:
+def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module, PicklableClass]]:
     module = parent._modules[name]
     if module is None:
         return []
     inner = [link for child in module._modules for link in _links(module, child)]
-    return [(parent._modules, name, module, ClassOf(module)), *inner]
+    return [(parent._modules, name, module, PicklableClass(type(module))), *inner]
 
 
 def any_real(hooks: dict[int, Any]) -> bool:

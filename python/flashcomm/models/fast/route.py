@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from flashcomm.models.extend import PicklableClass
 from flashcomm.models.fast.layer import FastLayer
 from flashcomm.models.fast.probe import probe
 from flashcomm.models.fast.stack import Stack, shape_of
@@ -21,7 +22,7 @@ _PATCHED = "transformers' code has been patched since the probe"
 class FastRoute:
     """What has been proved of one decoder. `unproved` says why nothing has."""
 
-    def __init__(self, unproved: str = "", implementation: str = "", classes: Sequence[type] = ()) -> None:
+    def __init__(self, unproved: str = "", implementation: str = "", classes: Sequence[PicklableClass] = ()) -> None:
         self.unproved, self._implementation, self._classes = unproved, implementation, list(classes)
         self._code = self._current_code()
 
@@ -44,7 +45,8 @@ class FastRoute:
             return cls(unproved)
         if others := {type(module) for layer in survey.layers for module in layer.modules()} - classes.keys():
             return cls(f"the layers hold a {others.pop().__name__}, which their config does not make")
-        return cls("", implementation, [kind for kind in classes if kind.__module__.startswith("transformers.")])
+        watched = [PicklableClass(kind) for kind in classes if kind.__module__.startswith("transformers.")]
+        return cls("", implementation, watched)
 
     def install(self, decoder: Any, state: ForwardPass) -> None:
         from transformers.cache_utils import DynamicCache, DynamicLayer
@@ -56,6 +58,9 @@ class FastRoute:
             attention = getattr(layer, "self_attn", None)
             if attention is None or hasattr(attention, "qkv_proj"):
                 layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer), is_sdpa)
+        if self._classes:  # a patch may also be put on the classes that splitting has made
+            self._classes += map(PicklableClass, {type(module) for module in decoder.layers.modules()})
+            self._code = self._current_code()
         # Layers of one type are given one mask.
         types = getattr(decoder.config, "layer_types", None) or itertools.repeat("")
         typed = zip(decoder.layers, types, strict=False)
@@ -82,10 +87,10 @@ class FastRoute:
         """The functions that the fast route stands in for."""
         if not self._classes:
             return []
-        home = vars(sys.modules[self._classes[0].__module__])
+        home = vars(sys.modules[self._classes[0].value.__module__])
         cache_utils = sys.modules["transformers.cache_utils"]
         return [
-            *(kind.forward for kind in self._classes),  # type: ignore[attr-defined]
+            *(kind.value.forward for kind in self._classes),
             *(home.get(name) for name in ("apply_rotary_pos_emb", "rotate_half")),
             home["ALL_ATTENTION_FUNCTIONS"]["sdpa"],
             cache_utils.DynamicCache.update,

@@ -29,7 +29,7 @@ class Stack:
         self._first, self._followers = first, followers
 
     def __call__(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor | None:
-        """The output of as many layers as can run together in this call; None if that is fewer than two."""
+        """The output of as many layers as can run together in this call; None if they must run one by one."""
         first, state = self._first, self._first.state
         if not state.may_run_ahead or len(ready := self._ready(x, kwargs)) < 2:
             return None
@@ -46,7 +46,9 @@ class Stack:
         inputs = *kwargs["position_embeddings"], kwargs.get("attention_mask"), batch
         shared = first.offset, first.layout, first.served, sizes, *group_of(o), fc1_of(state)
 
-        x, *cached = _decoder_layers(x, *inputs, tensors, settings, *shared)
+        if not (results := _decoder_layers(x, *inputs, tensors, settings, *shared)):
+            return None
+        x, *cached = results
         for (_, stored), keys, values in zip(ready, cached[::2], cached[1::2], strict=True):
             stored.keys, stored.values = keys, values
         state.ran_ahead = RanAhead([fast for fast, _ in reversed(ready[1:])], x, kwargs)
@@ -59,7 +61,7 @@ class Stack:
             fast = self._first if layer is None else layer._fast
             if layer is not None and ("forward" in layer.__dict__ or not fast.takes(x, kwargs)):
                 break
-            (pre_hooks, hooks), stored = fast.own_hooks, fast.plain_cache_layer(cache, fast.attention.layer_idx)
+            (pre_hooks, hooks), stored = fast.own_hooks, fast.plain_cache_layer(cache, x.dtype)
             if stored is None or pre_hooks or (hooks and any_real(hooks)):
                 break
             ready.append((fast, stored))
