@@ -227,7 +227,7 @@ TEST_P(EachBuild, SumsAddsAndNormsInOnePass) {
   for (const Dtype dtype : kDtypes) {
     for (const Dtype partial : {dtype, Dtype::kFloat32}) {
       for (const int64_t cols : {1, 16, 83}) {
-        const Matrix in(partial, 3 * 2, cols), bias(dtype, 1, cols), residual(dtype, 2, cols), weight(dtype, 1, cols);
+        const Matrix in(partial, 6, cols), bias(dtype, 1, cols), residual(dtype, 2, cols), weight(dtype, 1, cols);
         Matrix out(dtype, 2, cols), added(dtype, 2, cols);
         const std::pair beside(out.at(0, cols), added.at(0, cols));
         GetParam().sum_and_norm({in.input(), 3, 2 * in.input().stride, bias.input().data, out.output(), 2, cols},
