@@ -107,14 +107,22 @@ void aten_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, ker
   }
 }
 
+// A 16-bit matrix as fp32. With adjacent columns it takes our kernel, and memory that has no page faults to come.
+at::Tensor widen(const at::Tensor& matrix) {
+  if (matrix.stride(1) != 1) return matrix.to(at::kFloat);
+  at::Tensor wide = empty(matrix.sizes(), at::kFloat);
+  sum({.first_part = input_of(matrix), .out = output_of(wide), .rows = matrix.size(0), .cols = matrix.size(1)});
+  return wide;
+}
+
 // Without native instructions, ATen's 16-bit matmul is eight times slower than its fp32 one.
 void widened_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, kernels::Output out) {
   const int64_t height = even_piece(x.size(0), 2 * kPanel), width = even_piece(w.size(1), kPanel, 16);
   for (int64_t row = 0; row < x.size(0); row += height) {
-    const at::Tensor x_panel = x.slice(0, row, row + height).to(at::kFloat);
+    const at::Tensor x_panel = widen(x.slice(0, row, row + height));
     for (int64_t col = 0; col < w.size(1); col += width) {
       const void* bias_part = bias != nullptr ? static_cast<const char*>(bias) + col * size_of(out.dtype) : nullptr;
-      aten_matmul(x_panel, w.slice(1, col, col + width).to(at::kFloat), bias_part, out.from(row, col));
+      aten_matmul(x_panel, widen(w.slice(1, col, col + width).t()).t(), bias_part, out.from(row, col));
     }
   }
 }
