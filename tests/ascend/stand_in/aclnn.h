@@ -27,6 +27,10 @@ struct Plan {
   Kernel kernel;
 };
 
+inline Details describe_input(const Tensor& x) {
+  return Details().text("x_type", name_of(x.type)).numbers("x_shape", x.shape).numbers("x_strides", x.strides);
+}
+
 // How a parameter of type T arrives from C.
 template <class T>
 struct Parameter {

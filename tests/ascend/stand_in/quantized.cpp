@@ -8,6 +8,8 @@
 //     QM5  matmul/quant_batch_matmul_v4/docs/aclnnQuantMatmulV5.md, at 3efe1eb7ef61
 //
 // DQ2 and QM5 list the A5 but give it no rules of its own, so here it follows those of the A2 and A3.
+#include "quantized.h"
+
 #include <algorithm>
 #include <cmath>
 #include <span>
@@ -43,15 +45,7 @@ Plan dynamic_quant(const Tensor& x, const OptionalTensor& smoothing, const Optio
   require(is_16_bit(x.type), "x must be fp16 or bf16 (PyDQ, DQ2)");
   require(x.dims() >= 2, "x must have two dimensions or more (PyDQ)");
   require(x.format != Format::kNz, "x must not be NZ (PyDQ)");
-  return {Details().text("x_type", name_of(x.type)).numbers("x_shape", x.shape).numbers("x_strides", x.strides), [=] {
-            const size_t length = x.size(-1);
-            Values values = x.read();
-            Values scales(scale.count());
-            for (size_t i = 0; i < scales.size(); ++i)
-              scales[i] = quantize_row(std::span(values).subspan(i * length, length));
-            out.write(values);
-            scale.write(scales);
-          }};
+  return {describe_input(x), [=] { quantize_rows(x.read(), out, scale); }};
 }
 
 void check_operands(const Tensor& x, const Tensor& w) {
@@ -99,6 +93,14 @@ Plan quant_matmul(const Tensor& x, const Tensor& w, const OptionalTensor& x_scal
 }
 
 }  // namespace
+
+void quantize_rows(Values values, const Tensor& out, const Tensor& scales) {
+  const size_t length = out.size(-1);
+  Values found(scales.count());
+  for (size_t i = 0; i < found.size(); ++i) found[i] = quantize_row(std::span(values).subspan(i * length, length));
+  out.write(values);
+  scales.write(found);
+}
 
 ACLNN_OP(DynamicQuantV2, &dynamic_quant)
 ACLNN_OP(QuantMatmulV5, &quant_matmul)

@@ -29,6 +29,10 @@ inline bool is_16_bit(Type type) {
   return type == Type::kHalf || type == Type::kBfloat16;
 }
 
+inline bool is_floating(Type type) {
+  return is_16_bit(type) || type == Type::kFloat;
+}
+
 // Names only the types that matmuls take.
 const char* name_of(Type type);
 int64_t size_of(Type type);
