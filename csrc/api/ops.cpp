@@ -57,17 +57,18 @@ auto with_mm_arguments(const Tensor& x, const Tensor& w, const MmOptions& option
   return run(MmArguments{x, w, bias, x_scale, w_scale, options.out_dtype, sizes, options.fusion, options.comm_mode});
 }
 
-Tensor collective(Op op, const Tensor& x, const Communicator& communicator, int64_t align, int64_t num_tokens) {
+Tensor collective(Op op, const Tensor& x, const Communicator& communicator, ops::Rows rows) {
   Group& group = checked_group(op, communicator, {{"x", x}});
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return ops::run_collective(group, op, x, {group.size(), align, num_tokens});
+  rows.group_size = group.size();
+  return ops::run_collective(group, op, x, rows);
 }
 
 Tensor mm(Op op, const Tensor& x, const Tensor& w, const Communicator& communicator, const MmOptions& options,
           int64_t align, int64_t num_tokens) {
   Group& group = checked_group(op, communicator, {{"x", x}, {"w", w}}, &options);
   return with_mm_arguments(x, w, options, [&](const MmArguments& args) {
-    return ops::run_mm(group, op, args, {group.size(), align, num_tokens});
+    return ops::run_mm(group, op, args, {group.size(), align, num_tokens, options.wire});
   });
 }
 
@@ -91,29 +92,29 @@ Tensor all_gather_mm(const Tensor& x, const Tensor& w, const Communicator& group
   return mm(Op::kAllGatherMm, x, w, group, options, 1, num_tokens);
 }
 
-Tensor all_reduce(const Tensor& x, const Communicator& group) {
-  return collective(Op::kAllReduce, x, group, 1, 0);
+Tensor all_reduce(const Tensor& x, const Communicator& group, std::string_view wire) {
+  return collective(Op::kAllReduce, x, group, {.wire = wire});
 }
 
-Tensor reduce_scatter(const Tensor& x, const Communicator& group, int64_t align) {
-  return collective(Op::kReduceScatter, x, group, align, 0);
+Tensor reduce_scatter(const Tensor& x, const Communicator& group, int64_t align, std::string_view wire) {
+  return collective(Op::kReduceScatter, x, group, {.align = align, .wire = wire});
 }
 
 Tensor all_gather(const Tensor& x, const Communicator& group, int64_t num_tokens) {
-  return collective(Op::kAllGather, x, group, 1, num_tokens);
+  return collective(Op::kAllGather, x, group, {.num_tokens = num_tokens});
 }
 
-void all_reduce_(const Tensor& x, const Communicator& group) {
+void all_reduce_(const Tensor& x, const Communicator& group, std::string_view wire) {
   Group& checked = checked_group(Op::kAllReduceInPlace, group, {{"x", x}});
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  ops::run_all_reduce_in_place(checked, x, {});
+  ops::run_all_reduce_in_place(checked, x, {.wire = wire});
 }
 
 NormResult all_reduce_norm(const Tensor& x, const Tensor& residual, const Tensor& weight, const Communicator& group,
-                           double eps) {
+                           double eps, std::string_view wire) {
   Group& checked = checked_group(Op::kAllReduceNorm, group, {{"x", x}, {"residual", residual}, {"weight", weight}});
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return as_norm_result(ops::run_all_reduce_norm(checked, x, {residual, weight, eps}, {}));
+  return as_norm_result(ops::run_all_reduce_norm(checked, x, {residual, weight, eps}, {.wire = wire}));
 }
 
 NormResult mm_all_reduce_norm(const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& weight,
@@ -121,7 +122,7 @@ NormResult mm_all_reduce_norm(const Tensor& x, const Tensor& w, const Tensor& re
   Group& checked = checked_group(Op::kMmAllReduceNorm, group,
                                  {{"x", x}, {"w", w}, {"residual", residual}, {"weight", weight}}, &options);
   return with_mm_arguments(x, w, options, [&](const MmArguments& args) {
-    return as_norm_result(ops::run_mm_all_reduce_norm(checked, args, {residual, weight, eps}, {}));
+    return as_norm_result(ops::run_mm_all_reduce_norm(checked, args, {residual, weight, eps}, {.wire = options.wire}));
   });
 }
 

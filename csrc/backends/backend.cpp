@@ -4,12 +4,33 @@
 #include "compute/norm.h"
 
 namespace flashcomm {
+namespace {
+
+bool needs_own_route(const Call& call, Wire wire) {
+  return call.deferred || wire != Wire::kExact;
+}
+
+}  // namespace
 
 Route Backend::route(const Call& call, const Operands& operands) const {
-  if (!has_matmul(call.op))
-    return has_norm(call.op) ? norm_route() : Route{.reason = "a plain collective has no matmul to fuse"};
-  if (call.fusion == Fusion::kOff) return {.reason = "fusion is off"};
-  return choose_route(call, operands);
+  const char* obstacle = call.wire == Wire::kExact ? "" : wire_obstacle(call, operands);
+  const Wire wire = obstacle == nullptr ? call.wire : Wire::kExact;
+  Route route;
+  if (!has_matmul(call.op)) {
+    route = has_norm(call.op) ? norm_route() : Route{.reason = "a plain collective has no matmul to fuse"};
+  } else if (call.fusion == Fusion::kOff) {
+    route.reason = "fusion is off";
+  } else {
+    route = needs_own_route(call, wire) ? own_route(call, operands) : choose_route(call, operands);
+  }
+  route.wire = wire;
+  if (obstacle != nullptr) route.wire_reason = obstacle;
+  return route;
+}
+
+Route Backend::commit(const Call& call, const Operands& operands) {
+  const bool is_quantized = call.wire != Wire::kExact && wire_obstacle(call, operands) == nullptr;
+  return call.deferred || is_quantized ? route(call, operands) : commit_route(call, operands);
 }
 
 Results Backend::run(const Call& call, const Route& route, const Operands& operands) {
@@ -20,6 +41,10 @@ Results Backend::run(const Call& call, const Route& route, const Operands& opera
 }
 
 at::Tensor Backend::reduce_by(const Route& route, const Call& call, const Operands& operands) {
+  return needs_own_route(call, route.wire) ? own_reduce(call, route, operands) : plain_reduce(call, route, operands);
+}
+
+at::Tensor Backend::plain_reduce(const Call& call, const Route& route, const Operands& operands) {
   if (!has_matmul(call.op)) return reduce(call, operands);
   return route.fused ? fused_reduce(call, route, operands) : unfused_reduce(call, operands);
 }

@@ -23,9 +23,12 @@ class Backend {
   // Talks to no other rank, yet all ranks get the same answer.
   Route route(const Call& call, const Operands& operands) const;
   // The route of a call that is about to run, with any set-up that it needs done.
-  virtual Route commit_route(const Call& call, const Operands& operands) { return route(call, operands); }
+  Route commit(const Call& call, const Operands& operands);
 
   Results run(const Call& call, const Route& route, const Operands& operands);
+  // Completes the result of one deferred call, or of all. A back end that gains nothing by deferring has none left.
+  virtual void finish(const at::Tensor& /*sum*/) {}
+  virtual void finish_all() {}
 
   // The last step of set-up. Collective. With `check_calls`, the ranks must compare their signatures from now on.
   virtual void connect(bool /*check_calls*/) {}
@@ -45,6 +48,9 @@ class Backend {
   virtual void leave() {}
 
  protected:
+  // `route`, for a call that is neither deferred nor quantised on the wire.
+  virtual Route commit_route(const Call& call, const Operands& operands) { return route(call, operands); }
+
   // An all-reduce or a reduce-scatter of x, as the call's op says. The bias, if any, is added after the sum, to real
   // rows.
   virtual at::Tensor reduce(const Call& call, const Operands& operands) = 0;
@@ -54,6 +60,14 @@ class Backend {
   virtual Route choose_route(const Call& call, const Operands& operands) const = 0;
   virtual at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) = 0;
   virtual at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) = 0;
+
+  // Why the int8 wire would gain nothing in this call; null if it would.
+  virtual const char* wire_obstacle(const Call& call, const Operands& operands) const = 0;
+  // The route and the sum of a call that is deferred, or quantised on the wire. A vendor's fused op can be neither.
+  virtual Route own_route(const Call& call, const Operands& operands) const { return choose_route(call, operands); }
+  virtual at::Tensor own_reduce(const Call& call, const Route& route, const Operands& operands) {
+    return plain_reduce(call, route, operands);
+  }
 
   // The matmul, then the collective.
   virtual at::Tensor unfused_reduce(const Call& call, const Operands& operands);
@@ -67,6 +81,7 @@ class Backend {
 
  private:
   at::Tensor reduce_by(const Route& route, const Call& call, const Operands& operands);
+  at::Tensor plain_reduce(const Call& call, const Route& route, const Operands& operands);
   at::Tensor unfused_gather(const Call& call, const Operands& operands);
 
   int rank_;

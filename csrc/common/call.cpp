@@ -19,6 +19,7 @@ constexpr auto kOps = [] {
   return names;
 }();
 constexpr std::array kCommModes = {"auto", "aiv", "ai_cpu", "ccu", "none"};
+constexpr std::array kWires = {"exact", "int8"};
 
 }  // namespace
 
@@ -34,6 +35,14 @@ CommMode parse_comm_mode(std::string_view text) {
   return static_cast<CommMode>(parse_choice("comm_mode", text, kCommModes));
 }
 
+Wire parse_wire(std::string_view text) {
+  return static_cast<Wire>(parse_choice("wire", text, kWires));
+}
+
+const char* name_of(Wire wire) {
+  return kWires.at(static_cast<size_t>(wire));
+}
+
 const char* name_of(CommMode mode) {
   return kCommModes.at(static_cast<size_t>(mode));
 }
@@ -45,6 +54,8 @@ std::string describe(const Signature& call) {
   if (has_matmul(call.op) && !call.fused) out << ", unfused";
   if (call.comm_mode != CommMode::kNone) out << ", " << name_of(call.comm_mode);
   if (call.chunks > 0) out << ", " << int{call.chunks} << " chunks";
+  if (call.wire != Wire::kExact) out << ", " << name_of(call.wire) << " on the wire";
+  if (call.deferred) out << ", overlapped";
   out << ") as call " << call.number;
   if (call.thread == Signature::kNewThread) out << " from a new thread";
   if (call.thread > 0) out << " from the thread of call " << call.number - call.thread;

@@ -79,13 +79,17 @@ constexpr bool gathers(Op op) {
 
 enum class Fusion { kAuto, kOn, kOff };
 enum class CommMode : uint8_t { kAuto, kAiv, kAiCpu, kCcu, kNone };
+// The form in which partial results travel.
+enum class Wire : uint8_t { kExact, kInt8 };
 
 // The parsers take text as people type it, and throw std::invalid_argument for unknown text.
 Op parse_op(std::string_view text);
 Fusion parse_fusion(std::string_view text);
 CommMode parse_comm_mode(std::string_view text);
+Wire parse_wire(std::string_view text);
 
 const char* name_of(CommMode mode);
+const char* name_of(Wire wire);
 
 // A call to a collective op. All ranks must choose one route, so a route may depend on any of this but `shard`.
 struct Call {
@@ -99,12 +103,16 @@ struct Call {
   CommMode comm_mode = CommMode::kAuto;
   int64_t all_shards = 0;  // the sum of shard_sizes, if it was given
   int32_t chunks = 0;      // how many a fused c10d route should use, if a profile says
+  Wire wire = Wire::kExact;
+  bool deferred = false;  // the sum may still be on its way when the call returns; see Group::finish
 };
 
 struct Route {
   bool fused = false;
   const char* reason = "";
   CommMode comm_mode = CommMode::kNone;  // what a fused Ascend op is launched with
+  Wire wire = Wire::kExact;
+  const char* wire_reason = "";  // why the wire is exact, if int8 was asked for
 };
 
 // What all ranks of a call must agree on, in a form that can be sent to them.
@@ -115,6 +123,8 @@ struct Signature {
   bool fused = false;
   CommMode comm_mode = CommMode::kNone;
   uint8_t chunks = 0;
+  Wire wire = Wire::kExact;
+  bool deferred = false;
   int16_t thread = kMainThread;  // for a worker that has called before: how many calls ago
   int64_t tokens = 0;
   int64_t local_rows = 0;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 #include "compute/cpu.h"
 
@@ -40,7 +41,7 @@ class HeadRow {
   }
 
  private:
-  c10::SmallVector<float, 256> row_;
+  std::vector<float> row_;
   int64_t half_;
 };
 

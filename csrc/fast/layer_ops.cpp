@@ -31,13 +31,16 @@ struct Linear {
 struct Comm {
   string_view group;
   string_view fusion;
+  string_view wire;
   at::IntArrayRef fc1;
+  bool deferred = false;  // a block returns only its sum, still on its way, for `finish_block`
 };
 
 #define LINEAR_SCHEMA(name) "Tensor " name ", Tensor? " name "_bias, Tensor? " name "_scale, int[] " name "_sizes, "
 #define LINEAR(name) const Tensor &name, Optional name##_bias, Optional name##_scale, at::IntArrayRef name##_sizes
 #define NORM_SCHEMA "Tensor norm, float eps, float offset, "
-#define COMM_SCHEMA "str group_name, str fusion, int[] fc1"
+#define COMM_SCHEMA "str group_name, str fusion, str wire, int[] fc1"
+#define COMM_PARAMETERS string_view group, string_view fusion, string_view wire, at::IntArrayRef fc1
 
 // x @ weight.T + bias: by `op` among the ranks, or on this rank alone.
 Tensor multiply(const Tensor& x, const Linear& linear, const Comm& comm, std::optional<Op> op) {
@@ -53,7 +56,7 @@ Tensor multiply(const Tensor& x, const Linear& linear, const Comm& comm, std::op
     check_mm("linear", args);
     return local_mm(ops::operands_of(args));
   }
-  ops::Rows rows{.group_size = std::ssize(linear.shard_sizes)};
+  ops::Rows rows{.group_size = std::ssize(linear.shard_sizes), .wire = comm.wire, .deferred = comm.deferred};
   if (*op == Op::kAllGatherMm) rows.num_tokens = comm.fc1[0];
   if (*op == Op::kMmReduceScatter) rows.align = comm.fc1[1];
   Tensor out;
@@ -76,9 +79,8 @@ Tensor enter(const Tensor& x, const Tensor& norm, double eps, double offset, con
                   comm.fc1.empty() ? std::nullopt : std::optional(Op::kAllGatherMm));
 }
 
-// The end of a block: a row-parallel matmul, its sum over the ranks, and the residual.
-Tensor leave(const Tensor& residual, const Tensor& inner, const Linear& linear, const Comm& comm) {
-  const Tensor sum = multiply(inner, linear, comm, comm.fc1.empty() ? Op::kMmAllReduce : Op::kMmReduceScatter);
+// residual + sum, in the sum's memory.
+Tensor add_residual(const Tensor& residual, const Tensor& sum) {
   TORCH_CHECK_VALUE(sum.numel() == residual.numel() && sum.size(1) == residual.size(-1), "the block gave ", sum.sizes(),
                     ", which does not fit hidden states of ", residual.sizes());
   const Tensor dense = residual.contiguous();
@@ -92,6 +94,18 @@ Tensor leave(const Tensor& residual, const Tensor& inner, const Linear& linear, 
   return cpu::alias(sum, dense.sizes(), dense.strides());
 }
 
+// The end of a block: a row-parallel matmul, its sum over the ranks, and the residual.
+Tensor leave(const Tensor& residual, const Tensor& inner, const Linear& linear, const Comm& comm) {
+  const Tensor sum = multiply(inner, linear, comm, comm.fc1.empty() ? Op::kMmAllReduce : Op::kMmReduceScatter);
+  return comm.deferred ? sum : add_residual(residual, sum);
+}
+
+// What a deferred block would have returned.
+Tensor finish_block(const Tensor& residual, const Tensor& sum, string_view name) {
+  with_group(name, sum.device(), [&](Group& group) { group.finish(sum); });
+  return add_residual(residual, sum);
+}
+
 bool is_cache_of(const Tensor& past, at::IntArrayRef sizes, at::ScalarType type) {
   return past.is_cpu() && past.scalar_type() == type && past.dim() == 4 && past.size(0) == sizes[0] &&
          past.size(1) == sizes[1] && past.size(3) == sizes[3];
@@ -103,9 +117,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_inputs(const Tensor& x, con
                                                             Optional past_keys, Optional past_values, int64_t batch,
                                                             at::IntArrayRef layout, Optional q_norm, Optional k_norm,
                                                             double head_eps, const Tensor& norm, double eps,
-                                                            double offset, LINEAR(qkv), string_view group,
-                                                            string_view fusion, at::IntArrayRef fc1) {
-  const Tensor projected = enter(x, norm, eps, offset, {qkv, qkv_bias, qkv_scale, qkv_sizes}, {group, fusion, fc1});
+                                                            double offset, LINEAR(qkv), COMM_PARAMETERS) {
+  const Tensor projected =
+      enter(x, norm, eps, offset, {qkv, qkv_bias, qkv_scale, qkv_sizes}, {group, fusion, wire, fc1});
   const HeadLayout heads{layout.at(0), layout.at(1), layout.at(2), layout.at(3) != 0};
   const int64_t length = projected.size(0) / batch;
   const auto with_past = [&](Optional past) {
@@ -126,8 +140,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_inputs(const Tensor& x, con
 
 // `gated` is the projection, if each query in it is followed by a gate for the head's output.
 Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys, const Tensor& values, Optional gated,
-                        Optional mask, double scale, at::IntArrayRef served, LINEAR(o), string_view group,
-                        string_view fusion, at::IntArrayRef fc1) {
+                        Optional mask, double scale, at::IntArrayRef served, LINEAR(o), COMM_PARAMETERS,
+                        bool deferred = false) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   Tensor mixed = attend({query, keys, values}, mask, scale, served);
   if (gated) {
@@ -135,12 +149,12 @@ Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys
     const Tensor gates = gated->narrow(1, 0, 2 * heads * width).view({rows, heads, 2, width}).select(2, 1);
     mixed = at::sigmoid(gates).reshape(mixed.sizes()).mul_(mixed);
   }
-  return leave(x, mixed, {o, o_bias, o_scale, o_sizes}, {group, fusion, fc1});
+  return leave(x, mixed, {o, o_bias, o_scale, o_sizes}, {group, fusion, wire, fc1, deferred});
 }
 
 Tensor gated_mlp(const Tensor& x, const Tensor& norm, double eps, double offset, LINEAR(gate_up), LINEAR(down),
-                 string_view group, string_view fusion, at::IntArrayRef fc1) {
-  const Comm comm{group, fusion, fc1};
+                 COMM_PARAMETERS, bool deferred = false) {
+  const Comm comm{group, fusion, wire, fc1, deferred};
   const Tensor both = enter(x, norm, eps, offset, {gate_up, gate_up_bias, gate_up_scale, gate_up_sizes}, comm);
   return leave(x, cpu::swiglu(both), {down, down_bias, down_scale, down_sizes}, comm);
 }
@@ -167,8 +181,7 @@ enum LayerSetting { kHeadEps, kEps, kScale, kMlpEps, kSettings };
 std::vector<Tensor> decoder_layers(const Tensor& x, const Tensor& cos, const Tensor& sin, Optional mask, int64_t batch,
                                    const c10::List<std::optional<Tensor>>& tensors, at::ArrayRef<double> settings,
                                    double offset, at::IntArrayRef layout, at::IntArrayRef served,
-                                   at::IntArrayRef shard_sizes, string_view group, string_view fusion,
-                                   at::IntArrayRef fc1) {
+                                   at::IntArrayRef shard_sizes, COMM_PARAMETERS) {
   const size_t layers = tensors.size() / kTensors, ranks = shard_sizes.size() / 4;
   TORCH_INTERNAL_ASSERT(tensors.size() == layers * kTensors && settings.size() == layers * kSettings);
   for (size_t layer = 0; layer < layers; ++layer) {
@@ -186,12 +199,12 @@ std::vector<Tensor> decoder_layers(const Tensor& x, const Tensor& cos, const Ten
   required(first), own[(first) + 1], own[(first) + 2], shard_sizes.slice((number) * ranks, ranks)
     const auto [query, keys, values, projected] = attention_inputs(
         results[0], cos, sin, own[kKeys], own[kValues], batch, layout, own[kQNorm], own[kKNorm], setting[kHeadEps],
-        required(kNorm), setting[kEps], offset, PROJECTION(kQkv, 0), group, fusion, fc1);
+        required(kNorm), setting[kEps], offset, PROJECTION(kQkv, 0), group, fusion, wire, fc1);
     const Tensor attended =
         attention_output(results[0], query, keys, values, layout.at(3) != 0 ? std::optional(projected) : std::nullopt,
-                         mask, setting[kScale], served, PROJECTION(kO, 1), group, fusion, fc1);
+                         mask, setting[kScale], served, PROJECTION(kO, 1), group, fusion, wire, fc1);
     results[0] = gated_mlp(attended, required(kMlpNorm), setting[kMlpEps], offset, PROJECTION(kGateUp, 2),
-                           PROJECTION(kDown, 3), group, fusion, fc1);
+                           PROJECTION(kDown, 3), group, fusion, wire, fc1);
 #undef PROJECTION
     results.insert(results.end(), {keys, values});
   }
@@ -207,13 +220,14 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
       ") -> (Tensor, Tensor, Tensor, Tensor)");
   library.def(
       "_attention_output(Tensor x, Tensor query, Tensor keys, Tensor values, Tensor? gated, Tensor? mask, "
-      "float scale, int[] served, " LINEAR_SCHEMA("o") COMM_SCHEMA ") -> Tensor");
+      "float scale, int[] served, " LINEAR_SCHEMA("o") COMM_SCHEMA ", bool deferred=False) -> Tensor");
   library.def(
       "_decoder_layers(Tensor x, Tensor cos, Tensor sin, Tensor? mask, int batch, Tensor?[] tensors, float[] settings, "
       "float offset, int[] layout, int[] served, int[] shard_sizes, " COMM_SCHEMA ") -> Tensor[]");
   library.def("_rms_norm(Tensor x, Tensor norm, float eps, float offset) -> Tensor");
   library.def("_gated_mlp(Tensor x, " NORM_SCHEMA LINEAR_SCHEMA("gate_up") LINEAR_SCHEMA("down") COMM_SCHEMA
-              ") -> Tensor");
+              ", bool deferred=False) -> Tensor");
+  library.def("_finish_block(Tensor x, Tensor sum, str group_name) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CPU, library) {
@@ -222,11 +236,13 @@ TORCH_LIBRARY_IMPL(flashcomm, CPU, library) {
   library.impl("_decoder_layers", decoder_layers);
   library.impl("_rms_norm", checked_rms_norm);
   library.impl("_gated_mlp", gated_mlp);
+  library.impl("_finish_block", finish_block);
 }
 
 // The fast route steps aside for an input that requires a gradient.
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name : {"_attention_inputs", "_attention_output", "_decoder_layers", "_rms_norm", "_gated_mlp"}) {
+  for (const char* name :
+       {"_attention_inputs", "_attention_output", "_decoder_layers", "_rms_norm", "_gated_mlp", "_finish_block"}) {
     library.impl(name, torch::CppFunction::makeFallthrough());
   }
 }

@@ -20,6 +20,8 @@ void sign(Signature& signature, const Call& call, const Route& route, const Oper
   signature.fused = route.fused;
   signature.comm_mode = route.comm_mode;
   signature.chunks = static_cast<uint8_t>(route.fused ? call.chunks : 0);
+  signature.wire = route.wire;
+  signature.deferred = call.deferred;
   signature.tokens = call.tokens;
   signature.local_rows = call.local_rows;
   signature.cols = call.cols;
@@ -106,23 +108,39 @@ Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
   try {
     call = check();
     choice_.tuning.apply(call, name_of(operands.x.scalar_type()));
-    route = backend.commit_route(call, operands);
+    route = backend.commit(call, operands);
   } catch (...) {
     announce_skip(/*may_wait=*/true);
     throw;
   }
 
   sign(signature, call, route, operands);
-  try {
+  Results results;
+  const auto communicate = [&] {
+    if (!call.deferred) backend.finish_all();
     backend.begin(signature);
-    Results results = backend.run(call, route, operands);
+    results = backend.run(call, route, operands);
+  };
+  together(communicate, [&] { return describe(signature); });
+  return results;
+}
+
+void Group::finish(const at::Tensor& sum) {
+  const ExclusiveUse exclusive(*this);
+  const c10::DeviceGuard on_device(sum.device());
+  Backend& backend = this->backend();
+  together([&] { backend.finish(sum); }, [] { return "an overlapped sum"; });
+}
+
+void Group::together(c10::function_ref<void()> step, c10::function_ref<std::string()> what) {
+  try {
+    step();
     check_not_broken();  // if another thread came in meanwhile, a peer may have paired this call with that thread's
-    return results;
   } catch (const GroupFault& fault) {
     break_with(fault.cause(), /*tell_peers=*/false);
     throw;
   } catch (const std::exception& error) {
-    break_with("rank " + std::to_string(rank()) + " failed in " + describe(signature) + ": " + message_of(error));
+    break_with("rank " + std::to_string(rank()) + " failed in " + what() + ": " + message_of(error));
     throw;
   }
 }

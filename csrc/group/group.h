@@ -27,6 +27,8 @@ class Group {
 
   // `check` checks the arguments and describes the call. It runs in here so that peers learn of its errors.
   Results run(c10::function_ref<Call()> check, const Operands& operands);
+  // Waits until `sum`, the result of a deferred call, is complete. Any call that is not deferred does so too.
+  void finish(const at::Tensor& sum);
   // Counts a call that failed before it reached `run`, so that no peer pairs with the next, and tells the peers. That
   // takes a wait for them before set-up and under FLASHCOMM_CHECK, and is left out there unless it `may_wait`.
   void skip(bool may_wait = true) noexcept;
@@ -46,6 +48,8 @@ class Group {
 
   Backend& backend();
   void set_up();
+  // Runs a step that all ranks take together, so that any error in it breaks the group. `what` names it for the error.
+  void together(c10::function_ref<void()> step, c10::function_ref<std::string()> what);
   void announce_skip(bool may_wait) noexcept;
   void check_not_broken() const;
   void break_with(const std::string& cause, bool tell_peers = true);

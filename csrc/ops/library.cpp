@@ -30,34 +30,44 @@ using TensorPair = std::tuple<Tensor, Tensor>;
     x, w, bias, x_scale, w_scale, out_dtype, shard_sizes, fusion, comm_mode \
   }
 
+// The last keyword of every op that sums.
+#define WIRE_SCHEMA ", str wire=\"exact\""
+
+// The arguments that say where a call's rows go, and how.
+struct Sending {
+  string_view group;
+  Size size;
+  string_view wire = "exact";
+  int64_t align = 1;
+  SymInt tokens = 0;
+};
+
 // A call with concrete tensors.
 struct Real {
-  static ops::Rows concrete(Size group_size, int64_t align, const SymInt& num_tokens) {
-    return {group_size, align, num_tokens.expect_int()};
+  static ops::Rows rows_of(const Sending& to) { return {to.size, to.align, to.tokens.expect_int(), to.wire}; }
+
+  static Tensor collective(Op op, const Tensor& x, const Sending& to) {
+    return ops::run_collective(*resolve_group(to.group, x.device()), op, x, rows_of(to));
   }
 
-  static Tensor collective(Op op, const Tensor& x, string_view group, Size size, int64_t align, const SymInt& tokens) {
-    return ops::run_collective(*resolve_group(group, x.device()), op, x, concrete(size, align, tokens));
+  static Tensor mm(Op op, const MmArguments& args, const Sending& to) {
+    return ops::run_mm(*resolve_group(to.group, args.x.device()), op, args, rows_of(to));
   }
 
-  static Tensor mm(Op op, const MmArguments& args, string_view group, Size size, int64_t align, const SymInt& tokens) {
-    return ops::run_mm(*resolve_group(group, args.x.device()), op, args, concrete(size, align, tokens));
+  static void in_place(const Tensor& x, const Sending& to) {
+    with_group(to.group, x.device(), [&](Group& group) { ops::run_all_reduce_in_place(group, x, rows_of(to)); });
   }
 
-  static void in_place(const Tensor& x, string_view name, Size size) {
-    with_group(name, x.device(), [&](Group& group) { ops::run_all_reduce_in_place(group, x, {size}); });
+  static Tensor copy(const Tensor& x, const Sending& to) {
+    return ops::run_all_reduce_copy(*resolve_group(to.group, x.device()), x, rows_of(to));
   }
 
-  static Tensor copy(const Tensor& x, string_view group, Size size) {
-    return ops::run_all_reduce_copy(*resolve_group(group, x.device()), x, {size});
+  static Results norm(const Tensor& x, const NormArguments& norm, const Sending& to) {
+    return ops::run_all_reduce_norm(*resolve_group(to.group, x.device()), x, norm, rows_of(to));
   }
 
-  static Results norm(const Tensor& x, const NormArguments& norm, string_view group, Size size) {
-    return ops::run_all_reduce_norm(*resolve_group(group, x.device()), x, norm, {size});
-  }
-
-  static Results mm_norm(const MmArguments& args, const NormArguments& norm, string_view group, Size size) {
-    return ops::run_mm_all_reduce_norm(*resolve_group(group, args.x.device()), args, norm, {size});
+  static Results mm_norm(const MmArguments& args, const NormArguments& norm, const Sending& to) {
+    return ops::run_mm_all_reduce_norm(*resolve_group(to.group, args.x.device()), args, norm, rows_of(to));
   }
 
   static Results local_norm(const Tensor& x, const NormArguments& norm) { return ops::run_add_rms_norm(x, norm); }
@@ -65,45 +75,49 @@ struct Real {
 
 // The same call traced: the checks and the shape of the result, with no group.
 struct Meta {
-  static SymInt result_rows(Op op, const Tensor& x, Size size, int64_t align, const SymInt& tokens) {
+  static SymInt result_rows(Op op, const Tensor& x, const Sending& to) {
+    parse_wire(to.wire);
     if (gathers(op)) {
-      check_gather(name_of(op), x, tokens);
-      return tokens;
+      check_gather(name_of(op), x, to.tokens);
+      return to.tokens;
     }
     if (!scatters(op)) return x.sym_size(0);
-    check_scatter(name_of(op), size.value_or(0), align);
-    return rows_per_rank(x.sym_size(0), size.value_or(0), align);
+    check_scatter(name_of(op), to.size.value_or(0), to.align);
+    return rows_per_rank(x.sym_size(0), to.size.value_or(0), to.align);
   }
 
-  static Tensor collective(Op op, const Tensor& x, string_view, Size size, int64_t align, const SymInt& tokens) {
+  static Tensor collective(Op op, const Tensor& x, const Sending& to) {
     if (!gathers(op)) check_summand(name_of(op), x);
-    const SymInt rows = result_rows(op, x, size, align, tokens);
+    const SymInt rows = result_rows(op, x, to);
     std::vector<SymInt> sizes = x.sym_sizes().vec();
     sizes[0] = rows;
     return at::empty_symint(sizes, x.options());
   }
 
-  static Tensor mm(Op op, const MmArguments& args, string_view, Size size, int64_t align, const SymInt& tokens) {
+  static Tensor mm(Op op, const MmArguments& args, const Sending& to) {
     const at::ScalarType type = check_mm(name_of(op), args);
-    return at::empty_symint({result_rows(op, args.x, size, align, tokens), args.w.sym_size(1)},
-                            args.x.options().dtype(type));
+    return at::empty_symint({result_rows(op, args.x, to), args.w.sym_size(1)}, args.x.options().dtype(type));
   }
 
   static Tensor like(const Tensor& x) { return at::empty_symint(x.sym_sizes(), x.options()); }
 
-  static void in_place(const Tensor& x, string_view, Size) { check_in_place(name_of(Op::kAllReduceInPlace), x); }
+  static void in_place(const Tensor& x, const Sending& to) {
+    check_in_place(name_of(Op::kAllReduceInPlace), x);
+    parse_wire(to.wire);
+  }
 
-  static Tensor copy(const Tensor& x, string_view, Size) {
+  static Tensor copy(const Tensor& x, const Sending& to) {
     check_summable(name_of(Op::kAllReduceInPlace), x);
+    parse_wire(to.wire);
     return like(x);
   }
 
-  static Results norm(const Tensor& x, const NormArguments& norm, string_view group, Size size) {
-    return norm_after(Op::kAllReduceNorm, x, collective(Op::kAllReduceNorm, x, group, size, 1, 0), norm);
+  static Results norm(const Tensor& x, const NormArguments& norm, const Sending& to) {
+    return norm_after(Op::kAllReduceNorm, x, collective(Op::kAllReduceNorm, x, to), norm);
   }
 
-  static Results mm_norm(const MmArguments& args, const NormArguments& norm, string_view group, Size size) {
-    return norm_after(Op::kMmAllReduceNorm, args.x, mm(Op::kMmAllReduceNorm, args, group, size, 1, 0), norm);
+  static Results mm_norm(const MmArguments& args, const NormArguments& norm, const Sending& to) {
+    return norm_after(Op::kMmAllReduceNorm, args.x, mm(Op::kMmAllReduceNorm, args, to), norm);
   }
 
   static Results norm_after(Op op, const Tensor& x, const Tensor& sum, const NormArguments& norm) {
@@ -123,36 +137,40 @@ TensorPair as_pair(Results results) {
 
 template <typename Kernel>
 void implement(torch::Library& library) {
-  library.impl("mm_reduce_scatter",
-               [](const Tensor& x, const Tensor& w, string_view group, int64_t size, MM_PARAMETERS, int64_t align) {
-                 return Kernel::mm(Op::kMmReduceScatter, MM_ARGUMENTS, group, size, align, 0);
-               });
-  library.impl("mm_all_reduce", [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS, Size size) {
-    return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, group, size, 1, 0);
+  library.impl("mm_reduce_scatter", [](const Tensor& x, const Tensor& w, string_view group, int64_t size, MM_PARAMETERS,
+                                       int64_t align, string_view wire) {
+    return Kernel::mm(Op::kMmReduceScatter, MM_ARGUMENTS, {group, size, wire, align});
   });
-  // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
-  library.impl("all_gather_mm",
-               [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS, Size size) {
-                 return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, group, size, 1, tokens);
+  library.impl("mm_all_reduce",
+               [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS, Size size, string_view wire) {
+                 return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, {group, size, wire});
                });
+  library.impl("all_gather_mm", [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS,
+                                   Size size) {
+    return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, {.group = group, .size = size, .tokens = std::move(tokens)});
+  });
   library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens, Size size) {
-    return Kernel::collective(Op::kAllGather, x, group, size, 1, tokens);
+    return Kernel::collective(Op::kAllGather, x, {.group = group, .size = size, .tokens = std::move(tokens)});
   });
-  // NOLINTEND(performance-unnecessary-value-param)
-  library.impl("reduce_scatter", [](const Tensor& x, string_view group, int64_t size, int64_t align) {
-    return Kernel::collective(Op::kReduceScatter, x, group, size, align, 0);
+  library.impl("reduce_scatter", [](const Tensor& x, string_view group, int64_t size, int64_t align, string_view wire) {
+    return Kernel::collective(Op::kReduceScatter, x, {group, size, wire, align});
   });
-  library.impl("all_reduce", [](const Tensor& x, string_view group, Size size) {
-    return Kernel::collective(Op::kAllReduce, x, group, size, 1, 0);
+  library.impl("all_reduce", [](const Tensor& x, string_view group, Size size, string_view wire) {
+    return Kernel::collective(Op::kAllReduce, x, {group, size, wire});
   });
-  library.impl("all_reduce_", &Kernel::in_place);
-  library.impl("_all_reduce_copy", &Kernel::copy);
-  library.impl("all_reduce_norm",
-               [](const Tensor& x, const Tensor& residual, const Tensor& weight, string_view group, double eps,
-                  Size size) { return as_pair(Kernel::norm(x, {residual, weight, eps}, group, size)); });
+  library.impl("all_reduce_", [](const Tensor& x, string_view group, Size size, string_view wire) {
+    Kernel::in_place(x, {group, size, wire});
+  });
+  library.impl("_all_reduce_copy", [](const Tensor& x, string_view group, Size size, string_view wire) {
+    return Kernel::copy(x, {group, size, wire});
+  });
+  library.impl("all_reduce_norm", [](const Tensor& x, const Tensor& residual, const Tensor& weight, string_view group,
+                                     double eps, Size size, string_view wire) {
+    return as_pair(Kernel::norm(x, {residual, weight, eps}, {group, size, wire}));
+  });
   library.impl("mm_all_reduce_norm", [](const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& weight,
-                                        string_view group, double eps, MM_PARAMETERS, Size size) {
-    return as_pair(Kernel::mm_norm(MM_ARGUMENTS, {residual, weight, eps}, group, size));
+                                        string_view group, double eps, MM_PARAMETERS, Size size, string_view wire) {
+    return as_pair(Kernel::mm_norm(MM_ARGUMENTS, {residual, weight, eps}, {group, size, wire}));
   });
   library.impl("add_rms_norm", [](const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
     return as_pair(Kernel::local_norm(x, {residual, weight, eps}));
@@ -161,25 +179,37 @@ void implement(torch::Library& library) {
 
 std::vector<std::string> explain_add_rms_norm(const Tensor& x) {
   check_summable("add_rms_norm", x);
-  return {"local", "the op talks to no other rank", x.is_cpu() ? "fused" : "unfused", name_of(CommMode::kNone),
-          x.is_cpu() ? "one kernel adds and norms each row" : "off the CPU it is composed of ATen ops"};
+  return {"local",
+          "the op talks to no other rank",
+          x.is_cpu() ? "fused" : "unfused",
+          name_of(CommMode::kNone),
+          x.is_cpu() ? "one kernel adds and norms each row" : "off the CPU it is composed of ATen ops",
+          name_of(Wire::kExact),
+          ""};
 }
 
-// Returns the back end, why it was chosen, "fused" or "unfused", the comm mode, and why that route.
+// Returns the back end, why it was chosen, "fused" or "unfused", the comm mode, why that route, the wire,
+// and why it is not the one that was asked for.
 std::vector<std::string> explain(string_view op_name, const Tensor& x, const std::optional<Tensor>& maybe_w,
                                  string_view group_name, int64_t num_tokens, MM_PARAMETERS, int64_t align,
                                  const std::optional<Tensor>& residual, const std::optional<Tensor>& weight,
-                                 std::optional<double> eps) {
+                                 std::optional<double> eps, string_view wire, bool deferred) {
   if (normalize(op_name) == "add_rms_norm") return explain_add_rms_norm(x);
   const Op op = parse_op(op_name);
   TORCH_CHECK_VALUE(has_norm(op) || !(residual || weight || eps), name_of(op), " takes no residual, weight or eps");
   TORCH_CHECK_VALUE(has_matmul(op) == maybe_w.has_value(), name_of(op), has_matmul(op) ? " needs" : " takes no", " w");
   const auto group = resolve_group(group_name, x.device());
-  const ops::Rows rows{group->size(), align, num_tokens};
+  const ops::Rows rows{group->size(), align, num_tokens, wire, deferred};
   const Tensor w = maybe_w.value_or(Tensor());
   const auto [backend, why, route] =
       has_matmul(op) ? ops::explain_mm(*group, op, MM_ARGUMENTS, rows) : ops::explain_collective(*group, op, x, rows);
-  return {backend, why, route.fused ? "fused" : "unfused", name_of(route.comm_mode), route.reason};
+  return {backend,
+          why,
+          route.fused ? "fused" : "unfused",
+          name_of(route.comm_mode),
+          route.reason,
+          name_of(route.wire),
+          route.wire_reason};
 }
 
 struct Schema {
@@ -189,18 +219,20 @@ struct Schema {
 };
 
 constexpr Schema kCollectives[] = {
-    {"mm_reduce_scatter", "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1"},
-    {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ", int? group_size=None"},
+    {"mm_reduce_scatter",
+     "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1" WIRE_SCHEMA},
+    {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ", int? group_size=None" WIRE_SCHEMA},
     {"all_gather_mm", "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ", int? group_size=None"},
-    {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1"},
+    {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1" WIRE_SCHEMA},
     {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens, int? group_size=None"},
-    {"all_reduce", "Tensor x, str group_name, *, int? group_size=None"},
-    {"all_reduce_", "Tensor(a!) x, str group_name, *, int? group_size=None", "()"},
-    {"all_reduce_norm", "Tensor x, Tensor residual, Tensor weight, str group_name, *, float eps, int? group_size=None",
+    {"all_reduce", "Tensor x, str group_name, *, int? group_size=None" WIRE_SCHEMA},
+    {"all_reduce_", "Tensor(a!) x, str group_name, *, int? group_size=None" WIRE_SCHEMA, "()"},
+    {"all_reduce_norm",
+     "Tensor x, Tensor residual, Tensor weight, str group_name, *, float eps, int? group_size=None" WIRE_SCHEMA,
      "(Tensor, Tensor)"},
     {"mm_all_reduce_norm",
      "Tensor x, Tensor w, Tensor residual, Tensor weight, str group_name, *, float eps, " MM_SCHEMA
-     ", int? group_size=None",
+     ", int? group_size=None" WIRE_SCHEMA,
      "(Tensor, Tensor)"},
 };
 
@@ -227,10 +259,11 @@ TORCH_LIBRARY(flashcomm, library) {
               {at::Tag::pt2_compliant_tag});
   // What a compiled graph runs for a bare all_reduce_: only an op that writes to no argument can have an ordered
   // effect.
-  library.def("_all_reduce_copy(Tensor x, str group_name, *, int? group_size=None) -> Tensor",
+  library.def("_all_reduce_copy(Tensor x, str group_name, *, int? group_size=None" WIRE_SCHEMA ") -> Tensor",
               {at::Tag::pt2_compliant_tag});
   library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
-              ", int align=1, Tensor? residual=None, Tensor? weight=None, float? eps=None) -> str[]",
+              ", int align=1, Tensor? residual=None, Tensor? weight=None, float? eps=None" WIRE_SCHEMA
+              ", bool deferred=False) -> str[]",
               &explain);
 }
 

@@ -27,6 +27,8 @@ Call describe_rows(const Group& group, Op op, const at::Tensor& x, const Rows& r
   const int64_t tokens = c10::multiply_integers(sizes.begin(), sizes.end() - 1);
   Call call{op, tokens, tokens, sizes.back()};
   if (scatters(op)) call.local_rows = rows_per_rank(call.tokens, group.size(), rows.align);
+  call.wire = parse_wire(rows.wire);
+  call.deferred = rows.deferred;
   return call;
 }
 

@@ -6,11 +6,13 @@
 
 namespace flashcomm::ops {
 
-// The row arguments of a call; each op reads only those that its schema has.
+// How the rows of a call are dealt out and sent. Each op reads only what its schema has.
 struct Rows {
   std::optional<int64_t> group_size = {};
   int64_t align = 1;
   int64_t num_tokens = 0;
+  std::string_view wire = "exact";
+  bool deferred = false;
 };
 
 at::Tensor run_collective(Group& group, Op op, const at::Tensor& x, const Rows& rows);

@@ -9,7 +9,14 @@ from typing import Any
 _SWITCH = ("auto", "on", "off")
 COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
 _SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
-_CHOICES = {"fc1": _SWITCH, "fusion": _SWITCH, "comm_mode": COMM_MODES, "quantization": ("w8a8_dynamic", "none")}
+_CHOICES = {
+    "fc1": _SWITCH,
+    "fusion": _SWITCH,
+    "comm_mode": COMM_MODES,
+    "quantization": ("w8a8_dynamic", "none"),
+    "wire": ("exact", "int8"),
+    "overlap": _SWITCH,
+}
 _BOUNDS = {"fc1_min_tokens": (0, 1 << 62), "align": (1, 1 << 20), "ep_size": (1, 1 << 20)}
 
 
@@ -27,6 +34,9 @@ class Config:
         align: Under FC1, each rank's rows are padded to a multiple of this. By default 16, or 1 on the CPU.
         quantization: `"w8a8_dynamic"` quantises weights for each channel and activations for each token to int8.
         ep_size: Experts are dealt out to this many sets of ranks, and each is split among the ranks of its set.
+        wire: `"int8"` sends partial results quantised, wherever that can gain. It changes results slightly.
+        overlap: `"on"` cuts a model's prefill into parts, and sends one while it computes another; `"off"` never does,
+            and `"auto"` where it should pay.
     """
 
     fc1: str = "auto"
@@ -36,6 +46,8 @@ class Config:
     align: int | None = None
     quantization: str | None = None
     ep_size: int = 1
+    wire: str = "exact"
+    overlap: str = "auto"
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

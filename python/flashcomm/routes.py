@@ -20,15 +20,19 @@ class Route:
     """How one call of an op runs."""
 
     op: str
-    backend: str  # "shm", "c10d" or "ascend"
+    backend: str  # "shm", "ucx", "c10d" or "ascend"
     backend_reason: str
     fused: bool
     reason: str
     comm_mode: str | None  # what a fused Ascend op is launched with; None leaves it to torch_npu
+    wire: str = "exact"  # the form in which partial results travel
+    wire_reason: str = ""  # why that is exact, if int8 was asked for
 
     def __str__(self) -> str:
         how = ("fused" if self.fused else "unfused") + (f" ({self.comm_mode})" if self.comm_mode else "")
-        return f"{self.op} on {self.backend}, {how}: {self.reason}"
+        how += "" if self.wire == "exact" else f", {self.wire} on the wire"
+        why_exact = f"; the wire stays exact, as {self.wire_reason}" if self.wire_reason else ""
+        return f"{self.op} on {self.backend}, {how}: {self.reason}{why_exact}"
 
 
 @dataclass(frozen=True)
@@ -77,8 +81,8 @@ def _route(op: str, x: Tensor, *args: Any, **keywords: Any) -> Route:
     if "gather" in op and "num_tokens" not in keywords:
         raise TypeError(f"explaining {op} needs num_tokens, as calling it does")
     keywords.pop("group_size", None)  # the group tells
-    backend, why, fused, comm_mode, reason = torch.ops.flashcomm._explain(op, x, w, name, **keywords)
-    return Route(op, backend, why, fused == "fused", reason, None if comm_mode == "none" else comm_mode)
+    backend, why, fused, comm_mode, reason, *wire = torch.ops.flashcomm._explain(op, x, w, name, **keywords)
+    return Route(op, backend, why, fused == "fused", reason, None if comm_mode == "none" else comm_mode, *wire)
 
 
 def _explain_module(

@@ -36,6 +36,7 @@ class C10dBackend : public Backend {
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor unfused_reduce(const Call& call, const Operands& operands) override;
+  const char* wire_obstacle(const Call&, const Operands&) const override { return "this back end lacks it"; }
 
   // While a device graph is being captured, the host cannot read what the ranks send.
   virtual bool is_capturing() const { return false; }

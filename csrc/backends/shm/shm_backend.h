@@ -30,6 +30,9 @@ class ShmBackend final : public Backend {
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
+  const char* wire_obstacle(const Call&, const Operands&) const override {
+    return "the ranks share memory, where quantising costs more than it saves";
+  }
   Route norm_route() const override { return {true, "the residual and the norm are taken in the sum's own pass"}; }
   Results reduce_and_norm(const Call& call, const Route& route, const Operands& operands) override;
 

@@ -11,6 +11,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "flashcomm/communicator.h"
@@ -26,6 +27,7 @@ struct MmOptions {
   std::vector<int64_t> shard_sizes = {};         // every rank's K, or N in all_gather_mm; give it when they differ
   std::string fusion = "auto";                   // or "on", "off"
   std::string comm_mode = "auto";                // for Ascend: or "aiv", "ai_cpu", "ccu", "none"
+  std::string wire = "exact";                    // for a sum: or "int8", which sends about half the bytes, or fewer
 };
 
 // The sum over ranks of x [T, K] @ w [K, N], as [T, N]. Pass `weight.t()` for a linear layer's weight.
@@ -39,14 +41,15 @@ FLASHCOMM_API at::Tensor all_gather_mm(const at::Tensor& x, const at::Tensor& w,
                                        int64_t num_tokens, const MmOptions& options = {});
 
 // The sum over ranks of x [T, N].
-FLASHCOMM_API at::Tensor all_reduce(const at::Tensor& x, const Communicator& group);
+FLASHCOMM_API at::Tensor all_reduce(const at::Tensor& x, const Communicator& group, std::string_view wire = "exact");
 // This rank's [R, N] of that sum.
-FLASHCOMM_API at::Tensor reduce_scatter(const at::Tensor& x, const Communicator& group, int64_t align = 1);
+FLASHCOMM_API at::Tensor reduce_scatter(const at::Tensor& x, const Communicator& group, int64_t align = 1,
+                                        std::string_view wire = "exact");
 // The first T rows of all ranks' x [R, ...], which may have any type.
 FLASHCOMM_API at::Tensor all_gather(const at::Tensor& x, const Communicator& group, int64_t num_tokens);
 
 // Replaces x, of any shape, by its sum over ranks. A contiguous x is the fast case.
-FLASHCOMM_API void all_reduce_(const at::Tensor& x, const Communicator& group);
+FLASHCOMM_API void all_reduce_(const at::Tensor& x, const Communicator& group, std::string_view wire = "exact");
 
 struct NormResult {
   at::Tensor normed;    // the RMS norm of each row of `residual`, times the weight
@@ -58,7 +61,7 @@ FLASHCOMM_API NormResult add_rms_norm(const at::Tensor& x, const at::Tensor& res
                                       double eps);
 // add_rms_norm of all_reduce's result, or of mm_all_reduce's. All ranks must pass equal `residual`, `weight` and `eps`.
 FLASHCOMM_API NormResult all_reduce_norm(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& weight,
-                                         const Communicator& group, double eps);
+                                         const Communicator& group, double eps, std::string_view wire = "exact");
 FLASHCOMM_API NormResult mm_all_reduce_norm(const at::Tensor& x, const at::Tensor& w, const at::Tensor& residual,
                                             const at::Tensor& weight, const Communicator& group, double eps,
                                             const MmOptions& options = {});

@@ -19,6 +19,8 @@ _SETTINGS = {
     "fusion": ("auto|on|off", "fuse matmuls with collectives (default: auto)"),
     "quantization": ("w8a8_dynamic", "int8 weights and activations (default: none)"),
     "ep_size": ("N", "deal the experts out to N sets of ranks (default: 1)"),
+    "wire": ("exact|int8", "the form in which partial results cross a link (default: exact)"),
+    "overlap": ("auto|on|off", "send one part of a prefill while computing another (default: auto)"),
 }
 
 

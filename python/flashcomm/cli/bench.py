@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ]
     for kind, flag, item, default, what in lists:
         kind.add_argument(flag, type=list_of(item), default=default, metavar="A,B", help=f"{what} (default: {default})")
-    arguments.add_model(of_model, "quantization", "ep_size")
+    arguments.add_model(of_model, "quantization", "ep_size", "wire", "overlap")
     new_tokens = arguments.whole_number(2, 1 << 20)
     of_model.add_argument("--new-tokens", type=new_tokens, default=16, metavar="N", help="default: 16")
     for kind, rounds in ((of_ops, 9), (of_model, 5)):

@@ -23,7 +23,7 @@ _ROW = "| {:<17} | {:<8} | {:<9} | {:<14} | {:<7} | {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser, "fusion", "quantization", "ep_size", optional=True, dtype="float32")
+    arguments.add_model(parser, "fusion", "quantization", "ep_size", "wire", optional=True, dtype="float32")
     arguments.add_ranks(parser)
     arguments.add_plan(parser)
 

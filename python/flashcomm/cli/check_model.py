@@ -67,7 +67,7 @@ def _row(fc1: str, of_ranks: list[Tensor], expected: Tensor, dtype: str, config:
     )
     same = (got.argmax(-1) == expected.argmax(-1)).float().mean()
     error, limit = (largest, _FLOAT32_LIMIT) if dtype == "float32" else (median, _16_BIT_LIMIT)
-    if config.quantization:
+    if config.quantization or config.wire == "int8":
         error, limit = median, _INT8_LIMIT
     failed = not error <= limit
     result = f"FAILED: above {limit:g}" if failed else "ok"

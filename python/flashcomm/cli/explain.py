@@ -27,7 +27,7 @@ _BACKENDS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size")
+    arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size", "wire", "overlap")
     arguments.add_ranks(parser)
     arguments.add_plan(parser)
     tokens = arguments.count(1 << 30)

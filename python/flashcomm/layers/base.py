@@ -66,10 +66,10 @@ def placeholder(like: Tensor, rows: int, cols: int) -> Tensor:
     return like.new_empty(1, 1).expand(rows, cols)
 
 
-def planned_sum(like: Tensor, cols: int, ctx: FC1Context) -> PlannedCall:
+def planned_sum(like: Tensor, cols: int, ctx: FC1Context, wire: str = "exact") -> PlannedCall:
     """The plain collective that sums partial results of `cols` columns."""
     op = "reduce_scatter" if ctx.enabled else "all_reduce"
-    return PlannedCall(op, placeholder(like, ctx.num_tokens, cols), None, {"align": ctx.align})
+    return PlannedCall(op, placeholder(like, ctx.num_tokens, cols), None, {"align": ctx.align, "wire": wire})
 
 
 class ParallelLayer(nn.Module):

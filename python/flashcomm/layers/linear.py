@@ -383,6 +383,11 @@ class RowParallelLinear(ParallelLinear):
         """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
         return self._run(x, ctx)
 
+    def _keywords(self, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
+        keywords = super()._keywords(x_scale, dtype)
+        keywords["wire"] = self._config.wire
+        return keywords
+
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         tp = self._tp
         if not self.reduce:

@@ -179,10 +179,11 @@ class ParallelMoE(LoadableLayer):
             check_sharded(rows, ctx)
             # Each rank routes its own tokens and tells the others, so no two can route a token differently.
             routed = _Routed(*_ops.gather_together(self._route(rows, dtype), tp, ctx.num_tokens))
-            y = _ops.reduce_scatter(self._partial(routed, dtype).to(sum_dtype), tp.name, tp.size, align=ctx.align)
+            partial = self._partial(routed, dtype).to(sum_dtype)
+            y = _ops.reduce_scatter(partial, tp.name, tp.size, align=ctx.align, wire=self._config.wire)
         else:
             partial = self._partial(self._route(rows, dtype), dtype).to(sum_dtype)
-            y = _ops.all_reduce(partial, tp.name, group_size=tp.size).view(x.shape)
+            y = _ops.all_reduce(partial, tp.name, group_size=tp.size, wire=self._config.wire).view(x.shape)
         return y if sum_dtype == x.dtype else y.to(x.dtype)
 
     def _route(self, x: Tensor, dtype: torch.dtype) -> _Routed:
@@ -204,7 +205,7 @@ class ParallelMoE(LoadableLayer):
         return total
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
-        return planned_sum(self._like, self.experts.down_proj.shape[1], ctx)
+        return planned_sum(self._like, self.experts.down_proj.shape[1], ctx, self._config.wire)
 
 
 def _count_experts(experts: LocalExperts, tp: GroupInfo) -> int:

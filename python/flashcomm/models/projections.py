@@ -101,11 +101,15 @@ class Gather(_Edge):
 class Sum(_Edge):
     """Sums the partial results of a block that does not end in one matmul."""
 
+    def __init__(self, like: Tensor, features: int, tp: GroupInfo, config: Config) -> None:
+        super().__init__(like, tp, config)
+        self._features = features
+
     def forward(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
-        tp = self._tp
+        tp, wire = self._tp, self._config.wire
         if ctx is None:
-            return _ops.all_reduce(x.flatten(0, -2), tp.name, group_size=tp.size).view(x.shape)
-        return _ops.reduce_scatter(token_rows(x, ctx), tp.name, tp.size, align=ctx.align)
+            return _ops.all_reduce(x.flatten(0, -2), tp.name, group_size=tp.size, wire=wire).view(x.shape)
+        return _ops.reduce_scatter(token_rows(x, ctx), tp.name, tp.size, align=ctx.align, wire=wire)
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
-        return planned_sum(self._like, 1, ctx)
+        return planned_sum(self._like, self._features, ctx, self._config.wire)

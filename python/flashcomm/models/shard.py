@@ -76,6 +76,8 @@ def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
 
 def _apply(styles: Iterable[Style], model: nn.Module, sharder: Sharder) -> None:
     sharder.like = sharder.reader.empty(next(model.parameters()), [0])
+    if hasattr(model, "config"):
+        sharder.hidden_size = getattr(model.config.get_text_config(decoder=True), "hidden_size", sharder.hidden_size)
     for style in styles:
         style.apply(sharder)
     model.requires_grad_(False)

@@ -37,6 +37,7 @@ def in_features(linear: Any) -> int:
 
 class Sharder:
     like: Tensor  # of the activations' type and device
+    hidden_size = 1  # only `explain` needs it
 
     def __init__(self, tp: GroupInfo, config: Config, reader: Reader) -> None:
         self.tp, self.config, self.reader = tp, config, reader
@@ -94,7 +95,7 @@ class Sharder:
         elif outermost:
             edged.input_gather = Gather(self.like, self.tp, self.config)
         if result == "partial":
-            edged.output_sum = Sum(self.like, self.tp, self.config)
+            edged.output_sum = Sum(self.like, self.hidden_size, self.tp, self.config)
         return edged
 
     def _column_layer(self, block: nn.Module, shares: Sequence[Mapping[str, Spans]]) -> BlockColumn:

@@ -145,8 +145,8 @@ def operands_of(layer: BlockColumn | BlockRow) -> tuple[Any, ...]:
     return parameters["weight"], parameters.get("bias"), layer._buffers["weight_scale"], layer.shard_sizes
 
 
-def group_of(layer: BlockRow) -> tuple[str, str]:
-    return layer._tp.name, layer._config.fusion
+def group_of(layer: BlockRow) -> tuple[str, str, str]:
+    return layer._tp.name, layer._config.fusion, layer._config.wire
 
 
 def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module, PicklableClass]]:

@@ -31,7 +31,7 @@ class Vocabulary:
 
     def apply(self, sharder: Sharder) -> None:
         tp, take = sharder.tp, sharder.reader.take
-        config = dataclasses.replace(sharder.config, quantization=None)
+        config = dataclasses.replace(sharder.config, quantization=None, wire="exact")
         whole = share = None
         if self.embedding is not None:
             embedding: Any = self.model.get_submodule(self.embedding)
@@ -44,7 +44,7 @@ class Vocabulary:
                 extend(embedding, _SplitLookup, below=True).weight = frozen(take(whole, [span]))
                 table = index_tokens(len(whole), span).to(embedding.weight.device)
                 embedding.register_buffer("row_of_token", table, persistent=False)
-                embedding.output_sum = Sum(embedding.weight, tp, config)
+                embedding.output_sum = Sum(embedding.weight, whole.shape[1], tp, config)
             share = embedding.weight
         if self.head is not None:
             head: Any = self.model.get_submodule(self.head)
