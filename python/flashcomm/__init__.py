@@ -5,7 +5,7 @@ Importing the package registers `torch.ops.flashcomm`. The names in `__all__` ar
 
 from importlib.metadata import version as _version
 
-from flashcomm import _native, ops
+from flashcomm import _effects, _native, ops  # noqa: F401
 from flashcomm._ops import warmup
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence

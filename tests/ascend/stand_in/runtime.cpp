@@ -111,6 +111,20 @@ CANN_API Status aclGetDeviceCapability(uint32_t /*device*/, int /*property*/, in
   return kSuccess;
 }
 
+CANN_API Status aclrtGetStreamResLimit(const Stream* /*stream*/, int /*kind*/, uint32_t* cores) {
+  *cores = 1;
+  return kSuccess;
+}
+
+// Devices form meshes of STAND_IN_MESH, with HCCS inside each and PCIe between them.
+CANN_API Status aclrtGetDevicesTopo(uint32_t one, uint32_t other, uint64_t* links) {
+  constexpr uint64_t kHccs = 0x01, kPcieSwitch = 0x02;
+  if (one >= kDevices || other >= kDevices) return kBadDevice;
+  const auto mesh = std::strtoul(setting("STAND_IN_MESH", "32"), nullptr, 10);
+  *links = one / mesh == other / mesh ? kHccs : kPcieSwitch;
+  return kSuccess;
+}
+
 CANN_API Status aclrtGetMemInfo(int /*kind*/, size_t* free, size_t* total) {
   *free = *total = kDeviceBytes;
   return kSuccess;
