@@ -16,6 +16,7 @@ _CHOICES = {
     "quantization": ("w8a8_dynamic", "none"),
     "wire": ("exact", "int8"),
     "overlap": _SWITCH,
+    "graph": ("on", "off"),
 }
 _BOUNDS = {"fc1_min_tokens": (0, 1 << 62), "align": (1, 1 << 20), "ep_size": (1, 1 << 20)}
 
@@ -37,6 +38,7 @@ class Config:
         wire: `"int8"` sends partial results quantised, wherever that can gain. It changes results slightly.
         overlap: `"on"` cuts a model's prefill into parts, and sends one while it computes another; `"off"` never does,
             and `"auto"` where it should pay.
+        graph: `"on"` makes `generate` capture its decode step as a device graph and replay it, or say why it cannot.
     """
 
     fc1: str = "auto"
@@ -48,6 +50,7 @@ class Config:
     ep_size: int = 1
     wire: str = "exact"
     overlap: str = "auto"
+    graph: str = "off"
 
     def __post_init__(self) -> None:
         for field in _FIELDS:

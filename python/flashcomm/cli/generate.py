@@ -19,7 +19,7 @@ from flashcomm.models.loading import download, import_transformers, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size", "wire", "overlap")
+    arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size", "wire", "overlap", "graph")
     arguments.add_ranks(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT")

@@ -12,6 +12,7 @@ from transformers import StoppingCriteriaList
 
 from flashcomm import _ops
 from flashcomm._group import GroupInfo
+from flashcomm.models.graphs.generate import generate_with_graph
 
 
 def keep_in_step(model: Any, tp: GroupInfo) -> None:
@@ -54,7 +55,7 @@ def _wrap_methods(kind: Any) -> None:
 
 def _generate(original: Any, model: Any, tp: GroupInfo) -> Any:
     with _rng_state_of_rank_0(tp, model.device):
-        return original()
+        return generate_with_graph(original, model, tp)
 
 
 @contextmanager
@@ -79,14 +80,17 @@ class _SharedCriteria(StoppingCriteriaList):
 
     A logits processor may draw random numbers of its own, and unlike CPUs round a softmax differently, so the tokens
     can differ. Stopping can differ under `max_time` or a caller's criterion. One exchange settles both, unless
-    the tokens do differ: then the ranks judge rank 0's, and exchange again.
+    the tokens do differ: then the ranks judge rank 0's, and exchange again. An accelerator always exchanges twice,
+    because to learn whether they differ the host would have to wait for it.
     """
 
     tp: GroupInfo
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
+        if input_ids.shape[1] > 0 and not input_ids.is_cpu:
+            input_ids[:, -1] = _ops.stack_ranks(input_ids[:, -1], self.tp)[0]
         stop = super().__call__(input_ids, scores, **kwargs)
-        if input_ids.shape[1] == 0:
+        if input_ids.shape[1] == 0 or not input_ids.is_cpu:
             return _ops.stack_ranks(stop, self.tp).any(0)
         tokens, stops = _ops.stack_ranks(torch.stack((input_ids[:, -1], stop)), self.tp).unbind(1)
         if bool((tokens == tokens[0]).all()):

@@ -176,6 +176,7 @@ CANN_API Status aclrtMemset(void* memory, size_t /*room*/, int32_t value, size_t
 }
 
 CANN_API Status aclrtMemsetAsync(void* memory, size_t /*room*/, int32_t value, size_t bytes, const Stream* stream) {
+  record(__func__);
   launch(stream, [=] { std::memset(memory, value, bytes); });
   return kSuccess;
 }

@@ -1,0 +1,1 @@
+"""`generate` with its decode step captured as a device graph. docs/graphs.md describes it."""

@@ -1,0 +1,86 @@
+// What transformers' static cache, its sampling and beam search need.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <random>
+
+#include "aclnn.h"
+#include "reductions.h"
+
+namespace stand_in {
+namespace {
+
+void index_copy(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source) {
+  int64_t next = 0;
+  for (const double chosen : index.read()) {
+    require(0 <= chosen && chosen < static_cast<double>(self.size(dim)), "an index is out of range");
+    self.select(dim, static_cast<int64_t>(chosen)).copy_from(source.select(dim, next++));
+  }
+}
+
+void sort_lines(const Tensor& self, bool /*stable*/, int64_t dim, bool descending, const Tensor& out,
+                const Tensor& places) {
+  const Values values = self.move_to_end(dim).read();
+  Values sorted;
+  Values sorted_places;
+  std::vector<size_t> order(self.size(dim));
+  for (size_t start = 0; start < values.size(); start += order.size()) {
+    std::iota(order.begin(), order.end(), start);
+    std::ranges::stable_sort(order, {}, [&](size_t at) { return descending ? -values[at] : values[at]; });
+    for (const size_t at : order) {
+      sorted.push_back(values[at]);
+      sorted_places.push_back(static_cast<double>(at - start));
+    }
+  }
+  out.move_to_end(dim).write(sorted);
+  places.move_to_end(dim).write(sorted_places);
+}
+
+void scatter_lines(const Tensor& self, int64_t dim, const Tensor& index, const Tensor& source, int64_t reduction,
+                   const Tensor& out) {
+  if (reduction != 0 || index.shape != self.shape || source.shape != self.shape) {
+    unimplemented("aclnnScatter with a reduction or with unlike shapes");
+  }
+  const int64_t length = self.size(dim);
+  const Values places = index.move_to_end(dim).read();
+  const Values placed = source.move_to_end(dim).read();
+  Values values = self.move_to_end(dim).read();
+  for (int64_t i = 0; i < std::ssize(places); ++i) {
+    const auto place = static_cast<int64_t>(places[i]);
+    require(0 <= place && place < length, "an index is out of range");
+    values[i - i % length + place] = placed[i];
+  }
+  out.move_to_end(dim).write(values);
+}
+
+void log_softmax(const Tensor& self, int64_t dim, const Tensor& out) {
+  Values values = self.move_to_end(dim).read();
+  const size_t length = self.size(dim);
+  for (size_t start = 0; start < values.size(); start += length) softmax(std::span(values).subspan(start, length));
+  for (double& value : values) value = std::log(value);
+  out.move_to_end(dim).write(values);
+}
+
+// A function of the seed and the offset, as the real one is, though not the same function.
+void multinomial(const Tensor& self, int64_t samples, bool /*replacement*/, uint64_t seed, uint64_t offset,
+                 const Tensor& out) {
+  if (samples != 1) unimplemented("aclnnMultinomial with more than one sample");
+  std::seed_seq seeds{seed, offset};
+  std::mt19937_64 engine(seeds);
+  const Values weights = self.read();
+  Values drawn;
+  for (auto row = weights.begin(); row != weights.end(); row += self.size(-1)) {
+    drawn.push_back(std::discrete_distribution<int>(row, row + self.size(-1))(engine));
+  }
+  out.write(drawn);
+}
+
+}  // namespace
+
+ACLNN_OP(InplaceIndexCopy, &index_copy)
+ACLNN_OP(Sort, &sort_lines)
+ACLNN_OP(Scatter, &scatter_lines)
+ACLNN_OP(LogSoftmax, &log_softmax)
+ACLNN_OP(Multinomial, &multinomial)
+
+}  // namespace stand_in
