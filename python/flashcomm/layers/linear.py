@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,12 @@ from flashcomm.config import Config
 from flashcomm.context import FC1Context, check_sharded
 from flashcomm.layers.base import PlannedCall, check_plain, frozen, held_weight, placeholder, span_of, split_evenly
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
+from flashcomm.layers.local import Held
 from flashcomm.layers.shares import Reader
 from flashcomm.quantization import KeepsScales, Shard
 
 _PIECES, _MIN_PIECE = 32, 1 << 17  # how a large gathered output is cut, and the fewest elements in a piece
+_Layer = TypeVar("_Layer", bound="ParallelLinear")
 
 
 class Part(NamedTuple):
@@ -101,6 +103,15 @@ class ParallelLinear(LoadableLayer, KeepsScales):
         if bias is not None:
             self._tensor_names += ("bias",)
 
+    @classmethod
+    def _holding(cls: "type[_Layer]", held: Held, like: Tensor, tp: GroupInfo, **options: Any) -> "_Layer":
+        """A layer over tensors that are quantised already, for activations of the type and device of `like`."""
+        layer = cls(meta_tensor(*held.tensors["weight"].shape, dtype=like.dtype), None, tp, **options)
+        layer.weight_scale = None
+        layer._keep_dtype_of(like)
+        held.give_to(layer)
+        return layer
+
     def _destination(self, name: str, shard_id: Hashable) -> Tensor:
         parts = getattr(self, name).split([len(shard.rows) for shard in self._shards.values()])
         return parts[list(self._shards).index(shard_id)]
@@ -121,18 +132,17 @@ class ParallelLinear(LoadableLayer, KeepsScales):
         rows, w = self._rows(x)
         return self._scheme.matmul(self, rows, w, bias)
 
-    def _operands(self, x: Tensor) -> tuple[Tensor, Tensor, dict[str, Any]]:
-        """The `x`, `w` and keywords of a fused op."""
-        rows, w = self._rows(x)
-        values, scale = self._scheme.quantize_input(rows)
-        return values, w, self._keywords(scale, rows.dtype)
+    def _fused_mm(self, op: Callable[..., Tensor], rows: Tensor, w: Tensor, *args: Any, **keywords: Any) -> Tensor:
+        values, scale = self._scheme.quantize_input(rows, self)
+        y = op(values, w, self._tp.name, *args, **keywords, **self._keywords(scale, rows.dtype))
+        return y if y.dtype == rows.dtype else y.to(rows.dtype)
 
     def _keywords(self, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         config, bias = self._config, self.bias
         keywords = self._scheme.op_keywords(self, x_scale, dtype)
         keywords.update(shard_sizes=self.shard_sizes, fusion=config.fusion, comm_mode=config.comm_mode)
         if bias is not None:
-            keywords["bias"] = bias
+            keywords.setdefault("bias", bias)
         return keywords
 
     def _planned_mm(self, op: str, rows: int, **keywords: Any) -> PlannedCall:
@@ -189,9 +199,9 @@ class ColumnLinear(ParallelLinear):
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         tp = self._tp
         if self._shards_tokens(ctx):
-            rows, w, keywords = self._operands(x)
+            rows, w = self._rows(x)
             check_sharded(rows, ctx)
-            y = _ops.all_gather_mm(rows, w, tp.name, num_tokens=ctx.num_tokens, group_size=tp.size, **keywords)
+            y = self._fused_mm(_ops.all_gather_mm, rows, w, num_tokens=ctx.num_tokens, group_size=tp.size)
             shape = ctx.shape
         elif self._gathers_in_pieces(x):
             return self._gather_pieces(x)
@@ -385,7 +395,7 @@ class RowParallelLinear(ParallelLinear):
 
     def _keywords(self, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         keywords = super()._keywords(x_scale, dtype)
-        keywords["wire"] = self._config.wire
+        keywords["wire"] = "exact" if self._scheme.needs_exact_wire else self._config.wire
         return keywords
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
@@ -393,13 +403,12 @@ class RowParallelLinear(ParallelLinear):
         if not self.reduce:
             y = self._local_mm(x, self.bias if tp.rank == 0 else None)
         elif self._shards_tokens(ctx):
-            rows, w, keywords = self._operands(x)
+            rows, w = self._rows(x)
             if rows.shape[0] != ctx.num_tokens:
                 raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
-            return _ops.mm_reduce_scatter(rows, w, tp.name, tp.size, align=ctx.align, **keywords)
+            return self._fused_mm(_ops.mm_reduce_scatter, rows, w, tp.size, align=ctx.align)
         else:
-            rows, w, keywords = self._operands(x)
-            y = _ops.mm_all_reduce(rows, w, tp.name, group_size=tp.size, **keywords)
+            y = self._fused_mm(_ops.mm_all_reduce, *self._rows(x), group_size=tp.size)
         return y.view(*x.shape[:-1], y.shape[1])
 
     def _communicates(self, ctx: FC1Context | None) -> bool:

@@ -26,11 +26,13 @@ class BlockColumn(ColumnParallelLinear):
 
     _pass: ForwardPass
     gathers = False
+    padding = (0, 0)  # the zeros before and after its output, for heads that cost no weights
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         if ctx is None and self._pass.shard is not None:
             x, ctx = _rows_to_gather(self, x, self._pass), self._pass.ctx
-        return super().forward(x, ctx)
+        y = super().forward(x, ctx)
+        return pad(y, self.padding) if any(self.padding) else y
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
         return super()._planned_call(ctx) if self.gathers else None

@@ -80,6 +80,7 @@ def _apply(styles: Iterable[Style], model: nn.Module, sharder: Sharder) -> None:
         sharder.hidden_size = getattr(model.config.get_text_config(decoder=True), "hidden_size", sharder.hidden_size)
     for style in styles:
         style.apply(sharder)
+    sharder.stored.read_whole(model)
     model.requires_grad_(False)
     for module in model.modules():
         module.training = model.training

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from flashcomm import _ops
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.layers.base import frozen, span_of
@@ -15,6 +16,7 @@ from flashcomm.models.block import Block, Edges
 from flashcomm.models.extend import extend
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.projections import BlockColumn, BlockRow, Gather, MergedPart, Sum
+from flashcomm.models.stored import StoredReader, can_merge, stored_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Spans = Sequence[range]
@@ -42,6 +44,11 @@ class Sharder:
     def __init__(self, tp: GroupInfo, config: Config, reader: Reader) -> None:
         self.tp, self.config, self.reader = tp, config, reader
         self.state = ForwardPass(tp)
+        self._bias_parts: list[tuple[Tensor, Tensor]] = []  # a bias, and this rank's part of what it still lacks
+
+    @property
+    def stored(self) -> StoredReader:
+        return StoredReader(self.reader, self.like)
 
     def split_columns(self, block: nn.Module, name: str, shares: Sequence[Spans]) -> BlockColumn:
         """Replaces a projection. `shares[rank]` are the output features that the rank holds."""
@@ -55,8 +62,16 @@ class Sharder:
         name: str,
         shares: Sequence[Mapping[str, Spans]],
         padding: Mapping[str, tuple[int, int]] | None = None,
-    ) -> BlockColumn:
-        """Merges projections of one input into the layer `name`. `padding` puts zeros around a part's output."""
+    ) -> BlockColumn | None:
+        """Merges projections of one input into the layer `name`. `padding` puts zeros around a part's output.
+
+        If a checkpoint has quantised them differently, each is split alone, and there is no such layer.
+        """
+        if not can_merge([getattr(block, part) for part in shares[0]]):
+            for part in shares[0]:
+                alone = self.split_columns(block, part, [share[part] for share in shares])
+                alone.padding = (padding or {}).get(part, (0, 0))
+            return None
         layer, mine = self._column_layer(block, shares), shares[self.tp.rank]
         setattr(block, name, layer)
         sizes = [sum(map(len, spans)) for spans in mine.values()]
@@ -65,14 +80,25 @@ class Sharder:
         return layer
 
     def split_rows(self, block: nn.Module, name: str, sizes: Sequence[int], *, reduce: bool = True) -> BlockRow:
-        linear = getattr(block, name)
-        weight = self._weight([(linear, span_of(sizes, self.tp.rank))], dim=1)
-        bias = None if linear.bias is None else self.reader.take(linear.bias)
-        reduce = reduce and self.tp != ALONE
-        layer = BlockRow(weight, bias, self.tp, shard_sizes=sizes, reduce=reduce, config=self.config)
+        linear, cols = getattr(block, name), span_of(sizes, self.tp.rank)
+        options: dict[str, Any] = {"shard_sizes": sizes, "reduce": reduce and self.tp != ALONE, "config": self.config}
+        if stored := stored_of(linear):
+            held, rest = self.stored.linear([(stored, range(out_features(linear)))], cols)
+            layer = BlockRow._holding(held, self.like, self.tp, **options)
+            if rest is not None:
+                self._bias_parts.append((held.tensors["bias"], rest))
+        else:
+            bias = None if linear.bias is None else self.reader.take(linear.bias)
+            layer = BlockRow(self._weight([(linear, cols)], dim=1), bias, self.tp, **options)
         layer._pass = self.state
         setattr(block, name, layer)
         return layer
+
+    def complete_biases(self) -> None:
+        """Collective. Adds to biases the terms that span a weight's whole rows, of which each rank read a part."""
+        for bias, part in self._bias_parts:
+            bias += _ops.stack_ranks(part, self.tp).sum(0)
+        self._bias_parts.clear()
 
     def slice_parameter(self, module: nn.Module, name: str, spans: Spans) -> None:
         setattr(module, name, frozen(self.reader.take(getattr(module, name), spans)))
@@ -100,16 +126,24 @@ class Sharder:
 
     def _column_layer(self, block: nn.Module, shares: Sequence[Mapping[str, Spans]]) -> BlockColumn:
         parts = [(getattr(block, name), span) for name, spans in shares[self.tp.rank].items() for span in spans]
+        sizes = [sum(len(span) for spans in share.values() for span in spans) for share in shares]
+        if stored_of(parts[0][0]):
+            held = self.stored.local([(stored_of(linear), span) for linear, span in parts])
+            layer = BlockColumn._holding(held, self.like, self.tp, shard_sizes=sizes, config=self.config)
+        else:
+            layer = BlockColumn(*self._rows(parts), self.tp, shard_sizes=sizes, config=self.config)
+        layer._pass = self.state
+        return layer
+
+    def _rows(self, parts: Sequence[tuple[Any, range]]) -> tuple[Tensor, Tensor | None]:
+        """These output features' weights and biases, joined."""
         weight, bias = self._weight(parts, dim=0), None
         if any(linear.bias is not None for linear, _ in parts):
             bias = weight.new_zeros(len(weight))
             for target, (linear, span) in zip(bias.split([len(span) for _, span in parts]), parts, strict=True):
                 if linear.bias is not None:
                     target.copy_(self.reader.take(linear.bias, [span]))
-        sizes = [sum(len(span) for spans in share.values() for span in spans) for share in shares]
-        layer = BlockColumn(weight, bias, self.tp, shard_sizes=sizes, config=self.config)
-        layer._pass = self.state
-        return layer
+        return weight, bias
 
     def _weight(self, parts: Sequence[tuple[Any, range]], dim: int) -> Tensor:
         """Slices along `dim` of `[out, in]` weights, joined."""

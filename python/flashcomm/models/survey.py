@@ -161,7 +161,7 @@ class Survey:
             if Role.ROW in (roles := self._roles_in(child)).values() and not holds_experts(child)
         ]
         general = MoE(block, experts, shared, self.is_swept and not self.family.sums_experts_apart)
-        if self.is_swept and self.family.fast and self._equals_parallel_moe(block):
+        if self.is_swept and self.family.fast and self._equals_parallel_moe(block) and ProvenMoE.has_one_scheme(block):
             return ProvenMoE(parent, key, general.description)
         return general
 

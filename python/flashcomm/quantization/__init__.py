@@ -1,13 +1,18 @@
-"""Quantisation schemes. A new one is a subclass of `Scheme`, an entry here, and a value of `Config.quantization`."""
+"""Quantisation schemes. A new one is a subclass of `Scheme` and an entry here.
+
+One that needs no calibration is also a value of `Config.quantization`. `models/loading/formats` reads stored ones.
+"""
 
 from flashcomm.config import Config
 from flashcomm.quantization.scheme import KeepsScales, Scheme, Shard
 from flashcomm.quantization.unquantized import Unquantized
 from flashcomm.quantization.w8a8 import W8A8Dynamic
+from flashcomm.quantization.w8a8_static import W8A8Static
 
-__all__ = ["KeepsScales", "Scheme", "Shard", "scheme_of"]
+__all__ = ["UNQUANTIZED", "W8A8_DYNAMIC", "W8A8_STATIC", "KeepsScales", "Scheme", "Shard", "W8A8Static", "scheme_of"]
 
-_SCHEMES: dict[str | None, Scheme] = {None: Unquantized(), "w8a8_dynamic": W8A8Dynamic()}
+UNQUANTIZED, W8A8_DYNAMIC, W8A8_STATIC = Unquantized(), W8A8Dynamic(), W8A8Static()
+_SCHEMES: dict[str | None, Scheme] = {None: UNQUANTIZED, "w8a8_dynamic": W8A8_DYNAMIC}
 
 
 def scheme_of(config: Config) -> Scheme:

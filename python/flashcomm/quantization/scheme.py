@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,14 +39,15 @@ def check_float(tensor: Tensor) -> Tensor:
     return tensor
 
 
-class Linear(Protocol):
-    weight_scale: Tensor | None
+Linear = Any  # a module with a `bias`, and the tensors that its scheme names
 
 
 class Scheme(ABC):
     """How a weight is held, how its stored tensors are sliced, and how it is multiplied. A scheme has no state."""
 
+    title: ClassVar[str]
     tensor_names: ClassVar[tuple[str, ...]]  # what it holds for one weight, as checkpoints name it
+    needs_exact_wire: ClassVar[bool] = False  # its partial results are too large for `wire="int8"` to round
 
     @abstractmethod
     def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -57,8 +58,8 @@ class Scheme(ABC):
         """The held tensors, by name, that one stored tensor gives. `like` has the activations' type and device."""
 
     @abstractmethod
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A `[tokens, in]` activation as the matmul takes it, and its scales."""
+    def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, Tensor | None]:
+        """A `[tokens, in]` activation as the matmul takes it, and its scales. A static scheme needs the layer."""
 
     @abstractmethod
     def matmul(self, layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -66,16 +67,16 @@ class Scheme(ABC):
 
     @abstractmethod
     def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
-        """What a fused matmul op needs beside `x` and `w`, for a result of `dtype`."""
+        """What a fused matmul op needs beside `x` and `w`, for activations of `dtype`. Its result may be wider."""
 
 
 class KeepsScales(nn.Module):
-    """A module whose `*_scale` buffers stay float32 when it is cast."""
+    """A module whose scales, offsets and any bias that is a buffer stay float32 when it is cast."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         scales = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
         for name, cast in list(self.named_buffers(recurse=False)):
-            if name.endswith("_scale") and cast.dtype != torch.float32:
+            if name.endswith(("_scale", "_offset", "bias")) and cast.dtype != torch.float32:
                 setattr(self, name, scales[name].to(cast.device))
         return self

@@ -10,6 +10,7 @@ from flashcomm.quantization.scheme import Linear, Scheme, Shard, check_float
 
 
 class Unquantized(Scheme):
+    title = "unquantised"
     tensor_names = ("weight",)
 
     def quantize_weight(self, weight: Tensor) -> tuple[Tensor, None]:
@@ -18,7 +19,7 @@ class Unquantized(Scheme):
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
         return {"weight": shard.of_matrix(check_float(whole))}
 
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, None]:
+    def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, None]:
         return x, None
 
     def matmul(self, layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""W8A8: int8 weights with a scale for each output channel, and int8 activations with one for each token."""
+"""Dynamic W8A8: int8 weights with a scale for each output channel, and int8 activations with one for each token."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from flashcomm.quantization.scheme import Linear, Scheme, Shard, check_float
 
 
 class W8A8Dynamic(Scheme):
+    title = "dynamic W8A8"
     tensor_names = ("weight", "weight_scale")
 
     def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,7 +26,7 @@ class W8A8Dynamic(Scheme):
         values, scale = self.quantize_weight(shard.of_matrix(check_float(whole)).to(like))
         return {"weight": values, "weight_scale": scale}
 
-    def quantize_input(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, Tensor]:
         return _ops.quantize(x)
 
     def matmul(self, layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flashcomm.models.biased_norm import BiasedNorm
 from flashcomm.models.extend import PicklableClass
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.projections import BlockColumn, BlockRow
+from flashcomm.quantization import W8A8Static
 
 _attention_inputs = torch.ops.flashcomm._attention_inputs.default
 _attention_output = torch.ops.flashcomm._attention_output.default
@@ -46,6 +48,7 @@ class FastLayer:
         # The modules whose forward does not run, and where each hangs.
         self._replaced = [link for name in native for link in _links(layer, name)]
         self._norms: list[Any] = [module._parameters for _, name, module, _ in self._replaced if name.endswith("norm")]
+        self._unserved = next(filter(None, (_unserved(name, module) for _, name, module, _ in self._replaced)), "")
 
     def _describe_heads(self, attention: Any) -> None:
         width, heads, group = attention.head_dim, attention._heads, attention.num_key_value_groups
@@ -62,7 +65,7 @@ class FastLayer:
                 return f"its {name} has been replaced or patched"
             if attributes["_forward_pre_hooks"] or ((hooks := attributes["_forward_hooks"]) and any_real(hooks)):
                 return f"its {name} has a hook"
-        return ""
+        return self._unserved
 
     def __call__(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
         children, cache, fc1 = self.children, cache_in(kwargs), fc1_of(self.state)
@@ -155,6 +158,13 @@ def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.M
         return []
     inner = [link for child in module._modules for link in _links(module, child)]
     return [(parent._modules, name, module, PicklableClass(type(module))), *inner]
+
+
+def _unserved(name: str, module: nn.Module) -> str:
+    """What a quantised checkpoint has put into a module, if the native ops do not compute it."""
+    if isinstance(module, BiasedNorm):
+        return f"its {name} has a bias"
+    return f"its {name} is static W8A8" if isinstance(getattr(module, "_scheme", None), W8A8Static) else ""
 
 
 def any_real(hooks: dict[int, Any]) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from flashcomm.models.extend import PicklableClass
+from flashcomm.models.extend import PicklableClass, original_class
 from flashcomm.models.fast.layer import FastLayer
 from flashcomm.models.fast.probe import probe
 from flashcomm.models.fast.stack import Stack, shape_of
@@ -43,7 +43,7 @@ class FastRoute:
 
         if unproved := probe(survey.decoder, make_fast):
             return cls(unproved)
-        if others := {type(module) for layer in survey.layers for module in layer.modules()} - classes.keys():
+        if others := {original_class(module) for layer in survey.layers for module in layer.modules()} - classes.keys():
             return cls(f"the layers hold a {others.pop().__name__}, which their config does not make")
         watched = [PicklableClass(kind) for kind in classes if kind.__module__.startswith("transformers.")]
         return cls("", implementation, watched)
@@ -105,4 +105,4 @@ class FastRoute:
 def layer_obstacle(layer: nn.Module) -> str:
     """Why one layer of a decoder that may take the fast route does not; or nothing."""
     fast: FastLayer | None = getattr(layer, "_fast", None)
-    return "its attention stays whole" if fast is None else fast.obstacle()
+    return "its attention has no merged qkv_proj" if fast is None else fast.obstacle()

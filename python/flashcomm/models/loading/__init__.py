@@ -12,16 +12,19 @@ from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.models.families import check_supported
 from flashcomm.models.loading.checkpoint import open_checkpoint
+from flashcomm.models.loading.formats import Format, take_format
 from flashcomm.models.loading.keywords import Keywords, sort_keywords
 from flashcomm.models.loading.lora import Adapter
+from flashcomm.models.loading.quantized import fit_to_quantized
 from flashcomm.models.loading.reader import CheckpointReader
 from flashcomm.models.loading.repository import Repository, locate
 from flashcomm.models.loading.settings import generation_config, model_config
-from flashcomm.models.loading.skeletons import fitting_skeleton, skeletons
+from flashcomm.models.loading.skeletons import fitting_skeleton, skeletons, warn_of_unused
 from flashcomm.models.plan import Plan
 from flashcomm.models.requirements import import_transformers
 from flashcomm.models.shard import check_ranks_agree, shard_model
 from flashcomm.models.sharder import Sharder
+from flashcomm.models.stored import StoredReader
 
 
 def from_pretrained(
@@ -56,11 +59,14 @@ def from_pretrained(
 
     def load() -> Any:
         model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
-        shard_model(model, Sharder(tp, config, reader), plan)
+        sharder = Sharder(tp, config, reader)
+        shard_model(model, sharder, plan)
         reader.fill(model)
-        return model
+        return model, sharder
 
-    return _on_all_ranks_or_none(load, tp)
+    model, sharder = _on_all_ranks_or_none(load, tp)
+    sharder.complete_biases()
+    return model
 
 
 def open_pretrained(
@@ -71,10 +77,13 @@ def open_pretrained(
     **keywords: Any,
 ) -> tuple[Any, CheckpointReader]:
     """The model on the meta device, and a reader that is known to have all of its weights."""
-    given, repository, adapter, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    given, repository, adapter, format, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
     lora = Adapter(adapter) if adapter else None  # it may be refused, so it comes before the larger download
-    checkpoint = open_checkpoint(repository, hf_config)
+    checkpoint = format.open(hf_config) if format else open_checkpoint(repository, hf_config)
     model, weights = fitting_skeleton(hf_config, given.dtype, checkpoint)
+    if format:
+        fit_to_quantized(model, weights, checkpoint, format)
+    warn_of_unused(model, weights, checkpoint)
     if model.can_generate():
         model.generation_config = generation_config(repository, given)
     if lora:
@@ -83,9 +92,30 @@ def open_pretrained(
 
 
 def skeleton(name_or_path: str | os.PathLike[str], dtype: torch.dtype | str | None = None, **keywords: Any) -> Any:
-    """The model that the config describes, on the meta device. Downloads no weights."""
-    given, _, _, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    """The model that the config describes, on the meta device. Downloads no weights, unless they are quantised.
+
+    Then their headers say which layers are.
+    """
+    given, _, _, format, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    if format:
+        return open_pretrained(name_or_path, dtype, **keywords)[0]
     return next(skeletons(hf_config, given.dtype, torch.float32))
+
+
+def load_unsharded(
+    name_or_path: str | os.PathLike[str], dtype: torch.dtype | str | None = None, **keywords: Any
+) -> Any:
+    """The whole model on the CPU, for a quantised checkpoint, which transformers may not read."""
+    model, reader = open_pretrained(name_or_path, dtype, **keywords)
+    StoredReader(reader, torch.empty(0, dtype=model.dtype, device="cpu")).read_whole(model)
+    reader.fill(model)
+    return model
+
+
+def is_quantized(name_or_path: str | os.PathLike[str], **keywords: Any) -> bool:
+    """Downloads no weights."""
+    *_, format, _ = _resolve(name_or_path, **keywords)
+    return format is not None
 
 
 def read_config(name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
@@ -96,24 +126,33 @@ def read_config(name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
 
 def download(name_or_path: str | os.PathLike[str], **keywords: Any) -> Path:
     """Fetches what `from_pretrained` would, and returns a folder that it can load in place of the name."""
-    given, repository, adapter, hf_config = _resolve(name_or_path, **keywords)
+    given, repository, adapter, format, hf_config = _resolve(name_or_path, **keywords)
     if adapter:
         Adapter(adapter)
-    open_checkpoint(repository, hf_config)
+    if format:
+        format.open(hf_config)
+    else:
+        open_checkpoint(repository, hf_config)
     repository.find("generation_config.json")
     return (adapter if adapter and not given.adapter else repository).folder
 
 
 def _resolve(
     name_or_path: str | os.PathLike[str], *, plan: Plan | None = None, **keywords: Any
-) -> tuple[Keywords, Repository, Repository | None, Any]:
-    """The sorted keywords, where the model and its adapter are, and the model's config."""
+) -> tuple[Keywords, Repository, Repository | None, Format | None, Any]:
+    """The sorted keywords, where the model and its adapter are, its format if it is quantised, and its config."""
     import_transformers()
     given = sort_keywords(keywords)
     repository, adapter = locate(name_or_path, given.adapter, given.hub)
     hf_config = model_config(repository, given)
+    format = take_format(repository, hf_config)
+    if format and adapter:
+        raise ValueError(
+            f"flashcomm cannot merge the adapter '{adapter.name}' into '{repository.name}', which is quantised; "
+            "merge it into the unquantised model, and quantise that"
+        )
     check_supported(hf_config, f"'{repository.name}'", has_plan=plan is not None)
-    return given, repository, adapter, hf_config
+    return given, repository, adapter, format, hf_config
 
 
 def _on_all_ranks_or_none(work: Callable[[], Any], tp: GroupInfo) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from flashcomm.models.loading.lazy import Box, LazyTensor
 from flashcomm.models.loading.repository import Repository, read_json
 
-_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
+FLOAT_FORMATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
 # A file's mapped pages count as the process's memory until it is closed, so it is reopened after this much.
 _BYTES_PER_MAPPING = 16 << 20
 
@@ -45,7 +45,7 @@ class StoredTensor(LazyTensor):
         return self._mapping.read(self, box)
 
     def check_is_float(self) -> None:
-        if self.format not in _FLOATS:
+        if self.format not in FLOAT_FORMATS:
             raise ValueError(f"{self} is already quantised, as {self.format}, which flashcomm does not read")
 
 
@@ -55,7 +55,10 @@ class Checkpoint(NamedTuple):
 
     @property
     def dtype(self) -> torch.dtype:
-        return next((_FLOATS[each.format] for each in self.tensors.values() if each.format in _FLOATS), torch.float32)
+        return next(
+            (FLOAT_FORMATS[each.format] for each in self.tensors.values() if each.format in FLOAT_FORMATS),
+            torch.float32,
+        )
 
     def lacks(self, name: str) -> ValueError:
         return ValueError(f"the checkpoint in '{self.folder}' has no tensor '{name}'")
@@ -63,9 +66,11 @@ class Checkpoint(NamedTuple):
 
 def open_checkpoint(repository: Repository, hf_config: Any) -> Checkpoint:
     """Downloads the weights if need be, and reads their headers."""
-    if repository.find("quant_model_description.json"):
-        raise ValueError(f"'{repository.name}' is already quantised with msModelSlim, which flashcomm does not read")
-    entry = _entry_file(repository, getattr(hf_config, "transformers_weights", None))
+    return open_entry(repository, _entry_file(repository, getattr(hf_config, "transformers_weights", None)))
+
+
+def open_entry(repository: Repository, entry: Path) -> Checkpoint:
+    """`entry` holds all the weights, or is the index of the files that do."""
     if entry.suffix == ".safetensors":
         return Checkpoint(repository.folder, read_headers([entry]))
 

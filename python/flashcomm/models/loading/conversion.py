@@ -22,6 +22,8 @@ class Weights:
 
     Attributes:
         tensors: The values of the model's state dict, by its names.
+        sources: The stored tensors behind each, in the order in which its converter takes them.
+        operations: The names of that converter's operations, for those that have one.
         missing: The names that have no value.
         unmatched: The stored tensors that the model has no place for.
         unexpected: Those of `unmatched` that the model's class does not declare harmless.
@@ -39,6 +41,8 @@ class Weights:
         self._eager: _EagerConverter | None = None
 
         self.tensors: dict[str, LazyTensor] = {}
+        self.sources: dict[str, list[StoredTensor]] = {}
+        self.operations: dict[str, list[str]] = {}
         groups, unmatched = self._group_by_target()
         for target, sources in groups.items():
             for name, tensor in self._convert(target, sources, model).items():
@@ -88,10 +92,13 @@ class Weights:
             for source in sources:
                 source.tensor.check_is_float()
         if pattern is None:
+            self.sources[target] = [first]
             return {target: first}
 
         converter: Any = next(each for each in reversed(self._converters) if pattern in each.source_patterns)
         operations = [type(operation).__name__ for operation in converter.operations]
+        in_order = sorted(sources, key=lambda source: converter.source_patterns.index(source.pattern))
+        self.sources[target], self.operations[target] = [source.tensor for source in in_order], operations
         if operations[0] == "MergeModulelist":
             self._check_experts(sources, like.shape[converter.operations[0].dim])
         conversion = _Conversion(converter, target, sources, like.dtype)

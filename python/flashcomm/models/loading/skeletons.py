@@ -26,6 +26,10 @@ def fitting_skeleton(hf_config: Any, dtype: torch.dtype | None, checkpoint: Chec
             raise error
         warnings.warn(f"{error}, so it is loaded as {_title(fitting[0])}, not {_title(model)}", stacklevel=2)
         model, weights = fitting
+    return model, weights
+
+
+def warn_of_unused(model: Any, weights: Weights, checkpoint: Checkpoint) -> None:
     if unused := weights.unexpected:
         more = f" and {len(unused) - _NAMES_IN_A_WARNING} more" if len(unused) > _NAMES_IN_A_WARNING else ""
         warnings.warn(
@@ -33,7 +37,6 @@ def fitting_skeleton(hf_config: Any, dtype: torch.dtype | None, checkpoint: Chec
             f"{', '.join(unused[:_NAMES_IN_A_WARNING])}{more}",
             stacklevel=2,
         )
-    return model, weights
 
 
 def _part_that_fits(

@@ -121,9 +121,9 @@ class Attention:
         sharder.add_edges(block, "summed", gathering=layers[0] if sole_reader else None)
         block._heads = HeadLayout(mine.padding[0], tuple(len(share.heads) for share in shares))
 
-    def _split_columns(self, sharder: Sharder, shares: list[HeadShare]) -> list[BlockColumn]:
-        block, merged = self.block, []
-        apart = self.columns
+    def _split_columns(self, sharder: Sharder, shares: list[HeadShare]) -> list[BlockColumn | None]:
+        block, apart = self.block, self.columns
+        merged: list[BlockColumn | None] = []
         if set(_QKV) <= set(apart) and len({in_features(getattr(block, name)) for name in _QKV}) == 1:
             width, apart = self.widths["q_proj"], [name for name in apart if name not in _QKV]
             spans = [{name: self._spans(name, share) for name in _QKV} for share in shares]

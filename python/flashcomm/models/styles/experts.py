@@ -10,8 +10,9 @@ from flashcomm.layers.base import check_unhooked, frozen, span_of, split_evenly
 from flashcomm.layers.moe import LocalExperts, share_of_experts
 from flashcomm.models.extend import extend, is_from_transformers
 from flashcomm.models.sharder import Sharder
+from flashcomm.models.stored import StoredExperts, can_stack, stored_of
 from flashcomm.models.styles.base import CannotSplit
-from flashcomm.quantization import Scheme, scheme_of
+from flashcomm.quantization import W8A8_DYNAMIC, Scheme, scheme_of
 
 _ROW_UNIT = 8  # torch's grouped matmul wants rows of whole 16 bytes
 
@@ -49,7 +50,7 @@ class Experts:
             raise CannotSplit(f"{name} does more than sum its experts' results")
         check_unhooked(experts, title)
 
-        self.native = self.declared and self.layout == Layout() and _is_plain_swiglu(experts)
+        self.native = self.layout == Layout() and is_plain_swiglu(experts)
         self.ep_size = sharder.config.ep_size if self.declared else 1
         if not self.native and (self.count < self.ep_size or self.inner < sharder.tp.size // self.ep_size):
             raise CannotSplit("it has too few experts or features for so many ranks")
@@ -58,12 +59,17 @@ class Experts:
             self.description = f"{self.count} experts dealt out to {self.ep_size} sets of ranks"
         if sharder.config.quantization and not self.native:
             self.description += ", and not quantised, since they are not plain SiLU-gated ones"
+        if (stored := stored_of(experts)) and not can_stack(stored.layers):
+            self.description += ", and run one by one, since they are not all dynamic W8A8 without a bias"
 
     def split_weights(self, sharder: Sharder) -> nn.Module:
         """Leaves a module that returns this rank's partial result."""
         experts, tp, stack = getattr(self.parent, self.name), sharder.tp, sharder.reader.stack
         config = dataclasses.replace(sharder.config, ep_size=self.ep_size)
         own, inner = share_of_experts(self.count, self.inner, tp, config)
+        if stored := stored_of(experts):
+            setattr(self.parent, self.name, _read_stored(experts, stored, own, inner, sharder))
+            return getattr(self.parent, self.name)
         set_size = tp.size // self.ep_size
         if not self.native and self.inner % _ROW_UNIT == 0 and self.inner >= _ROW_UNIT * set_size:
             sizes = [_ROW_UNIT * units for units in split_evenly(self.inner // _ROW_UNIT, set_size)]
@@ -95,12 +101,25 @@ class Experts:
         return [inner, range(self.inner + inner.start, self.inner + inner.stop)]
 
 
-def _is_plain_swiglu(experts: Any) -> bool:
+def is_plain_swiglu(experts: Any) -> bool:
     return (
-        not experts.has_bias
+        hasattr(experts, "has_gate")
+        and is_from_transformers(experts)
+        and Layout(*(getattr(experts, flag, True) for flag in Layout._fields)) == Layout()
+        and not getattr(experts, "has_post_expert_norm", False)
+        and not experts.has_bias
         and experts._apply_gate.__name__ == "_default_apply_gate"
         and type(getattr(experts, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
     )
+
+
+def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, sharder: Sharder) -> nn.Module:
+    if not can_stack(stored.layers):
+        return sharder.stored.separate_experts(stored, own, inner)
+    down = experts.down_proj.new_empty(len(own), experts.down_proj.shape[1], len(inner))  # on the meta device
+    stacked = _NativeExperts(down.new_empty(len(own), 2 * len(inner), down.shape[1]), down, own.start, W8A8_DYNAMIC)
+    sharder.stored.fill_experts(stacked, stored, own, inner)
+    return stacked
 
 
 class _NativeExperts(LocalExperts):

@@ -44,6 +44,7 @@ class MLP:
         """Returns the column-parallel projection, if that leaves just one."""
         block, sizes = self.block, split_evenly(self.inner, sharder.tp.size)
         spans = [span_of(sizes, rank) for rank in range(len(sizes))]
+        layers: list[BlockColumn | None]
         if self.merges and sorted(self.columns) == ["gate_proj", "up_proj"] and not hasattr(block, "gate_up_proj"):
             shares = [{"gate_proj": [span], "up_proj": [span]} for span in spans]
             layers = [sharder.merge_columns(block, "gate_up_proj", shares)]

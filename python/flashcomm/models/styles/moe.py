@@ -1,14 +1,18 @@
 """A mixture-of-experts block: its routed experts and its shared ones."""
 
+import dataclasses
 from typing import Any
 
 from torch import Tensor, nn
 
 from flashcomm.context import FC1Context
-from flashcomm.layers.moe import split_block
+from flashcomm.layers.base import span_of, split_evenly
+from flashcomm.layers.moe import ParallelMoE, share_of_experts, split_block
+from flashcomm.layers.shares import Reader
 from flashcomm.models.extend import extend
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.sharder import Sharder
+from flashcomm.models.stored import StoredExperts, can_stack, stored_of
 from flashcomm.models.styles.base import is_norm
 from flashcomm.models.styles.experts import Experts
 from flashcomm.models.styles.mlp import MLP
@@ -56,10 +60,38 @@ class ProvenMoE:
     def __init__(self, layer: nn.Module, name: str, description: str) -> None:
         self.layer, self.name, self.description = layer, name, description
 
+    @staticmethod
+    def has_one_scheme(block: Any) -> bool:
+        """Whether a checkpoint has quantised none of the block's experts, or all as `ParallelMoE` would."""
+        stored, shared = stored_of(block.experts), _stored_shared(block)
+        return can_stack([*stored.layers, *shared]) if stored else not any(shared)
+
     def apply(self, sharder: Sharder) -> None:
-        moe = split_block(getattr(self.layer, self.name), sharder.tp, sharder.config, sharder.reader)
+        block = getattr(self.layer, self.name)
+        if stored_of(block.experts):
+            moe = _read_stored(block, sharder)
+        else:
+            moe = split_block(block, sharder.tp, sharder.config, sharder.reader)
         extend(moe, _InModel)._pass = sharder.state
         setattr(self.layer, self.name, moe)
+
+
+def _stored_shared(block: Any) -> list[Any]:
+    mlp = getattr(block, "shared_expert", None)
+    return [] if mlp is None else [stored_of(linear) for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+
+
+def _read_stored(block: Any, sharder: Sharder) -> ParallelMoE:
+    tp, config = sharder.tp, dataclasses.replace(sharder.config, quantization="w8a8_dynamic")
+    moe = split_block(block, tp, config, Reader())  # on the meta device
+    moe._keep_dtype_of(sharder.like)
+    count, _, inner = block.experts.down_proj.shape
+    sharder.stored.fill_experts(moe.experts, stored_of(block.experts), *share_of_experts(count, inner, tp, config))
+    if moe.shared_expert is not None:
+        span = span_of(split_evenly(block.shared_expert.down_proj.in_features, tp.size), tp.rank)
+        stored = StoredExperts(*([layer] for layer in _stored_shared(block)))
+        sharder.stored.fill_experts(moe.shared_expert, stored, range(1), span)
+    return moe
 
 
 class _InModel(nn.Module):

@@ -11,11 +11,12 @@ from flashcomm.layers.linear import ColumnParallelLinear
 from flashcomm.models.extend import extend, is_from_transformers
 from flashcomm.models.projections import Sum
 from flashcomm.models.sharder import Sharder
+from flashcomm.models.stored import stored_of
 from flashcomm.models.styles.base import CannotSplit
 
 
 class Vocabulary:
-    """Both keep their names, are never quantised, and stay tied if they were. Either may be missing."""
+    """Both keep their names, and stay tied if they were. Either may be missing. We quantise neither ourselves."""
 
     description = "split by vocabulary"
 
@@ -50,10 +51,15 @@ class Vocabulary:
             head: Any = self.model.get_submodule(self.head)
             sizes = split_evenly(len(head.weight), tp.size)
             spans = [span_of(sizes, tp.rank)]
-            weight = share if share is not None and head.weight is whole else frozen(take(head.weight, spans))
-            bias = None if head.bias is None else take(head.bias, spans)
-            head = ColumnParallelLinear(weight, bias, tp, shard_sizes=sizes, gather_output=True, config=config)
-            head.weight = weight
+            options: dict[str, Any] = {"shard_sizes": sizes, "gather_output": True, "config": config}
+            if stored := stored_of(head):
+                held = sharder.stored.local([(stored, spans[0])])
+                head = ColumnParallelLinear._holding(held, sharder.like, tp, **options)
+            else:
+                weight = share if share is not None and head.weight is whole else frozen(take(head.weight, spans))
+                bias = None if head.bias is None else take(head.bias, spans)
+                head = ColumnParallelLinear(weight, bias, tp, **options)
+                head.weight = weight
             self.model.set_submodule(self.head, head)
 
 

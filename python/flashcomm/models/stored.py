@@ -1,0 +1,175 @@
+"""The layers that a checkpoint stores quantised, and one rank's share of them.
+
+The loader marks each such module of the model on the meta device, and the styles then read it from here.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from flashcomm.layers.base import frozen
+from flashcomm.layers.local import Expert, Held, LocalLinear, SeparateExperts
+from flashcomm.layers.moe import LocalExperts
+from flashcomm.layers.shares import Reader
+from flashcomm.quantization import UNQUANTIZED, W8A8_DYNAMIC, W8A8_STATIC, Scheme
+
+_ROWS_PER_SUM = 64  # torch widens what it sums, so a weight is summed a little at a time
+
+
+class Source(Protocol):
+    shape: torch.Size
+
+    def read(self, box: tuple[slice, ...]) -> Tensor: ...
+
+
+class StoredLinear:
+    """A linear layer in a checkpoint. As it stands it is unquantised; each format has a subclass."""
+
+    scheme: Scheme = UNQUANTIZED
+    bias_cancels_offset = True  # false if the reader must take the input offset's product out of the bias
+
+    def __init__(self, weight: Source, bias: Source | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def read_scales(self, rows: range) -> Tensor:
+        """What takes each of these channels' integer product to a real one, apart from any token's own scale."""
+        raise NotImplementedError
+
+    def read_bias(self, rows: range) -> Tensor:
+        return torch.zeros(len(rows), dtype=torch.float32) if self.bias is None else channels(self.bias, rows).float()
+
+    def read_input_range(self) -> tuple[float, float]:
+        """A static layer's input scale and offset."""
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: Any) -> "StoredLinear":
+        return self  # it never changes, and refers to an open file
+
+
+class StoredExperts(NamedTuple):
+    gate: Sequence[StoredLinear]
+    up: Sequence[StoredLinear]
+    down: Sequence[StoredLinear]
+
+    @property
+    def layers(self) -> list[StoredLinear]:
+        return [*self.gate, *self.up, *self.down]
+
+
+def channels(source: Source, rows: range) -> Tensor:
+    """Some entries of a vector that is stored as `[out]`, as `[out, 1]`, or as one value for all."""
+    box = [slice(0, 1)] * len(source.shape)
+    if source.shape.numel() > 1 and rows:
+        box[0] = slice(rows.start, rows.stop)
+    return source.read(tuple(box)).reshape(-1).expand(len(rows)).clone()
+
+
+def mark(module: nn.Module, stored: StoredLinear | StoredExperts) -> None:
+    vars(module)["_stored"] = stored
+
+
+def stored_of(module: nn.Module) -> Any:
+    """The `StoredLinear` or `StoredExperts` of a module; None if it is read like any floating-point one."""
+    return vars(module).get("_stored")
+
+
+def can_merge(linears: Sequence[nn.Module]) -> bool:
+    """Whether projections of one input take it in one form, so that they can be one matmul."""
+    stored = [stored_of(linear) for linear in linears]
+    return len({each and (each.scheme, each.scheme is W8A8_STATIC and each.read_input_range()) for each in stored}) == 1
+
+
+def can_stack(layers: Sequence[StoredLinear | None]) -> bool:
+    """Whether our op for stacked experts serves these layers."""
+    return all(layer is not None and layer.scheme is W8A8_DYNAMIC and layer.bias is None for layer in layers)
+
+
+class StoredReader:
+    """Reads shares of stored layers, to the device of `like` and for activations of its type."""
+
+    def __init__(self, reader: Reader, like: Tensor) -> None:
+        self._reader, self._like = reader, like
+
+    def linear(
+        self, parts: Sequence[tuple[StoredLinear, range]], cols: range, *, with_bias: bool = True
+    ) -> tuple[Held, Tensor | None]:
+        """These rows of layers that can be merged, one after another.
+
+        Also returns the part of the bias that is yet to be added for these columns, if the format leaves that to us.
+        """
+        like, first, sizes = self._like, parts[0][0], [len(rows) for _, rows in parts]
+        dtype = like.dtype if first.scheme is UNQUANTIZED else torch.int8
+        weight = self._reader.empty(like.new_empty(0, dtype=dtype), [sum(sizes), len(cols)])
+        sums = torch.zeros(len(weight), dtype=torch.float64)
+        for target, total, (layer, rows) in zip(weight.split(sizes), sums.split(sizes), parts, strict=True):
+            if target.numel() and not target.is_meta:
+                target.copy_(values := _read_weight(layer, rows, cols))
+                if not layer.bias_cancels_offset:
+                    total.copy_(torch.cat([piece.sum(1) for piece in values.split(_ROWS_PER_SUM)]))
+        bias = torch.cat([layer.read_bias(rows) for layer, rows in parts])
+        tensors: dict[str, Tensor] = {"weight": frozen(weight)}
+        if first.scheme is not W8A8_STATIC:
+            if first.scheme is W8A8_DYNAMIC:
+                tensors["weight_scale"] = self._scales(parts).to(like.device)
+            if with_bias and any(layer.bias is not None for layer, _ in parts):
+                tensors["bias"] = frozen(bias.to(like))
+            return Held(first.scheme, tensors), None
+
+        scales, (scale, offset) = self._scales(parts), first.read_input_range()
+        vectors = {"deq_scale": scales, "bias": bias if with_bias else torch.zeros_like(bias)}
+        vectors |= {"input_scale": scales.new_tensor([scale]), "input_offset": scales.new_tensor([offset])}
+        tensors |= {name: vector.to(like.device) for name, vector in vectors.items()}
+        if all(layer.bias_cancels_offset for layer, _ in parts):
+            return Held(first.scheme, tensors), None
+        return Held(first.scheme, tensors), (-offset * sums * scales).float().to(like.device)
+
+    def local(
+        self, parts: Sequence[tuple[StoredLinear, range]], cols: range | None = None, *, with_bias: bool = True
+    ) -> Held:
+        """As `linear`, for a layer that adds its bias on this rank. By default it has all the columns."""
+        held, rest = self.linear(
+            parts, range(parts[0][0].weight.shape[1]) if cols is None else cols, with_bias=with_bias
+        )
+        if rest is not None:
+            held.tensors["bias"].add_(rest)
+        return held
+
+    def separate_experts(self, stored: StoredExperts, own: range, inner: range) -> SeparateExperts:
+        """These inner features of some experts. The bias of `down` goes with the first feature, so it counts once."""
+        experts, hidden = {}, range(stored.down[0].weight.shape[0])
+        for number in own if inner else ():
+            gate, up = (self.local([(layers[number], inner)]) for layers in (stored.gate, stored.up))
+            down = self.local([(stored.down[number], hidden)], inner, with_bias=inner.start == 0)
+            experts[number] = Expert(gate, up, down)
+        return SeparateExperts(experts)
+
+    def fill_experts(self, experts: LocalExperts, stored: StoredExperts, own: range, inner: range) -> None:
+        """Gives memory and values to stacked W8A8 experts that were built on the meta device."""
+        experts.to_empty(device=self._like.device, recurse=False)
+        hidden = range(stored.down[0].weight.shape[0])
+        for number in () if self._like.is_meta else own:
+            for projection, layers in stored._asdict().items():
+                rows, cols = (hidden, inner) if projection == "down" else (inner, hidden)
+                if rows:
+                    experts.destination("weight_scale", number, projection).copy_(layers[number].read_scales(rows))
+                if inner:
+                    experts.destination("weight", number, projection).copy_(_read_weight(layers[number], rows, cols))
+
+    def read_whole(self, model: nn.Module) -> None:
+        """Replaces the stored modules that no style has split."""
+        for name, module in list(model.named_modules()):
+            if isinstance(stored := stored_of(module), StoredLinear):
+                model.set_submodule(name, LocalLinear(self.local([(stored, range(stored.weight.shape[0]))])))
+            elif stored is not None:
+                own, inner = range(len(stored.gate)), range(stored.gate[0].weight.shape[0])
+                model.set_submodule(name, self.separate_experts(stored, own, inner))
+
+    @staticmethod
+    def _scales(parts: Sequence[tuple[StoredLinear, range]]) -> Tensor:
+        return torch.cat([layer.read_scales(rows) for layer, rows in parts])
+
+
+def _read_weight(layer: StoredLinear, rows: range, cols: range) -> Tensor:
+    return layer.weight.read((slice(rows.start, rows.stop), slice(cols.start, cols.stop)))

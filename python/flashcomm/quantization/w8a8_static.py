@@ -1,0 +1,48 @@
+"""Static W8A8: int8 weights, and int8 activations with one calibrated scale and offset for all tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashcomm import _ops
+from flashcomm.quantization.scheme import Linear, Scheme, Shard
+
+_NEEDS_CALIBRATION = "static W8A8 needs calibration, so it comes only from a checkpoint, by from_pretrained"
+
+
+class W8A8Static(Scheme):
+    """`y = (q @ weight.T) * deq_scale + bias`, where `q = clamp(round(x / input_scale + input_offset))`.
+
+    All but the weight are float32. The bias cancels what the offset adds to the product, which may be far larger than
+    `y`. So on the CPU the product is also summed in float32; a device's int8 matmul gives only 16 bits.
+    """
+
+    title = "static W8A8"
+    tensor_names = ("weight", "deq_scale", "input_scale", "input_offset")
+    needs_exact_wire = True
+
+    def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        raise ValueError(_NEEDS_CALIBRATION)
+
+    def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
+        raise ValueError(_NEEDS_CALIBRATION)
+
+    def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, Tensor]:
+        assert layer is not None
+        steps = x.float() / layer.input_scale + layer.input_offset
+        return steps.round().clamp(-128, 127).to(torch.int8), steps.new_ones(x.shape[0])
+
+    def matmul(self, layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+        (values, ones), dtype = self.quantize_input(x, layer), _product_type(w, x.dtype)
+        return _ops.local_mm(values, w, None if bias is None else bias.to(dtype), ones, layer.deq_scale, dtype).to(
+            x.dtype
+        )
+
+    def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
+        dtype = _product_type(layer.weight, dtype)
+        return {"x_scale": x_scale, "w_scale": layer.deq_scale, "bias": layer.bias.to(dtype), "out_dtype": dtype}
+
+
+def _product_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if weight.is_cpu else dtype
