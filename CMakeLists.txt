@@ -31,6 +31,8 @@ add_library(flashcomm_core STATIC
   csrc/backends/shm/collectives.cpp
   csrc/backends/shm/fd_socket.cpp
   csrc/backends/shm/segment.cpp
+  csrc/backends/ucx/library.cpp
+  csrc/backends/ucx/mesh.cpp
   csrc/common/call.cpp
   csrc/common/handshake.cpp
   csrc/common/host.cpp
@@ -42,7 +44,7 @@ add_library(flashcomm_core STATIC
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
 target_include_directories(flashcomm_core PUBLIC csrc)
-target_link_libraries(flashcomm_core PUBLIC Threads::Threads)
+target_link_libraries(flashcomm_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(flashcomm_core PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
 flashcomm_add_kernels(flashcomm_core)
 
@@ -75,6 +77,7 @@ set(tensor_sources
   csrc/backends/c10d/c10d_backend.cpp
   csrc/backends/c10d/call_check.cpp
   csrc/backends/shm/shm_backend.cpp
+  csrc/backends/ucx/ucx_transport.cpp
   csrc/compute/block_cache.cpp
   csrc/compute/cpu.cpp
   csrc/compute/experts.cpp
@@ -84,9 +87,12 @@ set(tensor_sources
   csrc/group/rendezvous.cpp
   csrc/group/setup.cpp
   csrc/group/shm_setup.cpp
+  csrc/group/ucx_setup.cpp
   csrc/ops/checks.cpp
   csrc/ops/ops.cpp
-  csrc/transport/transport.cpp)
+  csrc/transport/transport.cpp
+  csrc/wire/codec.cpp
+  csrc/wire/device_codec.cpp)
 set(dispatcher_sources
   csrc/api/communicator.cpp
   csrc/backends/ascend/torch_npu.cpp

@@ -33,7 +33,7 @@ flashcomm::Tuning tuning_of(const py::handle& profile) {
 }
 
 // The functions are never released, because the library keeps its hooks until after the interpreter has gone.
-void set_hooks(py::function warn, py::function load_profile, py::function shared_settings) {
+void set_hooks(py::function warn, py::function load_profile, py::function shared_settings, std::string ucx_package) {
   set_host({
       .warn =
           [warn = warn.release()](const std::string& message) {
@@ -51,6 +51,7 @@ void set_hooks(py::function warn, py::function load_profile, py::function shared
             const py::gil_scoped_acquire gil;
             return shared_settings().cast<flashcomm::Settings>();
           },
+      .ucx_package = std::move(ucx_package),
   });
 }
 

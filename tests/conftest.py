@@ -9,7 +9,7 @@ import os
 import pytest
 import torch.distributed as dist
 
-from ranks import HELPERS, World, c10d, run_test, shm, subgroups
+from ranks import HELPERS, World, c10d, on_hosts, run_test, shm, subgroups, ucx
 
 pytest.register_assert_rewrite(*HELPERS)
 os.environ["FLASHCOMM_PROFILE"] = "off"  # a profile in the user's home must not change the routes under test
@@ -24,7 +24,9 @@ def pytest_addoption(parser):
 def contract_groups(device):
     """The groups that run every case of the contract suite, and those that run one case of each of its tests."""
     if device == "cpu":
-        return shm(2, 3) + c10d(2, 3), shm(1, 4, 8) + c10d(1, 4, 8) + subgroups("shm") + subgroups("c10d")
+        sampled = shm(1, 4, 8) + c10d(1, 4, 8) + ucx(1, 4) + on_hosts("01021", "012333")
+        sampled += subgroups("shm") + subgroups("c10d") + subgroups("ucx")[:1]
+        return shm(2, 3) + c10d(2, 3) + ucx(2, 3) + on_hosts("011"), sampled
     if device == "npu":
         from npu_ranks import npu, npu_subgroups
 
@@ -45,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
     cases = collections.defaultdict(list)
     for item in (item for item in items if "tp" in item.fixturenames):
         tp = item.callspec.params["tp"]
-        if tp.world_size > 3:
+        if tp.world_size > 3 or tp.hosts:
             item.add_marker("slow")
         if tp in sampled and not item.get_closest_marker("on"):
             cases[item.function, sampled.index(tp)].append(item)
@@ -64,9 +66,10 @@ def pytest_pyfunc_call(pyfuncitem):
     kwargs = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     if "tp" not in kwargs:
         return None
-    key = kwargs["tp"].world_size, "hccl" if kwargs["tp"].device == "npu" else "gloo"
+    tp = kwargs["tp"]
+    key = tp.world_size, "hccl" if tp.device == "npu" else "gloo", tp.hosts
     if key not in _worlds:
-        _worlds[key] = World(*key)
+        _worlds[key] = World(*key[:2], hosts=tp.hosts)
     try:
         _worlds[key].run(run_test, pyfuncitem.module.__name__, pyfuncitem.originalname, kwargs)
     except BaseException:  # a failure, a timeout or Ctrl-C may leave the ranks out of step

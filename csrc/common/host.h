@@ -18,6 +18,8 @@ struct Host {
   std::function<Tuning(const std::string& backend, int group_size, const std::string& device)> load_tuning;
   // The host's own settings that all ranks must share. The default has none.
   std::function<Settings()> settings;
+  // The folder of the Python package libucx. By default it is looked for beside flashcomm's.
+  std::string ucx_package = {};
 };
 
 Host& host();

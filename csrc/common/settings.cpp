@@ -9,6 +9,12 @@
 namespace flashcomm {
 namespace {
 
+[[noreturn]] void refuse_setting(std::string_view setting, std::string_view text, const std::string& expected) {
+  throw std::invalid_argument(std::string(setting) + " is '" + std::string(text) + "', but must be " + expected);
+}
+
+}  // namespace
+
 std::string_view trim(std::string_view text) {
   for (size_t before = 0; before != text.size();) {
     before = text.size();
@@ -19,12 +25,6 @@ std::string_view trim(std::string_view text) {
   }
   return text;
 }
-
-[[noreturn]] void refuse_setting(std::string_view setting, std::string_view text, const std::string& expected) {
-  throw std::invalid_argument(std::string(setting) + " is '" + std::string(text) + "', but must be " + expected);
-}
-
-}  // namespace
 
 std::string normalize(std::string_view text) {
   std::string word(trim(text));

@@ -14,7 +14,10 @@ namespace flashcomm {
 
 inline constexpr std::array kAutoOnOff = {"auto", "on", "off"};
 
-// In lower case, and without surrounding spaces, quotes or byte order marks. "1", "true" and "yes" become "on", and
+// Without surrounding spaces, quotes or byte order marks.
+std::string_view trim(std::string_view text);
+
+// Trimmed and in lower case. "1", "true" and "yes" become "on", and
 // "0", "false" and "no" become "off".
 std::string normalize(std::string_view text);
 

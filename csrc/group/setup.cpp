@@ -11,14 +11,18 @@
 #include "common/settings.h"
 #include "common/version.h"
 #include "group/shm_setup.h"
+#include "group/ucx_setup.h"
 
 namespace flashcomm {
 namespace {
 
-enum class CpuBackend { kAuto, kShm, kC10d };
+constexpr const char* kUcxAdvice =
+    "; every host needs flashcomm's extra, pip install \".[ucx]\", and its TCP ports open to the others";
+
+enum class CpuBackend { kAuto, kShm, kC10d, kUcx };
 
 CpuBackend requested_backend() {
-  constexpr std::array kNames = {"auto", "shm", "c10d"};
+  constexpr std::array kNames = {"auto", "shm", "c10d", "ucx"};
   return static_cast<CpuBackend>(env_choice("FLASHCOMM_BACKEND", kNames));
 }
 
@@ -60,17 +64,36 @@ Choice c10d_because(const Transport& transport, const std::string& reason, at::D
   return {std::make_unique<C10dBackend>(transport, device), reason + ", so " + transport.name() + " carries the data"};
 }
 
+// For ranks that cannot share memory, and `why` not.
+Choice without_shm(Rendezvous& ranks, const Hosts& hosts, const std::string& why) {
+  const Transport& transport = ranks.transport();
+  const std::string reason = "the ranks cannot share memory: " + why;
+  if (requested_backend() == CpuBackend::kShm) refuse_together(ranks, "FLASHCOMM_BACKEND is 'shm', but " + reason);
+  if (hosts.size() == 1) return c10d_because(transport, reason);
+  auto [backend, failure] = connect_ucx(ranks, hosts);
+  if (backend) return {std::move(backend), c10::str("the ranks are on ", hosts.size(), " hosts, and all have UCX")};
+  if (transport.rank() == 0) {
+    host().warn(c10::str("the ranks are on ", hosts.size(), " hosts and ", transport.name(),
+                         " carries their sums, which is slow, because ", failure, kUcxAdvice));
+  }
+  return c10d_because(transport, reason + ", and " + failure);
+}
+
 Choice choose_backend(Rendezvous& ranks, at::Device device) {
   const Transport& transport = ranks.transport();
   if (!device.is_cpu() || requested_backend() == CpuBackend::kC10d) return preview_backend(transport, device);
-  auto [channel, failure] = connect_shm(ranks);
-  if (channel) {
-    return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), std::move(channel)),
-            "all ranks share memory"};
+  const Hosts hosts = find_hosts(ranks);
+  if (requested_backend() == CpuBackend::kUcx) {
+    auto [backend, failure] = connect_ucx(ranks, hosts);
+    if (!backend) refuse_together(ranks, "FLASHCOMM_BACKEND is 'ucx', but " + failure + kUcxAdvice);
+    return {std::move(backend), "FLASHCOMM_BACKEND is ucx"};
   }
-  const std::string reason = "the ranks cannot share memory: " + failure;
-  if (requested_backend() == CpuBackend::kShm) refuse_together(ranks, "FLASHCOMM_BACKEND is 'shm', but " + reason);
-  return c10d_because(transport, reason);
+  if (hosts.size() > 1)
+    return without_shm(ranks, hosts, c10::str("rank ", hosts[1][0], " has another /dev/shm than rank 0"));
+  auto [channel, failure] = connect_shm(ranks, hosts);
+  if (!channel) return without_shm(ranks, hosts, failure);
+  return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), std::move(channel)),
+          "all ranks share memory"};
 }
 
 Tuning broadcast_tuning(Rendezvous& ranks, const char* backend, at::Device device) {
@@ -102,6 +125,7 @@ Choice preview_backend(const Transport& transport, at::Device device) {
   }
   if (!device.is_cpu()) return c10d_because(transport, "the tensors are on " + device.str(), device);
   if (requested_backend() == CpuBackend::kC10d) return c10d_because(transport, "FLASHCOMM_BACKEND is c10d");
+  if (requested_backend() == CpuBackend::kUcx) return {preview_ucx(transport), "FLASHCOMM_BACKEND is ucx"};
   return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), nullptr),
           "expected, if all ranks share memory; warmup() or the first call settles it"};
 }

@@ -13,7 +13,11 @@ struct ShmOutcome {
   std::string failure = {};  // why there is no channel
 };
 
-// Collective. Either every rank gets a channel, or none does and all get the same failure.
-ShmOutcome connect_shm(Rendezvous& ranks);
+// Collective. A host is a set of ranks with one /dev/shm; equal host names do not mean shared memory.
+Hosts find_hosts(Rendezvous& ranks);
+
+// Collective. Either every rank gets a channel to the ranks of its host, or none does and all get the same failure.
+// A rank that is alone on one of several hosts needs none.
+ShmOutcome connect_shm(Rendezvous& ranks, const Hosts& hosts);
 
 }  // namespace flashcomm

@@ -2,6 +2,7 @@
 // Call no inline function of another header from here: the linker might keep this build's copy for every caller.
 #include "kernels/kernels.h"
 #include "kernels/vec.h"
+#include "kernels/wire.h"
 
 namespace flashcomm::kernels {
 namespace {
@@ -315,13 +316,21 @@ void swiglu(const SwiGlu& args) {
   });
 }
 
+void wire_encode(const WireEncode& args) {
+  with_type(args.in.dtype, [&]<typename In>(In) { encode_rows<In>(args); });
+}
+
+void wire_sum(const WireSum& args) {
+  with_type(args.out.dtype, [&]<typename Out>(Out) { sum_encoded_rows<Out>(args); });
+}
+
 }  // namespace
 
 #define FLASHCOMM_QUOTE(name) #name
 #define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
 
 Kernels FLASHCOMM_ISA() {
-  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, sum_and_norm, matmul, quantize, rms_norm, swiglu};
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, sum_and_norm, matmul, quantize, rms_norm, swiglu, wire_encode, wire_sum};
 }
 
 }  // namespace flashcomm::kernels

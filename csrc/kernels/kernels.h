@@ -94,6 +94,29 @@ struct SwiGlu {
   int64_t cols = 0;
 };
 
+// The int8 wire. A row is cut into blocks of 64 values, the last padded with zeros. Each is rotated by a Hadamard
+// matrix, which spreads an outlier over the block, and travels as 64 int8 codes and two bfloat16 scales, one for each
+// half. A block that holds NaN or infinity is not rotated: its scales are negative, -128 is NaN and ±127 is infinity.
+inline constexpr int64_t kWireBlock = 64, kWireGroup = 32, kWireBlockBytes = kWireBlock + 4;
+
+struct WireEncode {
+  Input in;
+  int8_t* out = nullptr;  // contiguous
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
+// out = the sum of the encoded parts + bias, in fp32 and rounded once. Every build gives the same bits.
+struct WireSum {
+  const int8_t* first_part = nullptr;
+  int64_t parts = 1;
+  int64_t part_bytes = 0;      // from one part to the next
+  const void* bias = nullptr;  // [cols] of out's type, or null
+  Output out;
+  int64_t rows = 0;
+  int64_t cols = 0;
+};
+
 struct Kernels {
   const char* name;
   void (*sum)(const Sum&);
@@ -102,6 +125,8 @@ struct Kernels {
   void (*quantize)(const Quantize&);
   void (*rms_norm)(const RmsNorm&);
   void (*swiglu)(const SwiGlu&);
+  void (*wire_encode)(const WireEncode&);
+  void (*wire_sum)(const WireSum&);
 };
 
 // The builds that this CPU can run, fastest first.

@@ -4,6 +4,15 @@
 
 namespace flashcomm {
 
+Transport::Wait Transport::all_reduce(const at::Tensor& /*in_place*/) const {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, name(), " only moves bytes");
+}
+
+// NOLINTNEXTLINE(performance-unnecessary-value-param): c10d wants tensors that it may change
+Transport::Wait Transport::reduce_scatter(at::Tensor /*out*/, at::Tensor /*in*/) const {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, name(), " only moves bytes");
+}
+
 void Transport::all_gather_bytes(const void* mine, int64_t bytes, void* all, at::Device device) const {
   const at::Tensor in = at::from_blob(const_cast<void*>(mine), {bytes}, at::kChar).to(device, at::kChar, false, true);
   const at::Tensor out = in.new_empty({size() * bytes});

@@ -14,6 +14,9 @@ class Backend;
 
 namespace flashcomm {
 
+// The ranks of each host, in order.
+using Hosts = std::vector<std::vector<int>>;
+
 // What carries bytes between the ranks of a group: for its set-up, and for the back ends that have no link of their
 // own. Tensors are contiguous, and hold size() equal parts where a collective splits them.
 class Transport {
@@ -45,11 +48,18 @@ class Transport {
   virtual std::string name() const = 0;
   virtual std::chrono::milliseconds timeout() const = 0;
 
-  virtual Wait all_reduce(const at::Tensor& in_place) const = 0;
-  virtual Wait reduce_scatter(at::Tensor out, at::Tensor in) const = 0;
+  // Only an accelerator's transport is asked to sum.
+  virtual Wait all_reduce(const at::Tensor& in_place) const;
+  virtual Wait reduce_scatter(at::Tensor out, at::Tensor in) const;
   // These two move bytes, so they take any dtype.
   virtual Wait all_gather(const at::Tensor& out, const at::Tensor& in) const = 0;
   virtual Wait all_to_all(const at::Tensor& out, const at::Tensor& in) const = 0;
+
+  // Ranks that share memory may sum among themselves first, and then count as one sender of partial results.
+  virtual int senders() const { return size(); }
+  virtual at::Tensor sum_on_host(const at::Tensor& matrix) const { return matrix; }
+  // all_gather of such sums. Its `out`, like that of all_to_all, holds a part from each sender.
+  virtual Wait gather_partials(const at::Tensor& out, const at::Tensor& in) const { return all_gather(out, in); }
 
   // Null for a transport that has only collectives.
   virtual const Messenger* messenger() const { return nullptr; }

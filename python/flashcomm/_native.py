@@ -1,5 +1,6 @@
 """Loads the C++ extension, once it is known to match the running torch, and passes down what its set-up needs."""
 
+import importlib.util
 import logging
 from pathlib import Path
 
@@ -19,10 +20,12 @@ if _running != TORCH_VERSION:
 
 from flashcomm import _C  # noqa: E402
 
+_ucx = importlib.util.find_spec("libucx")
 _C.set_hooks(
     lambda message: logging.getLogger("flashcomm").warning("%s", message),
     load_for,
     lambda: [("flashcomm's version", flashcomm.__version__), *shared_settings()],
+    str(Path(_ucx.origin).parent) if _ucx and _ucx.origin else "",
 )
 
 cmake_prefix_path = str(Path(_C.__file__).parent / "share" / "cmake")

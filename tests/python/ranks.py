@@ -16,12 +16,13 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
+from namespaces import Network
 
 FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
     ["flashcomm.cli", "pytest", "torch._dynamo", "transformers.models.llama.modeling_llama"]
 )
-HELPERS = ["commands", "namespaces", "npu_ranks", "reference", "soak", "tiny_models"]  # they assert, but hold no tests
+HELPERS = ["commands", "npu_ranks", "reference", "soak", "tiny_models"]  # they assert, but hold no tests
 
 
 class RankError(AssertionError):
@@ -31,7 +32,9 @@ class RankError(AssertionError):
 class World:
     """`size` processes with a default process group."""
 
-    def __init__(self, size, backend="gloo", timeout=120, before_init=None, context=FORKSERVER):
+    def __init__(self, size, backend="gloo", timeout=120, before_init=None, context=FORKSERVER, hosts=""):
+        self.network = Network(hosts) if hosts else None
+        before_init = self.network.entrance(before_init) if hosts else before_init
         self.folder = tempfile.TemporaryDirectory(prefix="flashcomm-test-")
         self.pipes, self.processes = [], []
         for rank in range(size):
@@ -74,6 +77,8 @@ class World:
             process.kill()
             process.join()
         self.folder.cleanup()
+        if self.network:
+            self.network.close()
 
     def __enter__(self):
         return self
@@ -121,23 +126,29 @@ def _serve(pipe, rank, size, backend, store, timeout):
 class GroupSpec:
     """Where a test runs. A test that takes an argument named `tp` runs on every rank of its group."""
 
-    backend: str  # flashcomm's: shm, c10d or ascend
+    backend: str  # flashcomm's: shm, ucx, c10d or ascend
     world_size: int
     members: tuple[int, ...] | None = None  # a subgroup
     device: str = "cpu"
+    hosts: str = ""  # a digit for each rank of the world, if they are on several hosts
 
     def __str__(self):
         ranks = "ranks" + "".join(map(str, self.members)) + "of" if self.members else ""
-        return f"{self.backend}-{ranks}{self.world_size}"
+        return f"{self.backend}-{ranks}{self.world_size}" + (f"-on-hosts{self.hosts}" if self.hosts else "")
 
     @property
     def group(self):
         if self not in _groups:
             members = list(self.members or range(self.world_size))
             # The world's default group serves the default back end, so that `group=None` is tested too.
-            is_default = self.backend != "c10d" and not self.members
+            is_default = self.requested == "auto" and not self.members
             _groups[self] = dist.group.WORLD if is_default else dist.new_group(members)
         return _groups[self]
+
+    @property
+    def requested(self):
+        """What FLASHCOMM_BACKEND must be for this back end."""
+        return self.backend if self.backend == "c10d" or (self.backend == "ucx" and not self.hosts) else "auto"
 
     @property
     def name(self):
@@ -181,7 +192,7 @@ def run_test(module, name, kwargs):
     tp = kwargs["tp"]
     if tp.group == dist.GroupMember.NON_GROUP_MEMBER:
         return
-    os.environ["FLASHCOMM_BACKEND"] = "c10d" if tp.backend == "c10d" else "auto"
+    os.environ["FLASHCOMM_BACKEND"] = tp.requested
     getattr(importlib.import_module(module), name)(**kwargs)
 
 
@@ -198,6 +209,16 @@ def shm(*sizes):
 
 def c10d(*sizes):
     return [GroupSpec("c10d", size) for size in sizes]
+
+
+def ucx(*sizes):
+    """Over the loopback, with each rank a host of its own."""
+    return [GroupSpec("ucx", size) for size in sizes]
+
+
+def on_hosts(*layouts):
+    """Over links between network namespaces. In "011", rank 0 is on one host and ranks 1 and 2 on another."""
+    return [GroupSpec("ucx", len(layout), hosts=layout) for layout in layouts]
 
 
 def subgroups(backend):

@@ -24,10 +24,10 @@ test -z "$(ls /dev/shm)"
 
 
 @pytest.mark.slow
-def test_two_hosts_agree_on_c10d():
+def test_two_hosts_agree_on_ucx():
     report = json.loads(run_isolated([], 'PYTHON=$1 RANKS="1 2" "${@:2}"', PYTHON, TWO_HOSTS, __file__, "1"))
-    assert [rank["backend"] for rank in report] == ["c10d"] * 3
-    assert all("rank 1 has another /dev/shm than rank 0" in rank["reason"] for rank in report)
+    assert [rank["backend"] for rank in report] == ["ucx"] * 3
+    assert all("on 2 hosts" in rank["reason"] for rank in report)
 
 
 @pytest.mark.slow

@@ -1,31 +1,22 @@
 #include "backends/c10d/c10d_backend.h"
 
-#include <ATen/ops/cat.h>
-
-#include "compute/cpu.h"
 #include "compute/local_mm.h"
+#include "wire/codec.h"
 
 namespace flashcomm {
 namespace {
 
-// A chunk must take longer to send than a collective takes to start.
-constexpr int64_t kChunkBytes = int64_t{256} << 10;
 constexpr int64_t kMaxChunks = 8;
 // Up to here an all-reduce is cheaper as one gather of every rank's partial results than as two steps.
 constexpr int64_t kOneStepBytes = int64_t{64} << 10;
 
-int64_t worthwhile_chunks(const Call& call, const Operands& operands) {
-  const auto size =
-      static_cast<int64_t>(c10::elementSize(gathers(call.op) ? operands.x.scalar_type() : operands.out_type()));
-  return std::min(call.tokens * call.cols * size / kChunkBytes, kMaxChunks);
+int64_t bytes_that_travel(const Call& call, const Operands& operands) {
+  const at::ScalarType type = gathers(call.op) ? operands.x.scalar_type() : operands.out_type();
+  return call.tokens * call.cols * static_cast<int64_t>(c10::elementSize(type));
 }
 
-int64_t chunks_for(const Call& call, const Operands& operands) {
-  return call.chunks > 0 ? call.chunks : std::max<int64_t>(worthwhile_chunks(call, operands), 2);
-}
-
-int64_t chunk_size(int64_t total, int64_t chunks) {
-  return even_piece(total, ceil_div(total, chunks), 16);
+int64_t chunk_size(int64_t total, int64_t chunks, int64_t unit = 16) {
+  return even_piece(total, std::max(ceil_div(total, chunks), unit), unit);
 }
 
 // The matrix that a reducing op writes.
@@ -34,110 +25,144 @@ at::Tensor result_for(const Call& call, const Operands& operands) {
   return new_tensor({call.local_rows, call.cols}, operands.out_options());
 }
 
-// Adds up the first `rows` rows of the matrices in `parts`, which is [ranks, rows or more, cols].
-void sum_parts(const at::Tensor& parts, int64_t rows, const void* bias, kernels::Output out) {
-  cpu::sum({.first_part = cpu::input_of(parts[0]),
-            .parts = parts.size(0),
-            .part_stride = parts.stride(0),
-            .bias = bias,
-            .out = out,
-            .rows = rows,
-            .cols = parts.size(2)});
+// Columns of the partial results that are the op's x.
+auto columns_of(const Call& call, const at::Tensor& x) {
+  return [x = x.dim() == 2 ? x : x.view({call.tokens, call.cols})](int64_t rows, int64_t col, int64_t cols) {
+    return pad_rows(cols == x.size(1) ? x : x.narrow(1, col, cols), rows);
+  };
+}
+
+// Columns of the partial results that are the op's x @ w.
+auto product_of(const Operands& operands) {
+  return [product = operands.without_bias()](int64_t rows, int64_t col, int64_t cols) {
+    return padded_mm(product, rows, col, cols);
+  };
 }
 
 }  // namespace
 
-Route C10dBackend::choose_route(const Call& call, const Operands& operands) const {
+int64_t C10dBackend::worthwhile_chunks(const Call& call, const Operands& operands) const {
+  return std::clamp<int64_t>(bytes_that_travel(call, operands) / chunk_bytes(), 1, kMaxChunks);
+}
+
+int64_t C10dBackend::fused_chunks(const Call& call, const Operands& operands) const {
+  return call.chunks > 0 ? call.chunks : std::max<int64_t>(worthwhile_chunks(call, operands), 2);
+}
+
+Route C10dBackend::own_route(const Call& call, const Operands& operands) const {
   if (size() == 1) return {false, "one rank has nothing to send"};
   if (call.tokens * call.cols == 0) return {false, "there is nothing to send"};
   if (call.fusion == Fusion::kOn) return {true, "fusion is on: chunks travel while the next ones are computed"};
-  if (worthwhile_chunks(call, operands) < 4) return {false, "under 1 MiB travels, too little to gain from chunks"};
-  return {true, "1 MiB or more travels: chunks are sent while the next ones are computed"};
+  if (call.deferred && !device_.is_cpu()) return {false, "the sum travels while other tokens are computed"};
+  if (worthwhile_chunks(call, operands) < min_fused_chunks()) return {false, "too little travels to gain from chunks"};
+  return {true, "enough travels for chunks, which are sent while the next ones are computed"};
+}
+
+const char* C10dBackend::wire_obstacle(const Call& call, const Operands& operands) const {
+  if (transport_.senders() == 1) return "nothing crosses a link";
+  const int64_t bytes = bytes_that_travel(call, operands);
+  if (call.tokens * wire::int8_row_bytes(call.cols, device_) >= bytes) return "the rows are too short to shrink";
+  if (!device_.is_cpu() && bytes <= kOneStepBytes)
+    return "so small a sum takes less time than the ops that quantise it";
+  return nullptr;
 }
 
 at::Tensor C10dBackend::reduce(const Call& call, const Operands& operands) {
-  const at::Tensor x = operands.x.dim() == 2 ? operands.x : operands.x.view({call.tokens, call.cols});
-  if (x.is_cpu()) {
-    // One long message would hold up gloo's handshake for the other direction, and the link would carry one at a time.
-    const auto columns = [&](int64_t rows, int64_t col, int64_t cols) {
-      return pad_rows(x.narrow(1, col, cols), rows);
-    };
-    return reduce_on_cpu(call, columns, std::max<int64_t>(worthwhile_chunks(call, operands), 1), operands);
+  return own_reduce(call, {}, operands);
+}
+
+at::Tensor C10dBackend::unfused_reduce(const Call& call, const Operands& operands) {
+  return own_reduce(call, {}, operands);
+}
+
+at::Tensor C10dBackend::own_reduce(const Call& call, const Route& route, const Operands& operands) {
+  if (call.tokens * call.cols == 0) return result_for(call, operands);
+  const bool multiplies = has_matmul(call.op);
+  const bool we_sum = device_.is_cpu() || route.wire != Wire::kExact;
+  // On a device, even an unfused matmul writes straight into the padded buffer that the collective works in.
+  if (multiplies && (route.fused || !we_sum)) {
+    const int64_t chunks = route.fused ? fused_chunks(call, operands) : 1;
+    return we_sum ? reduce_by_exchange(call, route.wire, product_of(operands), chunks, operands)
+                  : reduce_on_device(call, product_of(operands), chunks, operands);
   }
-  const auto produce = [&](int64_t rows, auto...) -> at::Tensor {
+  const auto columns = columns_of(call, multiplies ? local_mm(operands.without_bias()) : operands.x);
+  if (we_sum) {
+    // One long message would hold up gloo's handshake for the other direction, and the link would carry one at a time.
+    const int64_t chunks = device_.is_cpu() ? worthwhile_chunks(call, operands) : 1;
+    return reduce_by_exchange(call, route.wire, columns, chunks, operands);
+  }
+  const auto produce = [&](int64_t rows, int64_t col, int64_t cols) -> at::Tensor {
     // A device's all-reduce works in place.
-    if (scatters(call.op)) return pad_rows(x, rows);
-    if (!operands.out.defined()) return x.clone(at::MemoryFormat::Contiguous);
-    return operands.out.is_same(operands.x) ? x : result_for(call, operands).copy_(x);
+    const at::Tensor x = columns(rows, col, cols);
+    if (scatters(call.op) || operands.out.is_same(operands.x)) return x;
+    return result_for(call, operands).copy_(x);
   };
   return reduce_on_device(call, produce, 1, operands);
 }
 
-at::Tensor C10dBackend::unfused_reduce(const Call& call, const Operands& operands) {
-  // On a device, the matmul writes straight into the padded buffer that the collective works in.
-  return operands.x.is_cpu() ? Backend::unfused_reduce(call, operands) : reduce_matmul(call, operands, 1);
-}
-
-at::Tensor C10dBackend::fused_reduce(const Call& call, const Route& /*route*/, const Operands& operands) {
-  return reduce_matmul(call, operands, chunks_for(call, operands));
-}
-
-at::Tensor C10dBackend::reduce_matmul(const Call& call, const Operands& operands, int64_t chunks) {
-  const Operands product = operands.without_bias();
-  const auto produce = [&](int64_t rows, int64_t col, int64_t cols) { return padded_mm(product, rows, col, cols); };
-  return operands.x.is_cpu() ? reduce_on_cpu(call, produce, chunks, operands)
-                             : reduce_on_device(call, produce, chunks, operands);
-}
-
 // gloo rounds after every addition, in an order that depends on the size, and its reduce-scatter sends as much as an
-// all-reduce. So it only moves the partial results, and our kernel sums them as it does on shm.
-at::Tensor C10dBackend::reduce_on_cpu(const Call& call, const Produce& produce, int64_t chunks,
-                                      const Operands& operands) {
+// all-reduce. So the transport only moves the partial results, and they are summed here, in fp32 as on shm.
+at::Tensor C10dBackend::reduce_by_exchange(const Call& call, Wire wire, Produce produce, int64_t chunks,
+                                           const Operands& operands) {
   at::Tensor out = result_for(call, operands);
-  if (out.numel() == 0) return out;
+  const int senders = transport_.senders();
   const bool scatter = scatters(call.op);
-  const bool one_step = !scatter && (size() <= 2 || static_cast<int64_t>(out.nbytes()) <= kOneStepBytes);
+  const bool one_step = !scatter && (senders <= 2 || static_cast<int64_t>(out.nbytes()) <= kOneStepBytes);
   const int64_t share = scatter || one_step ? call.local_rows : ceil_div(call.tokens, size());
   const int64_t my_rows = one_step ? share : real_rows(call.tokens, rank() * share, share);
-  if (scatter) out.slice(0, my_rows).zero_();
+  if (scatter && my_rows < share) out.slice(0, my_rows).zero_();
 
-  Pipeline pipeline;
-  const int64_t width = chunk_size(call.cols, chunks);
+  const int64_t width = chunk_size(call.cols, chunks, wire::column_unit(wire));
   for (int64_t col = 0; col < call.cols; col += width) {
-    const int64_t cols = std::min(width, call.cols - col);
-    const at::Tensor partial = produce(one_step ? share : size() * share, col, cols);
-    const at::Tensor parts = new_tensor({size(), share, cols}, out.options());
-    const void* bias = cpu::element_of(operands.bias, col);
-    pipeline.add(one_step ? transport_.all_gather(parts, partial) : transport_.all_to_all(parts, partial),
-                 [=, this, &pipeline] {
-                   if (scatter || one_step) return sum_parts(parts, my_rows, bias, cpu::output_of(out).from(0, col));
-                   const at::Tensor mine = out.new_zeros({share, cols}), sums = parts.view({-1, cols});
-                   sum_parts(parts, my_rows, bias, cpu::output_of(mine));
-                   pipeline.add(transport_.all_gather(sums, mine),
-                                [=] { out.narrow(1, col, cols).copy_(sums.slice(0, 0, call.tokens)); });
-                 });
-    if (!scatter && !one_step) pipeline.advance();  // the second steps must start; otherwise nothing need wait yet
+    const Tile mine{0, my_rows, col, std::min(width, call.cols - col)};
+    const at::Tensor partial =
+        wire::encode(wire, transport_.sum_on_host(produce(one_step ? share : size() * share, col, mine.cols)));
+    const at::Tensor parts = new_tensor({senders, share, partial.size(1)}, partial.options());
+    Transport::Wait wait =
+        one_step ? transport_.gather_partials(parts, partial) : transport_.all_to_all(parts, partial);
+    if (scatter || one_step) {
+      pipeline_.add(out, std::move(wait), [=, bias = operands.bias] { wire::sum(wire, parts, bias, out, mine); });
+      continue;
+    }
+    pipeline_.add(out, std::move(wait),
+                  [=, this, bias = operands.bias] { gather_shares(wire, parts, bias, out, mine); });
+    pipeline_.advance();  // the second steps must start; otherwise nothing need wait yet
   }
-  pipeline.drain();
+  if (!call.deferred) pipeline_.drain();
   return out;
 }
 
-at::Tensor C10dBackend::reduce_on_device(const Call& call, const Produce& produce, int64_t chunks,
-                                         const Operands& operands) {
-  if (call.tokens * call.cols == 0) return result_for(call, operands);
+// The second step of an all-reduce: sums this rank's share of the rows, and sends it to all.
+void C10dBackend::gather_shares(Wire wire, const at::Tensor& parts, const at::Tensor& bias, const at::Tensor& out,
+                                const Tile& mine) {
+  // The bias goes in before the only rounding, or after the last quantisation.
+  const bool exact = wire == Wire::kExact;
+  const int64_t share = parts.size(1);
+  const at::Tensor own = out.new_zeros({share, mine.cols}, exact ? out.scalar_type() : at::kFloat);
+  wire::sum(wire, parts, exact && bias.defined() ? bias.narrow(0, mine.col, mine.cols) : at::Tensor(), own,
+            {0, mine.rows, 0, mine.cols});
+  const at::Tensor sums = new_tensor({1, size() * share, parts.size(2)}, parts.options());
+  pipeline_.add(out, transport_.all_gather(sums, wire::encode(wire, own)), [=] {
+    wire::sum(wire, sums, exact ? at::Tensor() : bias, out, {0, out.size(0), mine.col, mine.cols});
+  });
+}
+
+at::Tensor C10dBackend::reduce_on_device(const Call& call, Produce produce, int64_t chunks, const Operands& operands) {
   const bool scatter = scatters(call.op);
-  std::vector<at::Tensor> sums;
-  std::vector<Transport::Wait> waits;
   const int64_t width = chunk_size(call.cols, chunks);
+  at::Tensor out = width < call.cols ? result_for(call, operands) : at::Tensor();
   for (int64_t col = 0; col < call.cols; col += width) {
     const int64_t cols = std::min(width, call.cols - col);
     const at::Tensor partial = produce(scatter ? size() * call.local_rows : call.tokens, col, cols);
-    sums.push_back(scatter ? partial.new_empty({call.local_rows, cols}) : partial);
-    waits.push_back(scatter ? transport_.reduce_scatter(sums.back(), partial) : transport_.all_reduce(partial));
+    const at::Tensor sum = scatter ? partial.new_empty({call.local_rows, cols}) : partial;
+    if (!out.defined()) out = sum;
+    pipeline_.add(out, scatter ? transport_.reduce_scatter(sum, partial) : transport_.all_reduce(partial),
+                  [=, this, bias = operands.bias] {
+                    if (!sum.is_same(out)) out.narrow(1, col, cols).copy_(sum);
+                    if (col + cols == call.cols) add_bias(call, out, bias);
+                  });
   }
-  for (const auto& wait : waits) wait();
-  at::Tensor out = sums.size() == 1 ? sums.front() : at::cat(sums, 1);
-  add_bias(call, out, operands.bias);
+  if (!call.deferred) pipeline_.drain();
   return out;
 }
 
@@ -164,20 +189,19 @@ at::Tensor C10dBackend::fused_gather(const Call& call, const Route& /*route*/, c
              out.narrow(0, first_row, rows));
   };
 
-  Pipeline pipeline;
   const at::Tensor share = operands.x.contiguous();
-  const int64_t height = chunk_size(call.local_rows, chunks_for(call, operands));
+  const int64_t height = chunk_size(call.local_rows, fused_chunks(call, operands));
   for (int64_t row = 0; row < call.local_rows; row += height) {
     const at::Tensor chunk = share.slice(0, row, row + height);
     const at::Tensor parts = new_tensor({size(), chunk.size(0), call.cols}, share.options());
-    pipeline.add(transport_.all_gather(parts, chunk), [=, this] {
+    pipeline_.add(out, transport_.all_gather(parts, chunk), [=, this] {
       for (int owner = 0; owner < size(); ++owner) {
         if (owner != rank()) multiply(parts[owner], owner * call.local_rows + row);
       }
     });
   }
   multiply(share, rank() * call.local_rows);  // this rank's own rows need no wait
-  pipeline.drain();
+  pipeline_.drain();
   return out;
 }
 

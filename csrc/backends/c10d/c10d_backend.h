@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <optional>
 
 #include "backends/backend.h"
@@ -28,16 +30,25 @@ class C10dBackend : public Backend {
     if (check_ && may_wait && !is_capturing()) check_->skip(number);
   }
   void abort(const std::string& /*cause*/) override { transport_.abort(); }
+  void finish(const at::Tensor& sum) override { pipeline_.finish(sum); }
+  void finish_all() override { pipeline_.drain(); }
 
  protected:
   at::Tensor reduce(const Call& call, const Operands& operands) override;
   at::Tensor gather(const Call& call, const at::Tensor& x) override;
-  Route choose_route(const Call& call, const Operands& operands) const override;
-  at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
+  Route choose_route(const Call& call, const Operands& operands) const override { return own_route(call, operands); }
+  at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override {
+    return own_reduce(call, route, operands);
+  }
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor unfused_reduce(const Call& call, const Operands& operands) override;
-  const char* wire_obstacle(const Call&, const Operands&) const override { return "this back end lacks it"; }
+  const char* wire_obstacle(const Call& call, const Operands& operands) const override;
+  Route own_route(const Call& call, const Operands& operands) const final;
+  at::Tensor own_reduce(const Call& call, const Route& route, const Operands& operands) final;
 
+  // A chunk must take longer to send than a collective takes to start, and fusing must have enough of them to pay.
+  virtual int64_t chunk_bytes() const { return int64_t{256} << 10; }
+  virtual int64_t min_fused_chunks() const { return 4; }
   // While a device graph is being captured, the host cannot read what the ranks send.
   virtual bool is_capturing() const { return false; }
 
@@ -49,15 +60,19 @@ class C10dBackend : public Backend {
 
  private:
   // Gives columns `col` to `col + cols` of this rank's partial results, padded with zero rows to `rows`.
-  using Produce = std::function<at::Tensor(int64_t rows, int64_t col, int64_t cols)>;
+  using Produce = c10::function_ref<at::Tensor(int64_t rows, int64_t col, int64_t cols)>;
 
-  at::Tensor reduce_matmul(const Call& call, const Operands& operands, int64_t chunks);
-  at::Tensor reduce_on_cpu(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
-  at::Tensor reduce_on_device(const Call& call, const Produce& produce, int64_t chunks, const Operands& operands);
+  int64_t worthwhile_chunks(const Call& call, const Operands& operands) const;
+  int64_t fused_chunks(const Call& call, const Operands& operands) const;
+  at::Tensor reduce_by_exchange(const Call& call, Wire wire, Produce produce, int64_t chunks, const Operands& operands);
+  void gather_shares(Wire wire, const at::Tensor& parts, const at::Tensor& bias, const at::Tensor& out,
+                     const Tile& mine);
+  at::Tensor reduce_on_device(const Call& call, Produce produce, int64_t chunks, const Operands& operands);
 
   const Transport& transport_;
   at::Device device_;
   std::optional<CallCheck> check_;
+  Pipeline pipeline_;
 };
 
 }  // namespace flashcomm

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <functional>
 #include <utility>
@@ -12,12 +13,19 @@ namespace flashcomm {
 // never in the order in which they happen to arrive, so all ranks issue the same sequence.
 class Pipeline {
  public:
-  // `then` may add more.
-  void add(Transport::Wait wait, std::function<void()> then) { steps_.emplace_back(std::move(wait), std::move(then)); }
+  // `then` may add more. `result` is the tensor that the step helps to fill.
+  void add(at::Tensor result, Transport::Wait wait, std::function<void()> then) {
+    steps_.push_back({std::move(result), std::move(wait), std::move(then)});
+  }
 
   // Finishes all that is in flight but the newest, which travels while the caller computes the next chunk.
   void advance() {
     for (size_t older = steps_.size(); older > 1; --older) finish_oldest();
+  }
+
+  void finish(const at::Tensor& result) {
+    const auto fills_it = [&](const Step& step) { return step.result.is_same(result); };
+    while (std::ranges::any_of(steps_, fills_it)) finish_oldest();
   }
 
   void drain() {
@@ -25,14 +33,20 @@ class Pipeline {
   }
 
  private:
+  struct Step {
+    at::Tensor result;
+    Transport::Wait wait;
+    std::function<void()> then;
+  };
+
   void finish_oldest() {
-    const auto [wait, then] = std::move(steps_.front());
+    const Step step = std::move(steps_.front());
     steps_.pop_front();
-    wait();
-    then();
+    step.wait();
+    step.then();
   }
 
-  std::deque<std::pair<Transport::Wait, std::function<void()>>> steps_;
+  std::deque<Step> steps_;
 };
 
 }  // namespace flashcomm

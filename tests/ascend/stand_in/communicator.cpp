@@ -119,6 +119,16 @@ void Communicator::all_gather(const std::string& what, const Tensor& mine, const
   });
 }
 
+void Communicator::all_to_all(const std::string& what, const Tensor& mine, const Tensor& theirs) {
+  const int64_t part = mine.count() / size, first = rank * part, width = size_of(mine.type);
+  exchange(what, mine, [&](int64_t from, int64_t start, const Tensor& piece) {
+    const int64_t begin = std::max(start, first), end = std::min(start + piece.count(), first + part);
+    if (begin >= end) return;
+    std::copy_n(piece.data() + (begin - start) * width, (end - begin) * width,
+                theirs.data() + (from * part + begin - first) * width);
+  });
+}
+
 void Communicator::broadcast(const std::string& what, const Tensor& tensor, int64_t root) {
   exchange(what, tensor, [&](int64_t from, int64_t start, const Tensor& piece) {
     if (from == root) std::copy_n(piece.data(), piece.bytes(), tensor.data() + start * size_of(tensor.type));

@@ -30,6 +30,7 @@ class Communicator {
 
   // The tensors are contiguous.
   void all_gather(const std::string& what, const Tensor& mine, const Tensor& all);
+  void all_to_all(const std::string& what, const Tensor& mine, const Tensor& theirs);
   void broadcast(const std::string& what, const Tensor& tensor, int64_t root);
   void all_reduce(const std::string& what, const Tensor& mine, ReduceOp op, const Tensor& out);
   void reduce_scatter(const std::string& what, const Tensor& mine, ReduceOp op, const Tensor& out);

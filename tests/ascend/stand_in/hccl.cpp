@@ -149,6 +149,15 @@ CANN_API Status HcclAllGather(void* from, void* to, uint64_t count, int type, Co
   });
 }
 
+CANN_API Status HcclAlltoAll(const void* from, uint64_t count, int type, const void* to, uint64_t to_count, int to_type,
+                             Communicator* communicator, const Stream* stream) {
+  if (count != to_count || type != to_type) return kHcclBadParameter;
+  const Tensor mine = buffer(const_cast<void*>(from), count * communicator->size, type);
+  return collective(__func__, communicator, mine, stream, [=](const std::string& what) {
+    communicator->all_to_all(what, mine, buffer(const_cast<void*>(to), count * communicator->size, type));
+  });
+}
+
 CANN_API Status HcclBroadcast(void* memory, uint64_t count, int type, uint32_t root, Communicator* communicator,
                               const Stream* stream) {
   const Tensor tensor = buffer(memory, count, type);
@@ -163,7 +172,6 @@ CANN_API Status HcclBroadcast(void* memory, uint64_t count, int type, uint32_t r
   }
 
 UNIMPLEMENTED(HcclAllGatherV)
-UNIMPLEMENTED(HcclAlltoAll)
 UNIMPLEMENTED(HcclAlltoAllV)
 UNIMPLEMENTED(HcclBatchSendRecv)
 UNIMPLEMENTED(HcclRecv)
