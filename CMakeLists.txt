@@ -72,6 +72,7 @@ set(tensor_sources
   csrc/api/ops.cpp
   csrc/backends/ascend/ascend_backend.cpp
   csrc/backends/ascend/int8.cpp
+  csrc/backends/ascend/layer_kernels.cpp
   csrc/backends/ascend/registration.cpp
   csrc/backends/backend.cpp
   csrc/backends/c10d/c10d_backend.cpp
@@ -81,6 +82,7 @@ set(tensor_sources
   csrc/compute/block_cache.cpp
   csrc/compute/cpu.cpp
   csrc/compute/experts.cpp
+  csrc/compute/halves.cpp
   csrc/compute/local_mm.cpp
   csrc/compute/norm.cpp
   csrc/group/group.cpp

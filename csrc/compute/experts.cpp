@@ -1,11 +1,11 @@
 #include "compute/experts.h"
 
-#include <ATen/ops/silu.h>
-
 #include <numeric>
 #include <span>
 
 #include "compute/cpu.h"
+#include "compute/device_kernels.h"
+#include "compute/halves.h"
 #include "compute/local_mm.h"
 
 namespace flashcomm {
@@ -50,6 +50,15 @@ Operands expert_operands(const at::Tensor& x, const at::Tensor& x_scale, const a
   return {x, weights[expert].t(), {}, x_scale, scales.defined() ? scales[expert] : at::Tensor(), type};
 }
 
+// The operands of an expert's second matmul, for these rows.
+Operands down_operands(const Experts& experts, int64_t expert, const at::Tensor& x, at::Tensor scale,
+                       at::ScalarType type) {
+  at::Tensor hidden =
+      local_swiglu(local_mm(expert_operands(x, scale, experts.gate_up, experts.gate_up_scale, expert, type)));
+  if (scale.defined()) std::tie(hidden, scale) = quantize(hidden);
+  return expert_operands(hidden, scale, experts.down, experts.down_scale, expert, type);
+}
+
 // total[tokens[i]] += shares[i] * row i of the product, which stays in fp32.
 void accumulate_on_cpu(const Operands& product, const int64_t* tokens, const float* shares, const at::Tensor& total) {
   const int64_t rows = product.x.size(0), cols = total.size(1);
@@ -62,14 +71,12 @@ void accumulate_on_cpu(const Operands& product, const int64_t* tokens, const flo
   }
 }
 
-}  // namespace
-
-at::Tensor run_experts(const Experts& experts, const at::Tensor& x, const at::Tensor& x_scale,
-                       const at::Tensor& choices, const at::Tensor& weights, at::ScalarType type) {
+at::Tensor run_one_by_one(const Experts& experts, const Routed& routed, at::ScalarType type) {
+  const at::Tensor &x = routed.x, &weights = routed.weights;
   at::Tensor total = x.new_zeros(x.sizes(), at::kFloat);
-  const int64_t count = experts.down.size(0), inner = experts.down.size(2);
-  const auto [slots, tokens, starts] = assign(choices, experts.first, count);
-  if (starts.back() == 0 || inner == 0) return total;
+  const int64_t count = experts.count();
+  const auto [slots, tokens, starts] = assign(routed.choices, experts.first, count);
+  if (starts.back() == 0) return total;
   const at::Tensor shares = weights.reshape({-1, 1}).index_select(0, slots).to(at::kFloat);
 
   for (int64_t expert = 0; expert < count; ++expert) {
@@ -81,13 +88,7 @@ at::Tensor run_experts(const Experts& experts, const at::Tensor& x, const at::Te
       const auto rows_of = [&](const at::Tensor& all) {
         return !all.defined() || (all.size(0) == 1 && end - begin == 1) ? all : all.index_select(0, rows);
       };
-      at::Tensor scale = rows_of(x_scale);
-      const at::Tensor both =
-          local_mm(expert_operands(rows_of(x), scale, experts.gate_up, experts.gate_up_scale, expert, type));
-      at::Tensor hidden =
-          both.is_cpu() ? cpu::swiglu(both) : at::silu(both.slice(1, 0, inner)).mul(both.slice(1, inner));
-      if (scale.defined()) std::tie(hidden, scale) = quantize(hidden);
-      const Operands down = expert_operands(hidden, scale, experts.down, experts.down_scale, expert, type);
+      const Operands down = down_operands(experts, expert, rows_of(x), rows_of(routed.x_scale), type);
       if (x.is_cpu()) {
         accumulate_on_cpu(down, rows.const_data_ptr<int64_t>(), shares.const_data_ptr<float>() + begin, total);
       } else {
@@ -96,6 +97,20 @@ at::Tensor run_experts(const Experts& experts, const at::Tensor& x, const at::Te
     }
   }
   return total;
+}
+
+}  // namespace
+
+at::Tensor run_experts(const Experts& experts, const Routed& routed, at::ScalarType type) {
+  const at::Tensor& x = routed.x;
+  if (routed.choices.numel() == 0 || experts.down.numel() == 0) return x.new_zeros(x.sizes(), at::kFloat);
+  if (!x.is_cpu() && experts.total == 1 && routed.choices.size(1) == 1) {  // such as a shared expert
+    return local_mm(down_operands(experts, 0, x, routed.x_scale, type)).to(at::kFloat).mul_(routed.weights);
+  }
+  if (std::optional<at::Tensor> total = try_kernel(x.device(), &DeviceKernels::experts, experts, routed, type)) {
+    return total->to(at::kFloat);
+  }
+  return run_one_by_one(experts, routed, type);
 }
 
 }  // namespace flashcomm

@@ -12,11 +12,21 @@ struct Experts {
   at::Tensor down;           // [E, H, I]
   at::Tensor down_scale;     // [E, H]
   int64_t first = 0;
+  int64_t total = 0;  // how many the router chooses from, on all ranks; 0 if that is not known
+
+  int64_t count() const { return down.size(0); }
 };
 
-// For each row of x, the weighted sum of the results of those of its chosen experts that are here, in fp32.
-// `choices` and `weights` are [T, top_k]. The experts compute in `type`. The choices are read on the host.
-at::Tensor run_experts(const Experts& experts, const at::Tensor& x, const at::Tensor& x_scale,
-                       const at::Tensor& choices, const at::Tensor& weights, at::ScalarType type);
+// Tokens, and where the router has sent them.
+struct Routed {
+  at::Tensor x;        // [T, H]
+  at::Tensor x_scale;  // [T], if x is int8
+  at::Tensor choices;  // [T, top_k], as are the weights
+  at::Tensor weights;
+};
+
+// For each token, the weighted sum of the results of those of its chosen experts that are here, in fp32. The experts
+// compute in `type`. The choices are read on the host, unless the device has a grouped matmul or there is no choice.
+at::Tensor run_experts(const Experts& experts, const Routed& routed, at::ScalarType type);
 
 }  // namespace flashcomm

@@ -24,6 +24,14 @@ at::Tensor dequantized_mm(const Operands& operands) {
          operands.w_scale;
 }
 
+// On an accelerator, as a new tensor.
+at::Tensor quantized_mm(const Operands& operands) {
+  const DeviceKernels* device = device_kernels(operands.x.device().type());
+  const bool is_native = device != nullptr && device->takes_int8_mm(operands);
+  at::Tensor out = is_native ? device->int8_mm(operands) : dequantized_mm(operands).to(operands.out_type());
+  return operands.bias.defined() ? out.add_(operands.bias) : out;
+}
+
 }  // namespace
 
 at::Tensor new_tensor(at::IntArrayRef sizes, const at::TensorOptions& options) {
@@ -35,9 +43,7 @@ void local_mm(const Operands& operands, const Tile& tile, at::Tensor out) {
   if (out.numel() == 0) return;
   const Operands part = operands.of_tile(tile);
   if (part.quantized()) {
-    const DeviceKernels* device = device_kernels(out.device().type());
-    out.copy_(device != nullptr && device->takes_int8_mm(part) ? device->int8_mm(part) : dequantized_mm(part));
-    if (part.bias.defined()) out.add_(part.bias);
+    out.copy_(quantized_mm(part));
   } else if (part.bias.defined()) {
     at::addmm_out(out, part.bias, part.x, part.w);
   } else {
@@ -57,6 +63,9 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
 
 at::Tensor padded_mm(const Operands& operands, int64_t padded_rows, int64_t col, int64_t cols) {
   const int64_t rows = operands.x.size(0);
+  if (!operands.x.is_cpu() && operands.quantized() && padded_rows == rows && rows * cols > 0) {
+    return quantized_mm(operands.of_tile({0, rows, col, cols}));
+  }
   at::Tensor out = new_tensor({padded_rows, cols}, operands.out_options());
   local_mm(operands, {0, rows, col, cols}, zero_past(out, rows));
   return out;

@@ -1,15 +1,38 @@
 #include "compute/norm.h"
 
 #include "compute/cpu.h"
+#include "compute/device_kernels.h"
+#include "compute/local_mm.h"
 
 namespace flashcomm {
+namespace {
+
+Normed composed_norm(const at::Tensor& x, const Norm& norm, double offset) {
+  const at::Tensor residual = norm.residual.defined() ? x.contiguous().add(norm.residual.contiguous()) : x;
+  const at::Tensor wide = residual.to(at::kFloat), weight = norm.weight.to(at::kFloat);
+  const at::Tensor factor = wide.mul(wide).mean(-1, /*keepdim=*/true).add(norm.eps).rsqrt();
+  const at::Tensor normed = wide.mul(factor).mul(offset == 0 ? weight : weight.add(offset));
+  return {.values = normed.to(x.scalar_type()), .residual = residual};
+}
+
+Normed best_norm(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
+  if (x.numel() == 0) return {.values = x.new_empty(x.sizes()), .residual = x.new_empty(x.sizes())};
+  if (std::optional<Normed> fused = try_kernel(x.device(), &DeviceKernels::norm, x, norm, options)) return *fused;
+  return composed_norm(x, norm, options.offset);
+}
+
+}  // namespace
 
 Results local_add_rms_norm(const at::Tensor& x, const Norm& norm) {
   if (x.is_cpu()) return cpu::add_rms_norm(x, norm);
-  if (x.numel() == 0) return {x.new_empty(x.sizes()), x.new_empty(x.sizes())};
-  const at::Tensor residual = x.contiguous().add(norm.residual.contiguous()), wide = residual.to(at::kFloat);
-  const at::Tensor factor = wide.mul(wide).mean(-1, /*keepdim=*/true).add(norm.eps).rsqrt();
-  return {wide.mul(factor).mul(norm.weight.to(at::kFloat)).to(x.scalar_type()), residual};
+  const Normed normed = norm_on_device(x, norm);
+  return {normed.values, normed.residual};
+}
+
+Normed norm_on_device(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
+  Normed normed = best_norm(x, norm, options);
+  if (options.quantize && !normed.scale.defined()) std::tie(normed.values, normed.scale) = quantize(normed.values);
+  return normed;
 }
 
 }  // namespace flashcomm

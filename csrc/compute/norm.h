@@ -8,4 +8,18 @@ namespace flashcomm {
 // The RMS norm over the last dimension of x + norm.residual, times norm.weight; and that sum.
 Results local_add_rms_norm(const at::Tensor& x, const Norm& norm);
 
+struct NormOptions {
+  double offset = 0;      // is added to the weight
+  bool quantize = false;  // for an x that is a matrix
+};
+
+struct Normed {
+  at::Tensor values = {};
+  at::Tensor scale = {};     // of each row, if the values are int8
+  at::Tensor residual = {};  // what was normed
+};
+
+// The same on an accelerator, in one launch where it has the kernel. `norm.residual` may be undefined.
+Normed norm_on_device(const at::Tensor& x, const Norm& norm, const NormOptions& options = {});
+
 }  // namespace flashcomm

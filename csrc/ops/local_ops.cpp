@@ -41,12 +41,12 @@ Tensor quantize_and_mm(const Tensor& x, const Tensor& w, Optional bias, const Te
 
 Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices, const Tensor& weights,
                        const Tensor& gate_up, Optional gate_up_scale, const Tensor& down, Optional down_scale,
-                       int64_t first, at::ScalarType type) {
+                       int64_t first, at::ScalarType type, int64_t total) {
   if (x.is_meta()) return at::empty_symint(x.sym_sizes(), x.options().dtype(at::kFloat));
-  const Experts experts{gate_up, gate_up_scale.value_or(Tensor()), down, down_scale.value_or(Tensor()), first};
+  const Experts experts{gate_up, gate_up_scale.value_or(Tensor()), down, down_scale.value_or(Tensor()), first, total};
   check_experts(experts, x, x_scale.value_or(Tensor()), choices, weights);
   const c10::DeviceGuard on_device(x.device());
-  return run_experts(experts, x, x_scale.value_or(Tensor()), choices, weights, type);
+  return run_experts(experts, {x, x_scale.value_or(Tensor()), choices, weights}, type);
 }
 
 void implement_local_ops(torch::Library& library) {
@@ -66,7 +66,7 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
   library.def("_quantize(Tensor x) -> (Tensor, Tensor)");
   library.def(
       "_experts(Tensor x, Tensor? x_scale, Tensor choices, Tensor weights, Tensor gate_up, Tensor? gate_up_scale, "
-      "Tensor down, Tensor? down_scale, int first, ScalarType dtype) -> Tensor");
+      "Tensor down, Tensor? down_scale, int first, ScalarType dtype, int total=0) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {

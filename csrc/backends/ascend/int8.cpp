@@ -9,13 +9,7 @@ namespace {
 constexpr int64_t kMaxRowLength = 65535;
 
 bool on_known_chip(const at::Tensor& tensor) {
-  if (!tensor.device().is_privateuseone() || c10::get_privateuse1_backend() != "npu") return false;
-  static const Chip chip = local_platform().chip;
-  return chip != Chip::kUnknown;
-}
-
-bool is_16_bit(at::ScalarType type) {
-  return type == at::kHalf || type == at::kBFloat16;
+  return chip_of(tensor) != Chip::kUnknown;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
-// Plugs Ascend's back end and int8 ops into the rest of the library.
+// Plugs Ascend's back end and kernels into the rest of the library.
 #include "backends/ascend/ascend_backend.h"
 #include "backends/ascend/int8.h"
+#include "backends/ascend/layer_kernels.h"
 #include "backends/ascend/torch_npu.h"
 #include "backends/vendor.h"
 #include "compute/device_kernels.h"
@@ -18,7 +19,16 @@ constexpr Vendor kVendor{
     },
 };
 
-constexpr DeviceKernels kKernels{takes_quantize, quantize, takes_int8_mm, int8_mm};
+constexpr DeviceKernels kKernels{
+    .takes_quantize = takes_quantize,
+    .quantize = quantize,
+    .takes_int8_mm = takes_int8_mm,
+    .int8_mm = int8_mm,
+    .norm = fused_norm,
+    .rotate = fused_rotate,
+    .swiglu = fused_swiglu,
+    .experts = grouped_experts,
+};
 
 [[maybe_unused]] const bool kRegistered = [] {
   vendors().push_back(&kVendor);

@@ -35,10 +35,7 @@ int64_t hccl_buffer_mb() {
 
 bool all_reduce_takes_mode() {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("npu::npu_mm_all_reduce_base", "");
-  // torch_npu loads the ACLNN libraries only at its first op.
-  return op.schema().argumentIndexWithName("comm_mode") &&
-         std::ranges::any_of(std::array{"libopapi.so", "libopapi_transformer.so"},
-                             [](const char* library) { return find_symbol(library, "aclnnMatmulAllReduceV3", 0); });
+  return op.schema().argumentIndexWithName("comm_mode") && has_entry("aclnnMatmulAllReduceV3");
 }
 
 }  // namespace
@@ -52,6 +49,18 @@ Platform local_platform() {
           .ops_transformer = parse_version(ops.empty() ? toolkit : ops),
           .hccl_buffer_mb = hccl_buffer_mb(),
           .all_reduce_takes_mode = all_reduce_takes_mode()};
+}
+
+Chip chip_of(const at::Tensor& tensor) {
+  if (!tensor.device().is_privateuseone() || c10::get_privateuse1_backend() != "npu") return Chip::kUnknown;
+  static const Chip chip = local_platform().chip;
+  return chip;
+}
+
+bool has_entry(const char* name) {
+  // torch_npu loads the ACLNN libraries only at its first op.
+  return std::ranges::any_of(std::array{"libopapi.so", "libopapi_nn.so", "libopapi_transformer.so"},
+                             [&](const char* library) { return find_symbol(library, name, 0); });
 }
 
 bool is_capturing() {

@@ -19,6 +19,15 @@ namespace flashcomm::ascend {
 
 Platform local_platform();
 
+// kUnknown for a tensor that is not on an NPU.
+Chip chip_of(const at::Tensor& tensor);
+// Whether this CANN has an ACLNN function, such as "aclnnMatmulAllReduceV3".
+bool has_entry(const char* name);
+
+inline bool is_16_bit(at::ScalarType type) {
+  return type == at::kHalf || type == at::kBFloat16;
+}
+
 bool is_capturing();
 bool is_nz(const at::Tensor& tensor);
 

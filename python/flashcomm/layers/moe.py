@@ -23,6 +23,7 @@ class LocalExperts(KeepsScales):
 
     gate_up_scale: Tensor | None
     down_scale: Tensor | None
+    total = 0  # how many experts the router chooses from, once that is known; an NPU's routing needs it
 
     def __init__(self, gate_up: Tensor, down: Tensor, first: int, scheme: Scheme) -> None:
         super().__init__()
@@ -39,7 +40,7 @@ class LocalExperts(KeepsScales):
 
     def forward(self, x: Tensor, scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
         own = self.gate_up_proj, self.gate_up_scale, self.down_proj, self.down_scale
-        return _ops.experts(x, scale, choices, weights, *own, self.first, dtype)
+        return _ops.experts(x, scale, choices, weights, *own, self.first, dtype, self.total)
 
     def destination(self, name: str, expert: int, projection: str) -> Tensor:
         if projection == "down":
@@ -101,6 +102,9 @@ class ParallelMoE(LoadableLayer):
         self.requires_grad_(False)
         # Only flashcomm itself passes a GroupInfo, and it deals out all the experts by rule.
         self._experts_held = None if isinstance(group, GroupInfo) else _count_experts(self.experts, self._tp)
+        self.experts.total = self._experts_held or 0
+        if self.shared_expert is not None:
+            self.shared_expert.total = 1
 
     @classmethod
     def from_module(cls, block: nn.Module, group: GroupLike = None, *, config: Config | None = None) -> "ParallelMoE":
@@ -152,7 +156,7 @@ class ParallelMoE(LoadableLayer):
         options: dict[str, Any] = {"first_expert": own.start, "shared": shared, "shared_gate": shared_gate}
         layer = cls(router, *weights(inner, len(own)), tp, config=config, **options)
         layer._allocate(shards, device, *(child for child in layer.children() if isinstance(child, LocalExperts)))
-        layer._experts_held = num_experts
+        layer._experts_held = layer.experts.total = num_experts
         return layer
 
     def _destination(self, name: str, shard_id: Any) -> Tensor:
@@ -195,7 +199,10 @@ class ParallelMoE(LoadableLayer):
     def _partial(self, routed: _Routed, dtype: torch.dtype) -> Tensor:
         """This rank's part of the result, in float32."""
         x, scale, choices, weights, shared_weight = routed
-        if (held := self._experts_held) is not None:
+        if (held := self._experts_held) is not None and x.device.type == "npu":
+            # To raise, the host would have to read the choices. A token sent to no rank's expert becomes NaN instead.
+            choices, weights = choices.clamp(max=held - 1), weights.masked_fill(choices >= held, math.nan)
+        elif held is not None:
             message = f"ParallelMoE: the router chose an expert that no rank holds; the ranks hold 0 to {held - 1}"
             torch._assert_async((choices.cpu() < held).all(), message + ", so check each one's first_expert")
         total = self.experts(x, scale, choices, weights, dtype)
@@ -258,4 +265,6 @@ def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> Pa
         shared = both, reader.take(mlp.down_proj.weight, [span], dim=1)
     shared_gate = getattr(block, "shared_expert_gate", None)
     options: dict[str, Any] = {"first_expert": experts.start, "shared": shared, "shared_gate": shared_gate}
-    return ParallelMoE(block.gate, gate_up, down, tp, config=config, **options)
+    layer = ParallelMoE(block.gate, gate_up, down, tp, config=config, **options)
+    layer.experts.total = count
+    return layer

@@ -14,9 +14,9 @@ add_custom_command(
   DEPENDS list_imports.sh)
 
 add_library(cann_stand_in SHARED
-  attention.cpp calls.cpp communicator.cpp decoding.cpp elementwise.cpp foreach.cpp fused.cpp fused_rules.cpp halves.cpp
-  hccl.cpp indexing.cpp legacy.cpp matmul.cpp norms.cpp paged_attention.cpp quantized.cpp reductions.cpp runtime.cpp
-  streams.cpp tensor.cpp toolkit.cpp unimplemented.cpp imports.inc)
+  attention.cpp calls.cpp communicator.cpp decoding.cpp elementwise.cpp experts.cpp foreach.cpp fused.cpp
+  fused_rules.cpp halves.cpp hccl.cpp indexing.cpp legacy.cpp matmul.cpp norms.cpp paged_attention.cpp quantized.cpp
+  recurrent.cpp reductions.cpp runtime.cpp streams.cpp tensor.cpp toolkit.cpp unimplemented.cpp imports.inc)
 target_include_directories(cann_stand_in PRIVATE ${PROJECT_BINARY_DIR})
 target_compile_options(cann_stand_in PRIVATE -Wall -Wextra -fvisibility=hidden)
 # Only the loops over many elements repay the time that optimising takes.

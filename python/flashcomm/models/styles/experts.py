@@ -78,8 +78,10 @@ class Experts:
         up = stack(getattr(experts, self.up), own, self._up_spans(inner), out_dim)
         down = stack(experts.down_proj, own, [inner], in_dim)
         if self.native:
-            setattr(self.parent, self.name, _NativeExperts(up, down, own.start, scheme_of(config)))
-            return getattr(self.parent, self.name)
+            native = _NativeExperts(up, down, own.start, scheme_of(config))
+            native.total = self.count
+            setattr(self.parent, self.name, native)
+            return native
 
         setattr(experts, self.up, frozen(up))
         experts.down_proj = frozen(down)

@@ -1,0 +1,15 @@
+// The two steps of a decoder layer that pair the halves of each row.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace flashcomm {
+
+// silu(gate) * up, where each row of the contiguous matrix x is gates and then ups. On any device.
+at::Tensor local_swiglu(const at::Tensor& x);
+
+// The rotary embedding of x, which is [batch, length, heads, width], on an accelerator. `cos` and `sin` have its type,
+// and are [batch or 1, length, 1, width].
+at::Tensor rotate_on_device(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+
+}  // namespace flashcomm
