@@ -102,7 +102,7 @@ set(dispatcher_sources
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
   csrc/transport/c10d_transport.cpp)
-set(fast_route_sources csrc/fast/heads.cpp csrc/fast/kv_cache.cpp csrc/fast/layer_ops.cpp)
+set(fast_route_sources csrc/fast/device_heads.cpp csrc/fast/heads.cpp csrc/fast/kv_cache.cpp csrc/fast/layer_ops.cpp)
 add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources} ${fast_route_sources})
 set_source_files_properties(${fast_route_sources} PROPERTIES UNITY_GROUP fast)
 set_source_files_properties(${tensor_sources} PROPERTIES UNITY_GROUP tensor)

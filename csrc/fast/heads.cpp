@@ -5,11 +5,13 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "compute/cpu.h"
+#include "compute/local_mm.h"
 
 namespace flashcomm::fast {
 namespace {
@@ -105,39 +107,49 @@ Tensor attend_one(const Heads& heads, const std::optional<Tensor>& mask, double 
 // A call for each run of KV heads that serve equally many query heads.
 Tensor attend_many(const Heads& heads, const std::optional<Tensor>& mask, double scale, at::IntArrayRef served) {
   const at::IntArrayRef sizes = heads.query.sizes();
-  const Tensor out = cpu::empty({sizes[0], sizes[2], sizes[1], sizes[3]}, heads.query.scalar_type());
-  // Without native instructions, ATen's 16-bit attention is several times slower than its fp32 one.
-  const at::ScalarType type = kernels::has_native_matmul(cpu::dtype_of(out)) ? out.scalar_type() : at::kFloat;
+  const std::array flat{sizes[0] * sizes[2], sizes[1] * sizes[3]};
+  const Tensor out = new_tensor({sizes[0], sizes[2], sizes[1], sizes[3]}, heads.query.options());
+  // Without native instructions, ATen's 16-bit attention on the CPU is several times slower than its fp32 one.
+  const bool widens = out.is_cpu() && !kernels::has_native_matmul(cpu::dtype_of(out));
+  const at::ScalarType type = widens ? at::kFloat : out.scalar_type();
   const std::optional<Tensor> bias = mask && mask->is_floating_point() ? mask->to(type) : mask;
   for (int64_t first = 0, end = 0, head = 0; first < std::ssize(served); first = end) {
     while (end < std::ssize(served) && served[end] == served[first]) ++end;
     const int64_t count = (end - first) * served[first];
     const Tensor part = at::scaled_dot_product_attention(
         heads.query.narrow(1, head, count).to(type), heads.keys.slice(1, first, end).to(type),
-        heads.values.slice(1, first, end).to(type), bias, 0, !mask, scale, served[first] > 1);
+        heads.values.slice(1, first, end).to(type), bias, 0, !mask && sizes[2] > 1, scale, served[first] > 1);
+    if (!out.is_cpu() && count == sizes[1]) return part.transpose(1, 2).reshape(flat);
     out.narrow(2, head, count).copy_(part.transpose(1, 2));
     head += count;
   }
-  return out.view({sizes[0] * sizes[2], sizes[1] * sizes[3]});
+  return out.view(flat);
 }
 
 }  // namespace
 
-void split_heads(const Tensor& projected, const HeadLayout& layout, const HeadNorms& norms, const Tensor& cos,
-                 const Tensor& sin, const Heads& out) {
-  const at::ScalarType type = projected.scalar_type();
-  const int64_t batch = out.query.size(0), features = (layout.heads * (layout.gated ? 2 : 1) + 2 * layout.kv_heads);
-  TORCH_CHECK_VALUE(projected.sizes().equals({batch * out.query.size(2), features * layout.width}),
-                    "the projection gave ", projected.sizes(), ", which does not fit heads of ", out.query.sizes());
-  TORCH_CHECK_VALUE(cos.is_cpu() && sin.is_cpu() && cos.dim() == 3 && sin.sizes() == cos.sizes() &&
-                        (cos.size(0) == 1 || cos.size(0) == batch) && cos.size(1) == out.query.size(2) &&
+void check_heads(const Tensor& projected, at::IntArrayRef query, const HeadLayout& layout, const HeadNorms& norms,
+                 const Tensor& cos, const Tensor& sin) {
+  const int64_t batch = query[0], length = query[2];
+  const int64_t features = layout.heads * (layout.gated ? 2 : 1) + 2 * layout.kv_heads;
+  const at::Device device = projected.device();
+  TORCH_CHECK_VALUE(projected.sizes().equals({batch * length, features * layout.width}), "the projection gave ",
+                    projected.sizes(), ", which does not fit heads of ", query);
+  TORCH_CHECK_VALUE(cos.device() == device && sin.device() == device && cos.dim() == 3 && sin.sizes() == cos.sizes() &&
+                        (cos.size(0) == 1 || cos.size(0) == batch) && cos.size(1) == length &&
                         cos.size(2) <= layout.width && cos.size(2) % 2 == 0,
-                    "the heads are ", out.query.sizes(), ", which does not fit position embeddings of ", cos.sizes());
+                    "the heads are ", query, ", which does not fit position embeddings of ", cos.sizes());
   for (const Tensor& weight : {norms.query, norms.key}) {
     TORCH_CHECK_VALUE(
-        !weight.defined() || (weight.is_cpu() && weight.is_contiguous() && weight.numel() == layout.width),
-        "a head's norm must have ", layout.width, " weights, on the CPU");
+        !weight.defined() || (weight.device() == device && weight.is_contiguous() && weight.numel() == layout.width),
+        "a head's norm must have ", layout.width, " weights, on ", device);
   }
+}
+
+void split_heads(const Tensor& projected, const HeadLayout& layout, const HeadNorms& norms, const Tensor& cos,
+                 const Tensor& sin, const Heads& out) {
+  check_heads(projected, out.query.sizes(), layout, norms, cos, sin);
+  const at::ScalarType type = projected.scalar_type();
   const auto dense = [&](const Tensor& x) { return (x.scalar_type() == type ? x : x.to(type)).contiguous(); };
   AT_DISPATCH_FLOATING_TYPES_AND2(at::kBFloat16, at::kHalf, type, "split_heads",
                                   [&] { split_rows<scalar_t>(projected, layout, norms, dense(cos), dense(sin), out); });
@@ -145,8 +157,9 @@ void split_heads(const Tensor& projected, const HeadLayout& layout, const HeadNo
 
 Tensor attend(const Heads& heads, const std::optional<Tensor>& mask, double scale, at::IntArrayRef served) {
   const Tensor& query = heads.query;
-  if (query.size(1) == 0) return cpu::empty({query.size(0) * query.size(2), 0}, query.scalar_type());
-  return query.size(2) == 1 ? attend_one(heads, mask, scale, served) : attend_many(heads, mask, scale, served);
+  if (query.size(1) == 0) return new_tensor({query.size(0) * query.size(2), 0}, query.options());
+  return query.is_cpu() && query.size(2) == 1 ? attend_one(heads, mask, scale, served)
+                                              : attend_many(heads, mask, scale, served);
 }
 
 }  // namespace flashcomm::fast

@@ -1,4 +1,4 @@
-// What lies between the two matmuls of an attention block, on the CPU.
+// What lies between the two matmuls of an attention block.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -27,10 +27,18 @@ struct Heads {
   at::Tensor values;
 };
 
-// Norms and rotates the heads of `projected`, which is [batch * length, features], into the last `length` positions
-// of `out`. `cos` and `sin` are [batch or 1, length, at most width].
+// On the CPU, norms and rotates the heads of `projected`, which is [batch * length, features], into the last `length`
+// positions of `out`. `cos` and `sin` are [batch or 1, length, at most width].
 void split_heads(const at::Tensor& projected, const HeadLayout& layout, const HeadNorms& norms, const at::Tensor& cos,
                  const at::Tensor& sin, const Heads& out);
+
+// The same on an accelerator, without any past positions. The results may be views of `projected`.
+Heads split_heads_on_device(const at::Tensor& projected, int64_t batch, const HeadLayout& layout,
+                            const HeadNorms& norms, const at::Tensor& cos, const at::Tensor& sin);
+
+// Refuses arguments of the two above that do not give queries of these sizes.
+void check_heads(const at::Tensor& projected, at::IntArrayRef query, const HeadLayout& layout, const HeadNorms& norms,
+                 const at::Tensor& cos, const at::Tensor& sin);
 
 // torch's scaled dot-product attention, as [batch * length, heads * width]. KV head `i` serves `served[i]` query
 // heads. Without a mask, several queries attend causally.

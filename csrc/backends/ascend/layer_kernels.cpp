@@ -69,15 +69,16 @@ at::Tensor grouped_mm(const at::Tensor& x, const at::Tensor& x_scale, const at::
   const auto list_of = [](const at::Tensor& one) { return one.defined() ? std::vector{one} : c10::IValue(); };
   const bool rounds_scales = scales.defined() && type == at::kBFloat16;  // as a bf16 result requires
   // A list of counts must have two or more. A lone count is its own running sum.
-  const auto results = call("npu::npu_grouped_matmul", {{"x", list_of(x)},
-                                                        {"weight", list_of(weights.transpose(1, 2))},
-                                                        {"scale", list_of(rounds_scales ? scales.to(type) : scales)},
-                                                        {"per_token_scale", list_of(x_scale)},
-                                                        {"group_list", counts},
-                                                        {"group_list_type", counts.numel() > 1 ? kCounts : kRunningSums},
-                                                        {"group_type", kGroupRows},
-                                                        {"split_item", kOneResult},
-                                                        {"output_dtype", type}});
+  const auto results =
+      call("npu::npu_grouped_matmul", {{"x", list_of(x)},
+                                       {"weight", list_of(weights.transpose(1, 2))},
+                                       {"scale", list_of(rounds_scales ? scales.to(type) : scales)},
+                                       {"per_token_scale", list_of(x_scale)},
+                                       {"group_list", counts},
+                                       {"group_list_type", counts.numel() > 1 ? kCounts : kRunningSums},
+                                       {"group_type", kGroupRows},
+                                       {"split_item", kOneResult},
+                                       {"output_dtype", type}});
   return results.front().toTensorList().get(0);
 }
 
@@ -112,8 +113,8 @@ std::optional<Normed> fused_norm(const at::Tensor& x, const Norm& norm, const No
     return add_norm_and_quantize(x, norm, options.offset);
   }
   if (adds && options.offset == 0) {
-    const auto results =
-        call("npu::npu_add_rms_norm", {{"x1", x}, {"x2", norm.residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
+    const auto results = call("npu::npu_add_rms_norm",
+                              {{"x1", x}, {"x2", norm.residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
     return Normed{.values = results[0].toTensor(), .residual = results[2].toTensor()};
   }
   if (x.dim() < 2 || (options.offset != 0 && options.offset != 1)) return {};

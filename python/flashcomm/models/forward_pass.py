@@ -28,6 +28,14 @@ class RanAhead(NamedTuple):
         return self.result
 
 
+class Normed(NamedTuple):
+    """The residual stream, with its norm as the next block takes it."""
+
+    x: Tensor
+    values: Tensor
+    scale: Tensor | None  # of each row, if the values are int8
+
+
 class ForwardPass:
     """transformers' layers hand their blocks only the arguments that they know, so ours travel here.
 
@@ -48,6 +56,7 @@ class ForwardPass:
         self.fast = False  # whether layers may take the fast route
         self.may_run_ahead = False  # whether nobody needs the output of each
         self.ran_ahead: RanAhead | None = None
+        self.normed_ahead: tuple[Any, Normed] | None = None  # a layer, and its input as the one before has normed it
         self.leave_block()
 
     def leave_block(self) -> None:

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from flashcomm.models.biased_norm import BiasedNorm
 from flashcomm.models.extend import PicklableClass
-from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.forward_pass import ForwardPass, Normed
 from flashcomm.models.projections import BlockColumn, BlockRow
 from flashcomm.quantization import W8A8Static
 
 _attention_inputs = torch.ops.flashcomm._attention_inputs.default
 _attention_output = torch.ops.flashcomm._attention_output.default
 _rms_norm = torch.ops.flashcomm._rms_norm.default
+_add_norm = torch.ops.flashcomm._add_norm.default
 _gated_mlp = torch.ops.flashcomm._gated_mlp.default
 
 # The keywords of a layer that the fast route heeds, or that it knows do not change the result.
@@ -31,6 +32,7 @@ class FastLayer:
     """
 
     def __init__(self, layer: Any, state: ForwardPass, plain_caches: tuple[Any, Any], is_sdpa: bool) -> None:
+        self.neighbours: tuple[list[Any], int] = [], 0  # the decoder's layers, and this one's place among them
         self.state, self.children, self._plain_caches = state, layer._modules, plain_caches
         self.own_hooks = layer._forward_pre_hooks, layer._forward_hooks
         # The two kinds of RMSNorm: one scales by its weight, and the other by one more than that.
@@ -68,20 +70,65 @@ class FastLayer:
         return self._unserved
 
     def __call__(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        children, cache, fc1 = self.children, cache_in(kwargs), fc1_of(self.state)
+        if not x.is_cpu:
+            return self._run_with_fused_norms(x, kwargs)
+        children, fc1 = self.children, fc1_of(self.state)
         norm = self.norm(children["input_layernorm"])
         if self.attention is not None:
-            x = self._attend(x, norm, cache, kwargs, fc1)
-        elif "self_attn" in children:
-            x = x + children["self_attn"](hidden_states=_rms_norm(x, *norm), **kwargs)[0]
+            x = self._attend(x, norm, cache_in(kwargs), kwargs, fc1)
         else:
-            inputs = {self._cache_keyword: cache, "attention_mask": kwargs.get("attention_mask")}
-            x = x + children["linear_attn"](hidden_states=_rms_norm(x, *norm), **inputs)
-        norm, mlp = self.norm(children["post_attention_layernorm"]), children["mlp"]
+            x = x + self._call_mixer(_rms_norm(x, *norm), kwargs)
+        norm = self.norm(children["post_attention_layernorm"])
         if not self.has_mlp:
-            return x + mlp(_rms_norm(x, *norm))
-        gate_up, down = mlp._modules["gate_up_proj"], mlp._modules["down_proj"]
-        return _gated_mlp(x, *norm, *operands_of(gate_up), *operands_of(down), *group_of(down), fc1)
+            return x + children["mlp"](_rms_norm(x, *norm))
+        return _gated_mlp(x, *norm, *self._mlp_operands(), fc1)
+
+    def _run_with_fused_norms(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """One kernel adds each block's sum, and norms and quantises the result for the next, even in the next layer."""
+        state, children, fc1 = self.state, self.children, fc1_of(self.state)
+        ahead, state.normed_ahead = state.normed_ahead, None
+        normed = ahead[1] if ahead and ahead[0] is self and ahead[1].x is x else self._norm_input(x, None)
+        if self.attention is not None:
+            total = self._attend(x, self.norm(children["input_layernorm"]), cache_in(kwargs), kwargs, fc1, normed)
+        else:
+            total = self._call_mixer(normed.values, kwargs)
+
+        norm, mlp = self.norm(children["post_attention_layernorm"]), children["mlp"]
+        x, values, scale = _add_norm(x, total, *norm, self.has_mlp and _takes_int8(mlp._modules["gate_up_proj"]))
+        if self.has_mlp:
+            total = _gated_mlp(x, *norm, *self._mlp_operands(), fc1, adds=False, normed=values, normed_scale=scale)
+        else:
+            total = mlp(values)
+
+        if (follower := self._follower(x, kwargs)) is None:
+            return x + total.view_as(x)
+        state.normed_ahead = follower, (normed := follower._norm_input(x, total))
+        return normed.x
+
+    def _norm_input(self, x: Tensor, total: Tensor | None) -> Normed:
+        quantize = self.attention is not None and _takes_int8(self.attention._modules["qkv_proj"])
+        return Normed(*_add_norm(x, total, *self.norm(self.children["input_layernorm"]), quantize))
+
+    def _follower(self, x: Tensor, kwargs: dict[str, Any]) -> "FastLayer | None":
+        """The next layer, if it is on the fast route and nothing may change this one's output on its way there."""
+        layers, index = self.neighbours
+        if not self.state.may_run_ahead or index + 1 >= len(layers) or any_real(self.own_hooks[1]):
+            return None
+        if any("forward" in layer.__dict__ for layer in layers[index : index + 2]):
+            return None
+        fast: FastLayer | None = layers[index + 1]._fast
+        return fast if fast is not None and not fast.own_hooks[0] and fast.takes(x, kwargs) else None
+
+    def _call_mixer(self, normed: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """The first block's own forward."""
+        if "self_attn" in self.children:
+            return self.children["self_attn"](hidden_states=normed, **kwargs)[0]
+        inputs = {self._cache_keyword: cache_in(kwargs), "attention_mask": kwargs.get("attention_mask")}
+        return self.children["linear_attn"](hidden_states=normed, **inputs)
+
+    def _mlp_operands(self) -> tuple[Any, ...]:
+        modules = self.children["mlp"]._modules
+        return *operands_of(modules["gate_up_proj"]), *operands_of(down := modules["down_proj"]), *group_of(down)
 
     def head_norms(self) -> tuple[Tensor | None, Tensor | None, float]:
         modules = self.attention._modules
@@ -105,7 +152,16 @@ class FastLayer:
     def norm(self, norm: Any) -> tuple[Tensor, float, float]:
         return norm._parameters["weight"], norm.__dict__[self._eps], self.offset
 
-    def _attend(self, x: Tensor, norm: tuple[Any, ...], cache: Any, kwargs: dict[str, Any], fc1: Any) -> Tensor:
+    def _attend(
+        self,
+        x: Tensor,
+        norm: tuple[Any, ...],
+        cache: Any,
+        kwargs: dict[str, Any],
+        fc1: Any,
+        normed: Normed | None = None,
+    ) -> Tensor:
+        """`x` plus the block's sum; or the sum alone, for a caller that does the norms and so gives `normed`."""
         attention, ctx = self.attention, self.state.ctx
         modules, index = attention._modules, attention.layer_idx
         stored = self.plain_cache_layer(cache, x.dtype)
@@ -114,25 +170,26 @@ class FastLayer:
         comm = *group_of(o_proj), fc1
 
         inputs = *kwargs["position_embeddings"], *past, batch, self.layout, *self.head_norms(), *norm
-        query, keys, values, projected = _attention_inputs(x, *inputs, *operands_of(modules["qkv_proj"]), *comm)
+        qkv, given = operands_of(modules["qkv_proj"]), () if normed is None else normed[1:]
+        query, keys, values, projected = _attention_inputs(x, *inputs, *qkv, *comm, *given)
         if stored is not None:
             stored.keys, stored.values = keys, values
         elif cache is not None:
             keys, values = cache.update(keys, values, index)
         gated, mask = projected if self.layout[3] else None, kwargs.get("attention_mask")
-        return _attention_output(
-            x, query, keys, values, gated, mask, attention.scaling, self.served, *operands_of(o_proj), *comm
-        )
+        inputs = query, keys, values, gated, mask, attention.scaling, self.served
+        return _attention_output(x, *inputs, *operands_of(o_proj), *comm, False, normed is None)
 
     def plain_cache_layer(self, cache: Any, dtype: torch.dtype) -> Any:
-        """The cache's layer if all that its `update` would do is append, which we do without a copy."""
+        """The cache's layer if all that its `update` would do is append, which on the CPU we do without a copy."""
         (cache_class, layer_class), index = self._plain_caches, self.attention.layer_idx
         if type(cache) is not cache_class or cache.offloading or index >= len(cache.layers) or "update" in vars(cache):
             return None
         layer = cache.layers[index]
         if type(layer) is not layer_class or not layer.is_initialized or "update" in vars(layer):
             return None
-        return layer if layer.keys.dim() == 4 and layer.keys.dtype is layer.values.dtype is dtype else None
+        keys = layer.keys
+        return layer if keys.is_cpu and keys.dim() == 4 and keys.dtype is layer.values.dtype is dtype else None
 
 
 def cache_in(kwargs: dict[str, Any]) -> Any:
@@ -146,6 +203,10 @@ def fc1_of(state: ForwardPass) -> tuple[int, ...]:
 def operands_of(layer: BlockColumn | BlockRow) -> tuple[Any, ...]:
     parameters = layer._parameters
     return parameters["weight"], parameters.get("bias"), layer._buffers["weight_scale"], layer.shard_sizes
+
+
+def _takes_int8(layer: BlockColumn) -> bool:
+    return layer._buffers["weight_scale"] is not None
 
 
 def group_of(layer: BlockRow) -> tuple[str, str, str]:

@@ -54,10 +54,12 @@ class FastRoute:
         if self.unproved:
             return
         is_sdpa = decoder.config._attn_implementation == "sdpa"
-        for layer in decoder.layers:
+        layers = list(decoder.layers)
+        for index, layer in enumerate(layers):
             attention = getattr(layer, "self_attn", None)
             if attention is None or hasattr(attention, "qkv_proj"):
                 layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer), is_sdpa)
+                layer._fast.neighbours = layers, index
         if self._classes:  # a patch may also be put on the classes that splitting has made
             self._classes += map(PicklableClass, {type(module) for module in decoder.layers.modules()})
             self._code = self._current_code()
@@ -73,11 +75,11 @@ class FastRoute:
         """Why no layer may take the fast route in a pass that begins now; or nothing."""
         if self.unproved:
             return self.unproved
-        if device_type != "cpu":
-            return "it runs only on the CPU"
+        if device_type not in ("cpu", "npu"):
+            return "it runs only on the CPU and on an NPU"
         if config._attn_implementation != self._implementation:
             return "the attention implementation has changed since the probe"
-        if torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled(device_type):
             return "autocast is on"
         if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
             return "there is a global module hook"

@@ -120,6 +120,7 @@ def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, 
         return sharder.stored.separate_experts(stored, own, inner)
     down = experts.down_proj.new_empty(len(own), experts.down_proj.shape[1], len(inner))  # on the meta device
     stacked = _NativeExperts(down.new_empty(len(own), 2 * len(inner), down.shape[1]), down, own.start, W8A8_DYNAMIC)
+    stacked.total = len(experts.down_proj)
     sharder.stored.fill_experts(stacked, stored, own, inner)
     return stacked
 
