@@ -20,8 +20,20 @@ static_assert(std::is_same_v<decltype(GetCANNVersion), flashcomm::ascend::GetCan
 static_assert(std::is_same_v<std::underlying_type_t<decltype(c10_npu::currentStreamCaptureStatusMayInitCtx())>, int>);
 static_assert(static_cast<int>(c10_npu::CaptureStatus::None) == 0);
 
-// Puts the three functions' mangled names into the object file.
+using OurOptions = flashcomm::ascend::HcclOptions;
+using TheirSetting = decltype(ProcessGroupHCCL::Options::hccl_config)::mapped_type;
+static_assert(offsetof(ProcessGroupHCCL::Options, hccl_config) == offsetof(OurOptions, hccl_config));
+static_assert(sizeof(TheirSetting) == sizeof(decltype(OurOptions::hccl_config)::mapped_type));
+static_assert(std::is_same_v<std::variant_alternative_t<0, TheirSetting>, uint32_t>);
+
+#ifdef ACL_RT_DEVS_TOPOLOGY_HCCS  // older wheels carry only the part of ACL that they call
+static_assert(std::is_same_v<decltype(aclrtGetDevicesTopo), flashcomm::ascend::GetDevicesTopo>);
+static_assert(ACL_RT_DEVS_TOPOLOGY_HCCS == flashcomm::ascend::kHccsLink);
+#endif
+
+// Puts the functions' mangled names into the object file.
 std::string use_each(ProcessGroupHCCL& group) {
   c10_npu::currentStreamCaptureStatusMayInitCtx();
+  group.getOptions();
   return group.getHcclCommName(0, true) + GetCANNVersion("CANN");
 }

@@ -63,7 +63,8 @@ def test_modes_of_all_reduce(tp):
         return
     assert run(tp, "mm_all_reduce", k=7) == "none"
     if CHIP == "A2":
-        assert [run(tp, "mm_all_reduce", comm_mode=mode) for mode in ("aiv", "ai_cpu")] == ["none", "none"]
+        assert run(tp, "mm_all_reduce", comm_mode="ai_cpu") == "none"
+        assert "on the AI CPU only" in run(tp, "mm_all_reduce", comm_mode="aiv")
         return
     refusal = "takes no comm_mode" if BEFORE_2_11 else "keeps the comm_mode"
     assert refusal in run(tp, "mm_all_reduce", comm_mode="ccu")
@@ -81,7 +82,8 @@ def test_fallbacks(tp, op):
     assert "take float16" in run(tp, op, dtype=torch.float32)
     assert "exact transpose" in run(tp, op, prepare=lambda w: torch.cat([w, w], 1)[:, :16])
     assert run(tp, op, prepare=torch.Tensor.contiguous) == PREFERRED
-    assert run(tp, op, tokens=0) == "ai_cpu"
+    assert run(tp, op, tokens=0).startswith("ai_cpu" if CHIP == "A5" else "aiv takes no empty input")
+    assert run(tp, op, tokens=0, comm_mode="ai_cpu") == "ai_cpu"
     assert run(tp, op, fusion="off") == "fusion is off"
 
 
@@ -101,10 +103,39 @@ def test_subgroups_fuse_under_their_own_name(tp):
 @pytest.mark.each_chip
 @pytest.mark.on(npu(2))
 def test_auto_is_conservative(tp):
-    assert run(tp, "mm_reduce_scatter", tokens=1001, fusion="auto") == PREFERRED
-    assert "above 1000 tokens" in run(tp, "all_gather_mm", tokens=1000, fusion="auto")
-    fused = [run(tp, "mm_all_reduce", tokens=tokens, fusion="auto") == "none" for tokens in (1, 40, 1001)]
-    assert fused == [CHIP != "A3", False, CHIP != "A3"]
+    def auto(op, tokens):
+        return run(tp, op, tokens, n=2, fusion="auto")
+
+    for op, too_few in [("mm_reduce_scatter", 255), ("all_gather_mm", 2046)]:
+        if CHIP == "A5":
+            assert auto(op, too_few + 1).startswith("auto leaves the AI CPU alone")
+        else:
+            assert auto(op, too_few).startswith("auto fuses")
+            assert auto(op, too_few + 1) == "aiv"
+    for tokens in (1, 1001):
+        assert auto("mm_all_reduce", tokens).startswith("an A3 has no" if CHIP == "A3" else "auto never fuses all-reduce")
+
+
+@pytest.mark.on(npu(2))
+def test_explain_tells_when_aiv_copies_the_weight(tp):
+    def copies(w):
+        route = flashcomm.explain("mm_reduce_scatter", w.new_ones(4, len(w)), w, fusion="on").routes["mm_reduce_scatter"]
+        return "copies w at each call" in route.reason
+
+    stored = torch.ones(512, 384).half().npu()
+    assert [copies(w) for w in (stored, stored.t(), stored.t().contiguous())] == [True, True, False]
+
+
+@pytest.mark.on(npu(2))
+def test_a_groups_own_buffer_size_counts(tp):
+    import torch_npu
+
+    options = torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = {"hccl_buffer_size": 100}
+    group = dist.new_group(pg_options=options)
+    x, w = torch.ones(300, 256).half().npu(), torch.ones(256, 8).half().npu()
+    assert torch.ops.flashcomm.mm_reduce_scatter(x, w, group.group_name, 2).cpu().unique().tolist() == [512]
+    assert "200 MB or more" in flashcomm.explain("mm_reduce_scatter", x, w, group=group).routes["mm_reduce_scatter"].reason
 
 
 @pytest.mark.each_chip
@@ -126,13 +157,13 @@ def nz_weights(tp):
 
 @pytest.mark.each_chip
 def test_nz_weights():
-    scatter, gather, _ = in_new_world(2, nz_weights)
-    assert scatter.startswith("an NZ weight needs aiv" if CHIP == "A5" else "aiv")
-    assert "only reduce-scatter takes an NZ weight" in gather
+    *sharded, all_reduce = in_new_world(2, nz_weights)
+    assert all(outcome.startswith("an NZ weight needs aiv" if CHIP == "A5" else "aiv") for outcome in sharded)
+    assert all_reduce.startswith("an A3 has no" if CHIP == "A3" else "all-reduce takes no NZ weight")
 
 
 def on_and_auto(tp):
-    return run(tp, "mm_reduce_scatter"), run(tp, "mm_reduce_scatter", tokens=1001, n=2, fusion="auto")
+    return [run(tp, "mm_reduce_scatter", 300, n=2, fusion=fusion, comm_mode="ai_cpu") for fusion in ("on", "auto")]
 
 
 @pytest.mark.slow
@@ -157,14 +188,34 @@ class OnRank1:
 @pytest.mark.parametrize(
     ("setting", "outcome"),
     [
-        (("STAND_IN_CANN", "8.5.0"), "ai_cpu"),
-        (("HCCL_BUFFSIZE", "100"), "ai_cpu"),
+        (("STAND_IN_CANN", "8.5.0"), "ai_cpu" if CHIP == "A5" else "aiv lacks a fix"),
+        (("HCCL_BUFFSIZE", "100"), "ai_cpu" if CHIP == "A5" else "aiv needs an HCCL buffer"),
+        (("STAND_IN_MESH", "1"), "an A2 fuses only in one host" if CHIP == "A2" else PREFERRED),
+        (("HCCL_OP_EXPANSION_MODE", "CCU_SCHED"), PREFERRED),
         (("STAND_IN_SOC", "Ascend910A"), "the chips are not all"),
     ],
     ids=str,
 )
 def test_all_ranks_follow_the_one_with_the_least(setting, outcome):
     assert in_new_world(2, run, "mm_reduce_scatter", before_init=OnRank1(*setting)).startswith(outcome)
+
+
+def set_on_all_ranks(tp, name, value, keywords):
+    os.environ[name] = value  # before the group's set-up
+    return run(tp, "mm_reduce_scatter", **keywords)
+
+
+@pytest.mark.slow
+def test_aiv_on_an_older_toolkit_if_it_is_asked_for():
+    assert in_new_world(2, set_on_all_ranks, "STAND_IN_CANN", "8.5.0", {"comm_mode": "aiv"}) == "aiv"
+
+
+@pytest.mark.slow
+@pytest.mark.each_chip
+def test_an_a5_follows_hccls_expansion_mode():
+    auto = {"tokens": 300, "fusion": "auto"}
+    outcome = in_new_world(2, set_on_all_ranks, "HCCL_OP_EXPANSION_MODE", "CCU_SCHED", auto)
+    assert outcome == ("ccu" if CHIP == "A5" else "aiv")
 
 
 @pytest.mark.slow

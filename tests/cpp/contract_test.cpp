@@ -44,6 +44,15 @@ class Case {
   Case nz() const {
     return with([](Request& r) { r.nz_weight = true; });
   }
+  Case links(Links links) const {
+    return with([=](Request& r) { r.platform.links = links; });
+  }
+  Case ops_transformer(int64_t release) const {
+    return with([=](Request& r) { r.platform.ops_transformer = release; });
+  }
+  Case ccu_scheduling() const {
+    return with([](Request& r) { r.platform.ccu_scheduling = true; });
+  }
   Case automatic() const {
     return with([](Request& r) { r.call.fusion = Fusion::kAuto; });
   }
@@ -88,9 +97,10 @@ TEST_P(Sharded, Modes) {
 TEST_P(Sharded, GroupSizes) {
   using Sizes = std::vector<int64_t>;
   EXPECT_EQ(fused_sizes({kA2, GetParam()}), (Sizes{2, 4, 8}));
-  EXPECT_EQ(fused_sizes({kA3, GetParam()}), (Sizes{2, 4, 8, 16, 32}));
+  EXPECT_EQ(fused_sizes({kA3, GetParam()}), (Sizes{2, 4, 8}));
+  EXPECT_EQ(fused_sizes({kA3, GetParam(), kAiCpu}), (Sizes{2, 4, 8, 16, 32}));
   EXPECT_EQ(fused_sizes({kA5, GetParam()}), (Sizes{2, 4, 8, 16, 32}));
-  EXPECT_EQ(Case(kA3, GetParam(), kAiv).ranks(16).outcome(), "ai_cpu");
+  EXPECT_EQ(Case(kA3, GetParam(), kAiv).ranks(16).outcome(), "refused");
 }
 
 TEST_P(Sharded, K) {
@@ -114,18 +124,40 @@ TEST_P(Sharded, Types) {
   EXPECT_EQ(Case(kA5, GetParam()).type(Type::kInt8).outcome(), "refused");
 }
 
-TEST_P(Sharded, WhatIsUnsafeForAivGoesToAiCpu) {
+TEST_P(Sharded, AiCpuIsNoSubstituteForAiv) {
   const Case call(kA2, GetParam());
   EXPECT_EQ(call.tokens(1).n(1).outcome(), "aiv");
-  EXPECT_EQ(call.tokens(0).outcome(), "ai_cpu");
-  EXPECT_EQ(call.n(0).outcome(), "ai_cpu");
-  EXPECT_EQ(call.with([](Request& r) { r.platform.hccl_buffer_mb = 199; }).outcome(), "ai_cpu");
-  EXPECT_EQ(call.with([](Request& r) { r.platform.ops_transformer = version(9, 0, 99); }).outcome(), "ai_cpu");
-  EXPECT_EQ(call.tokens(0).type(Type::kInt8).outcome(), "refused");
+  EXPECT_EQ(call.tokens(0).outcome(), "refused");
+  EXPECT_EQ(call.n(0).outcome(), "refused");
+  EXPECT_EQ(call.with([](Request& r) { r.platform.hccl_buffer_mb = 199; }).outcome(), "refused");
+  EXPECT_EQ(call.ops_transformer(version(9, 0, 99)).outcome(), "refused");
+  EXPECT_EQ(Case(kA2, GetParam(), kAiv).ops_transformer(release_candidate(8, 3, 1)).outcome(), "aiv");
+  EXPECT_EQ(Case(kA2, GetParam(), kAiv).ops_transformer(version(8, 2, 0)).outcome(), "refused");
+}
+
+TEST_P(Sharded, Links) {
+  const Case a2 = Case(kA2, GetParam()).tokens(8192), a3 = Case(kA3, GetParam()).tokens(8192);
+  EXPECT_EQ(a2.links(Links::kNetwork).outcome(), "refused");
+  EXPECT_EQ(a2.links(Links::kPcie).outcome(), "refused");
+  EXPECT_EQ(a2.links(Links::kUnknownInOneHost).outcome(), "aiv");
+  EXPECT_EQ(a2.links(Links::kUnknownInOneHost).automatic().outcome(), "declined");
+  EXPECT_EQ(a3.links(Links::kUnknownInOneHost).automatic().outcome(), "aiv");
+  EXPECT_EQ(a3.links(Links::kNetwork).outcome(), "aiv");
+  EXPECT_EQ(a3.links(Links::kNetwork).automatic().outcome(), "declined");
+  EXPECT_EQ(Case(kA5, GetParam(), kCcu).links(Links::kNetwork).outcome(), "refused");
+  EXPECT_EQ(Case(kA2, kAllReduce).links(Links::kPcie).outcome(), "refused");
+}
+
+TEST_P(Sharded, AnA5FollowsHcclsExpansionMode) {
+  const Case call = Case(kA5, GetParam()).tokens(8192);
+  EXPECT_EQ(call.ccu_scheduling().automatic().outcome(), "ccu");
+  EXPECT_EQ(call.automatic().outcome(), "declined");
+  EXPECT_EQ(Case(kA5, kAllReduce).ccu_scheduling().outcome(), "ccu");
+  EXPECT_EQ(Case(kA2, GetParam()).ccu_scheduling().outcome(), "aiv");
 }
 
 TEST(Contract, AllReduce) {
-  EXPECT_EQ(by_mode(kA2, kAllReduce), "none none none refused none ");
+  EXPECT_EQ(by_mode(kA2, kAllReduce), "none refused none refused none ");
   EXPECT_EQ(by_mode(kA3, kAllReduce), "refused refused refused refused refused ");
   EXPECT_EQ(by_mode(kA5, kAllReduce), "none refused ai_cpu ccu none ");
   EXPECT_EQ(fused_sizes({kA2, kAllReduce}), (std::vector<int64_t>{1, 2, 4, 8}));
@@ -160,8 +192,11 @@ TEST(Contract, WhatAllOpsNeed) {
 
 TEST(Contract, NzWeights) {
   EXPECT_EQ(Case(kA3, kScatter).nz().outcome(), "aiv");
+  EXPECT_EQ(Case(kA2, kGather).nz().outcome(), "aiv");
+  EXPECT_EQ(Case(kA3, kScatter).nz().automatic().outcome(), "declined");
+  EXPECT_EQ(Case(kA3, kScatter).nz().type(Type::kInt8).automatic().outcome(), "aiv");
   for (const Case& call :
-       {Case(kA3, kScatter, kAiCpu), Case(kA5, kScatter), Case(kA2, kGather), Case(kA2, kAllReduce)}) {
+       {Case(kA3, kScatter, kAiCpu), Case(kA5, kScatter), Case(kA2, kGather, kAiCpu), Case(kA2, kAllReduce)}) {
     EXPECT_EQ(call.nz().outcome(), "refused");
   }
 }
@@ -187,13 +222,28 @@ TEST(Contract, WhatEarlierCallsSettled) {
 
 TEST(Contract, AutoIsConservative) {
   const Case scatter = Case(kA3, kScatter).automatic(), all_reduce = Case(kA2, kAllReduce).automatic();
-  EXPECT_EQ(scatter.tokens(1001).outcome(), "aiv");
-  EXPECT_EQ(all_reduce.tokens(1001).outcome(), "none");
-  EXPECT_EQ(all_reduce.tokens(1).outcome(), "none");
-  for (const Case& call : {scatter.tokens(1000), scatter.tokens(1), scatter.ranks(16), all_reduce.tokens(2),
-                           all_reduce.tokens(40), all_reduce.tokens(1000), all_reduce.ranks(1)}) {
+  const Case gather = Case(kA3, kGather).automatic(), int8_gather = gather.type(Type::kInt8);
+  for (const Case& call : {scatter.tokens(256), scatter.tokens(16383), gather.tokens(8 * 1023 + 1), gather.tokens(32768),
+                           int8_gather.tokens(8 * 511 + 1)}) {
+    EXPECT_EQ(call.outcome(), "aiv");
+  }
+  for (const Case& call : {scatter.tokens(255), scatter.tokens(16384), gather.tokens(8184), gather.tokens(32769),
+                           int8_gather.tokens(4088), Case(kA3, kScatter, kAiCpu).automatic().ranks(16),
+                           all_reduce.tokens(1), all_reduce.tokens(8192), all_reduce.ranks(1)}) {
     EXPECT_EQ(call.outcome(), "declined");
   }
+}
+
+TEST(Platform, WorstLink) {
+  const auto meshes_of_8 = [](int32_t device) { return device < 8 ? Links::kHccsMesh : Links::kPcie; };
+  const auto with_peer = [&](Location peer) {
+    return worst_link(std::vector<Location>{{1, 1, 0}, {1, 1, 5}, peer}, 0, meshes_of_8);
+  };
+  EXPECT_EQ(with_peer({1, 1, 7}), Links::kHccsMesh);
+  EXPECT_EQ(with_peer({1, 1, 8}), Links::kPcie);
+  EXPECT_EQ(with_peer({2, 1, 7}), Links::kNetwork);
+  EXPECT_EQ(with_peer({1, 2, 7}), Links::kUnknownInOneHost);
+  EXPECT_EQ(with_peer({1, 1, 5}), Links::kUnknownInOneHost);
 }
 
 TEST(Platform, ChipNames) {

@@ -66,11 +66,16 @@ bool AscendBackend::is_capturing() const {
 AscendBackend::AscendBackend(const Transport& transport, at::Device device)
     : C10dBackend(transport, device),
       hccl_(ascend::as_hccl(*transport.c10d_backend())),
-      platform_(ascend::local_platform()) {}
+      platform_(ascend::local_platform()) {
+  platform_.hccl_buffer_mb = ascend::own_buffer_mb(hccl_).value_or(platform_.hccl_buffer_mb);
+}
 
 void AscendBackend::connect(bool check_calls) {
   C10dBackend::connect(check_calls);
   ascend::hccl_comm_name(hccl_, device().index());
+  const ascend::Location here = ascend::location_of(device().index());
+  platform_.links = ascend::worst_link(transport().all_gather_value(here, device()), rank(),
+                                       [&](int32_t other) { return ascend::link_between(here.device, other); });
   for (const ascend::Platform& theirs : transport().all_gather_value(platform_, device())) {
     platform_ = platform_.min_with(theirs);
   }
@@ -102,6 +107,7 @@ ascend::Decision AscendBackend::decide(const Call& call, const Operands& operand
                          .type = type_of(operands),
                          .nz_weight = ascend::is_nz(w),
                          .plain_strides = ascend::has_plain_strides(w),
+ .transposed_weight = !w.is_contiguous(),
                          .ai_cpu_taken = claim_settled_ && !ai_cpu_claim_,
                          .all_reduce_mode = all_reduce_mode_});
 }

@@ -11,10 +11,14 @@
 namespace flashcomm::ascend {
 namespace {
 
-// Without a measurement, `auto` fuses only where engines have seen it gain: vllm-ascend above 1000 tokens, and for
-// all-reduce at one token. At 16 ranks its reduce-scatter raised, whatever the documents say.
-constexpr int64_t kAutoAboveTokens = 1000;
+// Without a tuned profile, `auto` fuses only where vllm-ascend 0.35.0rc1 does. The bounds on tokens are those of its
+// models/minimax_m3/minimax_m3.py, and the one on ranks is from its ops/mmrs.py.
 constexpr int64_t kAutoMaxRanks = 8;
+constexpr int64_t kAutoScatterMinTokens = 256, kAutoScatterMaxTokens = 16383;
+constexpr int64_t kAutoGatherMinRows = 1024, kAutoInt8GatherMinRows = 512, kAutoGatherMaxTokens = 32768;
+
+// Of a weight's stored rows (ops-transformer's matmul_reduce_scatter_v2_aiv_mode_tiling.cpp).
+constexpr int64_t kAivRowBytes = 512;
 
 int64_t measure(Measure what, const Request& request, CommMode mode) {
   const Call& call = request.call;
@@ -51,6 +55,10 @@ int64_t measure(Measure what, const Request& request, CommMode mode) {
       return request.platform.toolkit;
     case Measure::kOpsTransformer:
       return request.platform.ops_transformer;
+    case Measure::kOpsTransformerUnlessAsked:
+      return call.comm_mode == mode ? rules::kNoMax : request.platform.ops_transformer;
+    case Measure::kLinks:
+      return static_cast<int64_t>(request.platform.links);
     case Measure::kHcclBufferMb:
       return request.platform.hccl_buffer_mb;
     case Measure::kAllReduceTakesMode:
@@ -75,24 +83,53 @@ const Rule* first_broken_rule(const Request& request, CommMode mode) {
   return nullptr;
 }
 
-// The mode to try first.
-CommMode preferred_mode(const Request& request) {
+// Before the A5, torch_npu documents the sharded ops' ai_cpu for training only, so it is never a substitute for aiv.
+CommMode mode_for(const Request& request) {
   const CommMode asked = request.call.comm_mode;
-  const bool on_a5 = request.platform.chip == Chip::kA5;
-  if (!all_reduces(request.call.op)) {
-    return asked != CommMode::kAuto ? asked : on_a5 ? CommMode::kAiCpu : CommMode::kAiv;
+  const Platform& platform = request.platform;
+  if (platform.chip != Chip::kA5) {
+    if (!all_reduces(request.call.op)) return asked == CommMode::kAuto ? CommMode::kAiv : asked;
+    // Naming a mode moves all-reduce to a newer ACLNN entry, and here there is only the AI CPU, the default.
+    return asked == CommMode::kAuto || asked == CommMode::kAiCpu ? CommMode::kNone : asked;
   }
-  // Naming a mode moves all-reduce to a newer ACLNN entry. Before the A5 there is only the AI CPU, the default.
-  if (!on_a5) return asked == CommMode::kCcu ? asked : CommMode::kNone;
-  return asked != CommMode::kAuto ? asked : request.all_reduce_mode.value_or(CommMode::kNone);
+  if (asked != CommMode::kAuto) return asked;
+  // As vllm-ascend's device/device_op.py chooses.
+  if (!all_reduces(request.call.op)) return platform.ccu_scheduling ? CommMode::kCcu : CommMode::kAiCpu;
+  return request.all_reduce_mode.value_or(platform.ccu_scheduling ? CommMode::kCcu : CommMode::kNone);
 }
 
-const char* why_auto_declines(const Request& request) {
+const char* why_auto_declines(const Request& request, CommMode mode) {
+  const Call& call = request.call;
+  const Platform& platform = request.platform;
   if (request.ranks == 1) return "one rank has nothing to send";
+  if (all_reduces(call.op)) {
+    return "auto never fuses all-reduce: the vendor advises against it in decode (npu_mm_all_reduce_base), and "
+           "vllm-ascend has dropped it";
+  }
   if (request.ranks > kAutoMaxRanks) return "auto never fuses above 8 ranks";
-  if (request.call.tokens > kAutoAboveTokens) return nullptr;
-  if (!all_reduces(request.call.op)) return "auto fuses only above 1000 tokens";
-  return request.call.tokens == 1 ? nullptr : "auto fuses all-reduce only at one token and above 1000";
+  if (mode == CommMode::kAiCpu && call.comm_mode == CommMode::kAuto) {
+    return "auto leaves the AI CPU alone, as another fused op may own it (vllm-ascend's ops/mmrs.py)";
+  }
+  if (platform.links == Links::kNetwork) return "auto never fuses across hosts";
+  if (platform.chip == Chip::kA2 && platform.links != Links::kHccsMesh) {
+    return "auto cannot tell whether HCCS joins all the devices";
+  }
+  const bool is_int8 = request.type == Type::kInt8;
+  if (request.nz_weight && !is_int8) return "auto fuses an NZ weight only in int8";
+  if (scatters(call.op)) {
+    const bool gains = call.tokens >= kAutoScatterMinTokens && call.tokens <= kAutoScatterMaxTokens;
+    return gains ? nullptr : "auto fuses reduce-scatter from 256 to 16383 tokens";
+  }
+  const bool gains =
+      call.local_rows >= (is_int8 ? kAutoInt8GatherMinRows : kAutoGatherMinRows) && call.tokens <= kAutoGatherMaxTokens;
+  return gains ? nullptr : "auto fuses all-gather from 1024 rows a rank, or 512 in int8, to 32768 tokens";
+}
+
+bool copies_weight(const Request& request, CommMode mode) {
+  const Call& call = request.call;
+  if (mode != CommMode::kAiv || !scatters(call.op) || request.nz_weight) return false;
+  const int64_t row = request.transposed_weight ? call.shard : call.cols;
+  return row * (request.type == Type::kInt8 ? 1 : 2) % kAivRowBytes != 0;
 }
 
 }  // namespace
@@ -118,25 +155,41 @@ int64_t parse_version(std::string_view text) {
   return is_candidate ? release_candidate(major, minor, next_number()) : version(major, minor, next_number());
 }
 
+Links worst_link(std::span<const Location> ranks, size_t rank, const std::function<Links(int32_t device)>& link_to) {
+  const Location& mine = ranks[rank];
+  if (std::ranges::any_of(ranks, [&](const Location& other) { return other.host != mine.host; })) return Links::kNetwork;
+  for (const Location& other : ranks) {
+    // Containers number their own devices from 0, so an index that occurs twice shows that the views differ.
+    if (other.view != mine.view || std::ranges::count(ranks, other.device, &Location::device) > 1) {
+      return Links::kUnknownInOneHost;
+    }
+  }
+  Links worst = Links::kHccsMesh;
+  for (const Location& other : ranks) {
+    if (other.device != mine.device) worst = std::min(worst, link_to(other.device));
+  }
+  return worst;
+}
+
 Platform Platform::min_with(const Platform& other) const {
-  return {chip == other.chip ? chip : Chip::kUnknown, std::min(toolkit, other.toolkit),
-          std::min(ops_transformer, other.ops_transformer), std::min(hccl_buffer_mb, other.hccl_buffer_mb),
-          all_reduce_takes_mode && other.all_reduce_takes_mode};
+  return {.chip = chip == other.chip ? chip : Chip::kUnknown,
+          .toolkit = std::min(toolkit, other.toolkit),
+          .ops_transformer = std::min(ops_transformer, other.ops_transformer),
+          .hccl_buffer_mb = std::min(hccl_buffer_mb, other.hccl_buffer_mb),
+          .all_reduce_takes_mode = all_reduce_takes_mode && other.all_reduce_takes_mode,
+          .ccu_scheduling = ccu_scheduling && other.ccu_scheduling,
+          .links = std::min(links, other.links)};
 }
 
 Decision decide(const Request& request) {
-  CommMode mode = preferred_mode(request);
-  const char* reason = "the contract allows it";
-  if (const Rule* broken = first_broken_rule(request, mode)) {
-    reason = broken->text;
-    if (mode != CommMode::kAiv || request.platform.chip == Chip::kA5 || first_broken_rule(request, CommMode::kAiCpu)) {
-      return {.route = {.reason = reason}, .refused = true};
-    }
-    mode = CommMode::kAiCpu;
-  }
+  const CommMode mode = mode_for(request);
+  if (const Rule* broken = first_broken_rule(request, mode)) return {.route = {.reason = broken->text}, .refused = true};
   if (request.call.fusion == Fusion::kAuto) {
-    if (const char* declined = why_auto_declines(request)) return {.route = {.reason = declined}};
+    if (const char* declined = why_auto_declines(request, mode)) return {.route = {.reason = declined}};
   }
+  const char* reason = copies_weight(request, mode)
+                           ? "the contract allows it, but aiv copies w at each call, as its rows are no multiple of 512 bytes"
+                           : "the contract allows it";
   return {.route = {true, reason, mode}};
 }
 

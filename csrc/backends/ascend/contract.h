@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "common/call.h"
@@ -26,6 +28,19 @@ constexpr int64_t release_candidate(int64_t major, int64_t minor, int64_t number
 // From text such as "9.1.0" or "8.0.RC2". Toolkits too old to tell their version count as 8.0.RC2.
 int64_t parse_version(std::string_view text);
 
+// What joins the devices of a group, from the worst to the best.
+enum class Links : int32_t { kNetwork, kPcie, kUnknownInOneHost, kHccsMesh };
+
+// Where a rank's device is. Two ranks mean the same by an index only if they have the same host and view.
+struct Location {
+  uint64_t host = 0;
+  uint64_t view = 0;  // a digest of the list of visible devices
+  int32_t device = 0;
+};
+
+// The worst link from `rank` to the others. `link_to` is asked about devices that this rank can see.
+Links worst_link(std::span<const Location> ranks, size_t rank, const std::function<Links(int32_t device)>& link_to);
+
 // What a rank runs on. A group goes by the minimum over its ranks.
 struct Platform {
   Chip chip = Chip::kUnknown;
@@ -33,6 +48,8 @@ struct Platform {
   int64_t ops_transformer = 0;
   int64_t hccl_buffer_mb = 0;
   bool all_reduce_takes_mode = false;
+  bool ccu_scheduling = false;     // HCCL_OP_EXPANSION_MODE is CCU_SCHED
+  Links links = Links::kHccsMesh;  // until set-up finds out
 
   Platform min_with(const Platform& other) const;
 };
@@ -45,6 +62,7 @@ struct Request {
   Type type = Type::kFloat16;
   bool nz_weight = false;
   bool plain_strides = true;  // w is contiguous, or the transpose of a contiguous matrix
+  bool transposed_weight = true;
   // Another group of one of these ranks has run a fused op on the AI CPU.
   bool ai_cpu_taken = false;
   // The mode of this group's earlier fused all-reduces.

@@ -3,6 +3,7 @@
 //   aclnn*   hicann/ops-transformer at b01d25b2a7ea, mc2/<op>/docs/<name>.md
 //   npu_*    Ascend/op-plugin at 517f2e7d0f20, docs/zh/custom_APIs/torch_npu/torch_npu-<name>.md
 //   xLLM     xLLM-AI/xllm at 3906f5a91, docs/src/content/docs/en/features/
+//   vllm-ascend  its release 0.35.0rc1, unless another is named
 #pragma once
 
 #include <limits>
@@ -28,6 +29,8 @@ enum class Measure {
   kPaddedMebibytes,  // of the whole matrix that travels
   kToolkit,
   kOpsTransformer,
+  kOpsTransformerUnlessAsked,  // has no bound if the caller named the mode
+  kLinks,
   kHcclBufferMb,
   kAllReduceTakesMode,
   kAiCpuTaken,
@@ -70,14 +73,22 @@ constexpr Rule kTable[] = {
     {kA3, kAllReduce, kAll, kCalls, 0, 0, "an A3 has no fused all-reduce (aclnnMatmulAllReduce)"},
     {kA2A3, kAll, kCcu, kCalls, 0, 0, "ccu needs an A5 (aclnnMatmulReduceScatterV2, aclnnMatmulAllReduceV3)"},
     {kA5, kAll, kAiv, kCalls, 0, 0, "an A5 has no aiv mode (aclnnMatmulReduceScatterV2, aclnnMatmulAllReduceV3)"},
+    {kA2, kAllReduce, kAiv, kCalls, 0, 0, "an A2 fuses all-reduce on the AI CPU only (aclnnMatmulAllReduceV3)"},
+
+    // Links.
+    {kA2, kAll, kAll, kLinks, static_cast<int64_t>(Links::kUnknownInOneHost), kNoMax,
+     "an A2 fuses only in one host, with HCCS between all devices (npu_mm_reduce_scatter_base, npu_mm_all_reduce_base)"},
+    {kA5, kAll, kCcu, kLinks, static_cast<int64_t>(Links::kPcie), kNoMax, "ccu works only in one host (aclnnAllGatherMatmulV2)"},
 
     // Software.
     {kAll, kAll, kAll, kToolkit, release_candidate(8, 0, 2), kNoMax,
      "fused ops need CANN 8.0.RC2 or later (npu_mm_reduce_scatter_base, aclnnMatmulAllReduceV3)"},
-    {kA2A3, kSharded, kAiv, kOpsTransformer, version(9, 1, 0), kNoMax,
-     "aiv needs ops-transformer 9.1.0 or later (xLLM's flashcomm.md)"},
+    {kA2A3, kSharded, kAiv, kOpsTransformer, release_candidate(8, 3, 1), kNoMax,
+     "aiv needs CANN 8.3.RC1 or later (the oldest on which vllm-ascend, in 0.11, used it)"},
+    {kA2A3, kSharded, kAiv, kOpsTransformerUnlessAsked, version(9, 1, 0), kNoMax,
+     "aiv lacks a fix before ops-transformer 9.1.0, so only comm_mode=aiv selects it (xLLM's flashcomm.md)"},
     {kA2A3, kSharded, kAiv, kHcclBufferMb, 200, kNoMax,
-     "aiv needs an HCCL_BUFFSIZE of 200 or more (aclnnMatmulReduceScatterV2)"},
+     "aiv needs an HCCL buffer of 200 MB or more, by HCCL_BUFFSIZE or the group's hccl_buffer_size (aclnnMatmulReduceScatterV2)"},
     {kA5, kAllReduce, kNamed, kAllReduceTakesMode, 1, 1,
      "this torch_npu or toolkit takes no comm_mode for all-reduce (op-plugin's MatmulAllReduceBaseKernelNpuOpApi.cpp)"},
 
@@ -118,9 +129,9 @@ constexpr Rule kTable[] = {
     // The weight's layout.
     {kAll, kAll, kAll, kPlainStrides, 1, 1,
      "w must be contiguous or an exact transpose (aclnnMatmulReduceScatterV2, aclnnMatmulAllReduceV3)"},
-    {kAll, kScatter, ~kAiv, kNzWeight, 0, 0, "an NZ weight needs aiv (npu_mm_reduce_scatter_base)"},
-    {kAll, kGather | kAllReduce, kAll, kNzWeight, 0, 0,
-     "only reduce-scatter takes an NZ weight (aclnnAllGatherMatmulV2, aclnnMatmulAllReduceV3)"},
+    // aclnnAllGatherMatmulV2 lists only ND, but torch_npu allows NZ, and vllm-ascend's ops/agmm.py passes it.
+    {kAll, kSharded, ~kAiv, kNzWeight, 0, 0, "an NZ weight needs aiv (npu_mm_reduce_scatter_base, npu_all_gather_base_mm)"},
+    {kAll, kAllReduce, kAll, kNzWeight, 0, 0, "all-reduce takes no NZ weight (aclnnMatmulAllReduceV3)"},
 
     // What earlier calls have settled.
     {kA2, kAll, kAiCpu, kAiCpuTaken, 0, 0,

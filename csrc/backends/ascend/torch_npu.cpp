@@ -5,9 +5,11 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "backends/ascend/symbols.h"
+#include "common/settings.h"
 
 namespace flashcomm::ascend {
 namespace {
@@ -48,7 +50,23 @@ Platform local_platform() {
           .toolkit = parse_version(toolkit),
           .ops_transformer = parse_version(ops.empty() ? toolkit : ops),
           .hccl_buffer_mb = hccl_buffer_mb(),
-          .all_reduce_takes_mode = all_reduce_takes_mode()};
+          .all_reduce_takes_mode = all_reduce_takes_mode(),
+          .ccu_scheduling = normalize(env_text("HCCL_OP_EXPANSION_MODE", "")) == "ccu_sched"};
+}
+
+Location location_of(int device_index) {
+  std::string boot;  // the containers of a host share it
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  const std::hash<std::string> digest;
+  return {.host = digest(boot), .view = digest(env_text("ASCEND_RT_VISIBLE_DEVICES", "")), .device = device_index};
+}
+
+Links link_between(int device_index, int other_index) {
+  // Older toolkits lack it.
+  auto* topology = reinterpret_cast<GetDevicesTopo*>(find_symbol("libascendcl.so", "aclrtGetDevicesTopo"));
+  uint64_t links = 0;
+  if (topology == nullptr || topology(device_index, other_index, &links) != 0) return Links::kUnknownInOneHost;
+  return (links & kHccsLink) != 0 ? Links::kHccsMesh : Links::kPcie;
 }
 
 Chip chip_of(const at::Tensor& tensor) {
@@ -76,6 +94,15 @@ bool is_nz(const at::Tensor& tensor) {
 
 void* as_hccl(c10d::Backend& backend) {
   return std::strcmp(typeid(backend).name(), kProcessGroupHccl) == 0 ? dynamic_cast<void*>(&backend) : nullptr;
+}
+
+std::optional<int64_t> own_buffer_mb(void* hccl) {
+  static auto* options_of = require<GetOptions>("libtorch_npu.so", kGetOptions);
+  const auto options = options_of(hccl);
+  const auto& config = static_cast<const HcclOptions&>(*options).hccl_config;
+  const auto found = config.find("hccl_buffer_size");
+  const uint32_t* megabytes = found == config.end() ? nullptr : std::get_if<uint32_t>(&found->second);
+  return megabytes == nullptr ? std::nullopt : std::optional<int64_t>(*megabytes);
 }
 
 std::string hccl_comm_name(void* hccl, int device_index) {

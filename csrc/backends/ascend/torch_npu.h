@@ -18,6 +18,8 @@ class Backend;
 namespace flashcomm::ascend {
 
 Platform local_platform();
+Location location_of(int device_index);
+Links link_between(int device_index, int other_index);
 
 // kUnknown for a tensor that is not on an NPU.
 Chip chip_of(const at::Tensor& tensor);
@@ -38,6 +40,8 @@ inline bool has_plain_strides(const at::Tensor& w) {
 
 // Null unless `backend` is a ProcessGroupHCCL.
 void* as_hccl(c10d::Backend& backend);
+// The group's own hccl_buffer_size, which overrides HCCL_BUFFSIZE.
+std::optional<int64_t> own_buffer_mb(void* hccl);
 // The first call for a group creates its communicator on the current device, and so is collective.
 std::string hccl_comm_name(void* hccl, int device_index);
 

@@ -114,8 +114,8 @@ void check_v1(const Communicator& communicator) {
 
 void check_v2_on_a2_or_a3(const FusedCall& call, const Communicator& communicator) {
   require(call.comm_mode == "aiv", "comm_mode must be \"aiv\" (RS2, AG2)");
-  // The vendor gives no version. xLLM gives this one for reduce-scatter, and here it holds for all-gather too.
-  require(toolkit_at_least(9, 1), "comm_mode \"aiv\" needs ops-transformer 9.1.0 or later (xLLM)");
+  // The vendor gives no version. This is the oldest on which vllm-ascend has passed it.
+  require(toolkit_at_least(8, 3), "comm_mode \"aiv\" needs CANN 8.3 or later (vllm-ascend 0.11)");
   require_ranks(communicator, 2, 8, "RS2, AG2");
   require(communicator.buffer_megabytes >= 200, "the HCCL buffer, HCCL_BUFFSIZE, must be 200 MB or more (RS2, AG2)");
   require(call.x.count() > 0 && call.w.count() > 0, "x and w must not be empty (RS2, AG2)");
@@ -156,8 +156,8 @@ void check_reduce_scatter(const FusedCall& call, const Communicator& communicato
 void check_all_gather(const FusedCall& call, const Communicator& communicator) {
   check_reduce_scatter_or_all_gather(call, communicator);
   require_out_shape(call, call.x.size(0) * communicator.size);
-  // PyAG allows NZ with "aiv".
-  require(call.w.format != Format::kNz, "w must not be NZ (AG1, AG2)");
+  // AG2 lists only ND, but vllm-ascend passes NZ on real chips.
+  require(call.w.format != Format::kNz || call.comm_mode == "aiv", "w can be NZ only with \"aiv\" (AG1, PyAG)");
   if (chip() == Chip::kA5 && call.comm_mode != "ai_cpu") {
     require(call.x.bytes() * communicator.size <= kMegabyte * 256 * 63,
             "the gathered x must not exceed 63 x 256 MB (AG1, AG2)");
@@ -209,6 +209,9 @@ void claim_only_engine(Communicator& communicator, const std::string& comm_mode)
 
 void check_before_launch(const FusedCall& call, const std::shared_ptr<Communicator>& communicator) {
   check_any_op(call);
+  require(call.comm_mode != setting("STAND_IN_FAULTY_MODE", "no mode"), "this mode fails, as STAND_IN_FAULTY_MODE asks");
+  require(chip() != Chip::kA2 || communicator->size <= std::stoll(setting("STAND_IN_MESH", "32")),
+          "HCCS must join every pair of devices (PyRS, PyAG, PyAR)");
   check_types_and_scales(call);
   if (call.op == FusedOp::kReduceScatter) check_reduce_scatter(call, *communicator);
   if (call.op == FusedOp::kAllGather) check_all_gather(call, *communicator);
