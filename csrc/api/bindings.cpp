@@ -1,8 +1,5 @@
 #include "api/bindings.h"
 
-#include <array>
-
-#include "backends/ascend/contract.h"
 #include "group/registry.h"
 #include "kernels/kernels.h"
 
@@ -39,11 +36,6 @@ std::vector<std::string> cpu_kernels() {
   std::vector<std::string> names;
   for (const auto& build : kernels::available()) names.emplace_back(build.name);
   return names;
-}
-
-const char* ascend_generation(const std::string& soc_name) {
-  constexpr std::array kNames = {"A2", "A3", "A5", "no fused ops"};
-  return kNames.at(static_cast<size_t>(ascend::chip_named(soc_name)));
 }
 
 }  // namespace flashcomm::bindings

@@ -21,7 +21,6 @@ constexpr int64_t kMaxAlign = int64_t{1} << 20;
 
 constexpr int64_t kCpuMinTokens = 256;
 constexpr int64_t kDeviceMinTokens = 8192;
-constexpr int kDeviceMinRanks = 8;
 constexpr int64_t kDeviceAlign = 16;
 
 void check_range(const char* name, std::optional<int64_t> value, int64_t min, int64_t max) {
@@ -45,16 +44,12 @@ Decision decide(int64_t tokens, const Communicator& group, const ContextOptions&
   if (!options.is_prefill) return {false, "auto never shards a decode step"};
   if (group.size() == 1) return {false, "one rank has nothing to shard"};
   if (config.fc1_min_tokens) return from_threshold(tokens, *config.fc1_min_tokens, "fc1_min_tokens");
-  if (options.dp_size > 1 || options.cp_size > 1) {
-    return {false, "auto leaves FC1 off under data or context parallelism"};
-  }
+  if (options.cp_size > 1) return {false, "auto leaves FC1 off under context parallelism"};
   const int64_t tuned = CommunicatorState::of(group).tuned_fc1_min_tokens(device);
   if (tuned == INT64_MAX) return {false, "the tuned profile found no length at which FC1 gains"};
   if (tuned == Tuning::kNoGain) return {false, "it gains nothing where the ranks share memory"};
   if (tuned >= 0) return from_threshold(tokens, tuned, "the tuned profile");
-  if (device == at::kCPU) return from_threshold(tokens, kCpuMinTokens, "the default");
-  if (group.size() >= kDeviceMinRanks) return from_threshold(tokens, kDeviceMinTokens, "the default");
-  return {false, c10::str("auto wants ", kDeviceMinRanks, " ranks or more on an accelerator")};
+  return from_threshold(tokens, device == at::kCPU ? kCpuMinTokens : kDeviceMinTokens, "the default");
 }
 
 // A whole activation with one row for each token.

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
-from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
@@ -32,29 +30,6 @@ def _collective(name: str) -> Callable[..., Any]:
 
     return call
 
-
-# Without an effect, the compiler takes a bare op for a pure function, which it may drop or merge on one rank alone.
-for _name in (
-    "mm_reduce_scatter",
-    "mm_all_reduce",
-    "all_gather_mm",
-    "reduce_scatter",
-    "all_gather",
-    "all_reduce",
-    "all_reduce_norm",
-    "mm_all_reduce_norm",
-    "_all_reduce_copy",
-):
-    _register_effectful_op(getattr(torch.ops.flashcomm, _name).default, _EffectType.ORDERED)
-
-
-def _functional_all_reduce(mode: Any, _op: Any, _types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """How a bare `all_reduce_` is traced: torch ignores the effect of an op that writes to an argument."""
-    with mode:
-        args[0].copy_(torch.ops.flashcomm._all_reduce_copy.default(*args, **kwargs))
-
-
-torch.library.register_torch_dispatch("flashcomm::all_reduce_", FunctionalTensorMode, _functional_all_reduce)
 
 mm_reduce_scatter: Callable[..., Tensor] = _collective("mm_reduce_scatter")
 mm_all_reduce: Callable[..., Tensor] = _collective("mm_all_reduce")

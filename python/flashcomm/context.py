@@ -14,9 +14,8 @@ from flashcomm._native import _C
 from flashcomm.config import Config, config_or_default
 
 _CPU_MIN_TOKENS = 256
-# The gate that xLLM measured on Ascend. No other accelerator has been measured, so they get it too.
+# xLLM's gate on Ascend (flash_comm1_context.cpp at 3906f5a91). No other accelerator has been measured.
 _DEVICE_MIN_TOKENS = 8192
-_DEVICE_MIN_RANKS = 8
 _DEVICE_ALIGN = 16
 _NEVER, _NO_GAIN = (1 << 63) - 1, -2  # in place of a tuned threshold
 
@@ -59,7 +58,7 @@ def build_context(
         tokens: A token count, or a leading shape such as `(batch, length)`.
         group: A process group or 1-D device mesh; the default is the world.
         is_prefill: False for a decode step.
-        dp_size: The engine's data-parallel size.
+        dp_size: The engine's data-parallel size, on which no rule depends.
         cp_size: The engine's context-parallel size.
         config: The default is `Config.from_env()`.
         device: Where the activations are, if that is not the device of the group's back end.
@@ -75,7 +74,7 @@ def build_context(
 
     count = math.prod(shape)
     device_type = tp.device_type if device is None else torch.device(device).type
-    enabled, reason = _decide(count, tp, is_prefill, dp_size * cp_size > 1, device_type, config)
+    enabled, reason = _decide(count, tp, is_prefill, cp_size, device_type, config)
     align = config.align or (1 if device_type == "cpu" else _DEVICE_ALIGN)
     local = padded = count
     if enabled:
@@ -86,7 +85,7 @@ def build_context(
 
 
 def _decide(
-    tokens: int, group: GroupInfo, is_prefill: bool, dp_or_cp: bool, device_type: str, config: Config
+    tokens: int, group: GroupInfo, is_prefill: bool, cp_size: int, device_type: str, config: Config
 ) -> tuple[bool, str]:
     if config.fc1 != "auto":
         return config.fc1 == "on", f"fc1 is {config.fc1}"
@@ -96,8 +95,8 @@ def _decide(
         return False, "one rank has nothing to shard"
     if config.fc1_min_tokens is not None:
         return _from_threshold(tokens, config.fc1_min_tokens, "fc1_min_tokens")
-    if dp_or_cp:
-        return False, "auto leaves FC1 off under data or context parallelism"
+    if cp_size > 1:
+        return False, "auto leaves FC1 off under context parallelism"
     tuned = _tuned_min_tokens(group.name, device_type)
     if tuned == _NEVER:
         return False, "the tuned profile found no length at which FC1 gains"
@@ -105,17 +104,12 @@ def _decide(
         return False, "it gains nothing where the ranks share memory"
     if tuned >= 0:
         return _from_threshold(tokens, tuned, "the tuned profile")
-    default = default_min_tokens(device_type, group.size)
-    if default is None:
-        return False, f"auto wants {_DEVICE_MIN_RANKS} ranks or more on an accelerator"
-    return _from_threshold(tokens, default, "the default")
+    return _from_threshold(tokens, default_min_tokens(device_type), "the default")
 
 
-def default_min_tokens(device_type: str, ranks: int) -> int | None:
-    """Where `auto` starts FC1 without a profile; None for never."""
-    if device_type == "cpu":
-        return _CPU_MIN_TOKENS
-    return _DEVICE_MIN_TOKENS if ranks >= _DEVICE_MIN_RANKS else None
+def default_min_tokens(device_type: str) -> int:
+    """Where `auto` starts FC1 without a profile."""
+    return _CPU_MIN_TOKENS if device_type == "cpu" else _DEVICE_MIN_TOKENS
 
 
 def _from_threshold(tokens: int, threshold: int, source: str) -> tuple[bool, str]:

@@ -49,10 +49,11 @@ def test_compiled_block_from_the_very_first_call(fc1):
         world.run(run_block, fc1, compiled=True)
 
 
-@pytest.mark.on(npu(4, 8))
+@pytest.mark.on(npu(2, 8))
 def test_when_auto_enables_fc1(tp):
-    assert [build_context(tokens).enabled for tokens in (8191, 8192)] == [False, tp.size == 8]
-    for options in [{"is_prefill": False}, {"dp_size": 2}, {"cp_size": 2}]:
+    assert [build_context(tokens).enabled for tokens in (8191, 8192)] == [False, True]
+    assert build_context(8192, dp_size=4).enabled
+    for options in [{"is_prefill": False}, {"cp_size": 2}]:
         assert not build_context(8192, **options).enabled
     for config in (Config(fc1="on"), Config(fc1_min_tokens=5)):
         assert build_context(5, config=config).local_tokens == 16

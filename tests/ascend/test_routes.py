@@ -113,13 +113,17 @@ def test_auto_is_conservative(tp):
             assert auto(op, too_few).startswith("auto fuses")
             assert auto(op, too_few + 1) == "aiv"
     for tokens in (1, 1001):
-        assert auto("mm_all_reduce", tokens).startswith("an A3 has no" if CHIP == "A3" else "auto never fuses all-reduce")
+        assert auto("mm_all_reduce", tokens).startswith(
+            "an A3 has no" if CHIP == "A3" else "auto never fuses all-reduce"
+        )
 
 
 @pytest.mark.on(npu(2))
 def test_explain_tells_when_aiv_copies_the_weight(tp):
     def copies(w):
-        route = flashcomm.explain("mm_reduce_scatter", w.new_ones(4, len(w)), w, fusion="on").routes["mm_reduce_scatter"]
+        route = flashcomm.explain("mm_reduce_scatter", w.new_ones(4, len(w)), w, fusion="on").routes[
+            "mm_reduce_scatter"
+        ]
         return "copies w at each call" in route.reason
 
     stored = torch.ones(512, 384).half().npu()
@@ -135,7 +139,9 @@ def test_a_groups_own_buffer_size_counts(tp):
     group = dist.new_group(pg_options=options)
     x, w = torch.ones(300, 256).half().npu(), torch.ones(256, 8).half().npu()
     assert torch.ops.flashcomm.mm_reduce_scatter(x, w, group.group_name, 2).cpu().unique().tolist() == [512]
-    assert "200 MB or more" in flashcomm.explain("mm_reduce_scatter", x, w, group=group).routes["mm_reduce_scatter"].reason
+    assert (
+        "200 MB or more" in flashcomm.explain("mm_reduce_scatter", x, w, group=group).routes["mm_reduce_scatter"].reason
+    )
 
 
 @pytest.mark.each_chip

@@ -29,10 +29,24 @@ def flashcomm(*arguments):
     return result.stdout
 
 
-def test_check():
-    table = flashcomm("check", "--tp", "2", "--device", "npu")
-    assert "84 of 84 cases are right" in table
-    assert "| ascend ai_cpu" in table
+@pytest.mark.parametrize(
+    ("only", "count", "route"),
+    [("small", 84, "ai_cpu"), ("graph", 15, "aiv"), ("nz", 12, "aiv"), ("model AUTO int8 mm_reduce_scatter", 1, "aiv")],
+)
+def test_check(only, count, route):
+    table = flashcomm("check", "--tp", "2", "--device", "npu", "--only", *only.split())
+    assert f"{count} of {count} cases are right" in table
+    assert f"| ascend {route}" in table
+
+
+def test_a_refusal_spoils_no_other_row_of_check():
+    only = ["--only", "small", "float16", "mm_reduce_scatter"]
+    result = run_forked("flashcomm", "check", "--device", "npu", *only, STAND_IN_FAULTY_MODE="aiv")
+    rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("| mm_")]
+    assert [row[3].strip() for row in rows if "FAILED" in row[7]] == ["auto", "aiv"], result.stdout
+    assert "| ascend ai_cpu" in result.stdout
+    assert "4 of 6 cases are right" in result.stdout
+    assert result.returncode == 1
 
 
 def test_doctor():
@@ -53,11 +67,11 @@ def test_our_signatures_match_the_wheels_headers(tmp_path):
     run(os.getenv("CXX", "c++"), "-std=c++20", "-w", *flags, "-c", HERE / "signatures.cpp", "-o", tmp_path / "check.o")
 
     # The names that the compiler gave to the headers' functions are the ones that we look up.
-    needed = run("nm", "--undefined-only", "--format=just-symbols", tmp_path / "check.o").split()
+    needed = run("nm", "--format=just-symbols", tmp_path / "check.o").split()
     ours = [
         text for text in (HERE.parents[1] / "csrc/backends/ascend/symbols.h").read_text().split('"') if text[:2] == "_Z"
     ]
-    assert len(ours) == 3
+    assert len(ours) == 4
     assert set(ours) <= set(needed)
 
 
@@ -65,5 +79,6 @@ def test_tune_measures_the_comm_modes(tmp_path):
     tiny("qwen3", hidden_size=256, intermediate_size=512, num_hidden_layers=1).half().save_pretrained(tmp_path)
     options = ["--device", "npu", "--tokens", "33", "--rounds", "1", "--output", tmp_path / "profile.json"]
     report = flashcomm("tune", tmp_path, *options)
-    assert "fused, ai_cpu" in report
+    assert "fused, aiv" in report
+    assert "ai_cpu" not in report
     assert profile.read(tmp_path / "profile.json")[:3] == (torch.npu.get_device_name(), "ascend", 2)

@@ -223,8 +223,8 @@ TEST(Contract, WhatEarlierCallsSettled) {
 TEST(Contract, AutoIsConservative) {
   const Case scatter = Case(kA3, kScatter).automatic(), all_reduce = Case(kA2, kAllReduce).automatic();
   const Case gather = Case(kA3, kGather).automatic(), int8_gather = gather.type(Type::kInt8);
-  for (const Case& call : {scatter.tokens(256), scatter.tokens(16383), gather.tokens(8 * 1023 + 1), gather.tokens(32768),
-                           int8_gather.tokens(8 * 511 + 1)}) {
+  for (const Case& call : {scatter.tokens(256), scatter.tokens(16383), gather.tokens(8 * 1023 + 1),
+                           gather.tokens(32768), int8_gather.tokens(8 * 511 + 1)}) {
     EXPECT_EQ(call.outcome(), "aiv");
   }
   for (const Case& call : {scatter.tokens(255), scatter.tokens(16384), gather.tokens(8184), gather.tokens(32769),

@@ -107,7 +107,7 @@ ascend::Decision AscendBackend::decide(const Call& call, const Operands& operand
                          .type = type_of(operands),
                          .nz_weight = ascend::is_nz(w),
                          .plain_strides = ascend::has_plain_strides(w),
- .transposed_weight = !w.is_contiguous(),
+                         .transposed_weight = !w.is_contiguous(),
                          .ai_cpu_taken = claim_settled_ && !ai_cpu_claim_,
                          .all_reduce_mode = all_reduce_mode_});
 }

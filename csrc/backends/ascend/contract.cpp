@@ -157,7 +157,8 @@ int64_t parse_version(std::string_view text) {
 
 Links worst_link(std::span<const Location> ranks, size_t rank, const std::function<Links(int32_t device)>& link_to) {
   const Location& mine = ranks[rank];
-  if (std::ranges::any_of(ranks, [&](const Location& other) { return other.host != mine.host; })) return Links::kNetwork;
+  if (std::ranges::any_of(ranks, [&](const Location& other) { return other.host != mine.host; }))
+    return Links::kNetwork;
   for (const Location& other : ranks) {
     // Containers number their own devices from 0, so an index that occurs twice shows that the views differ.
     if (other.view != mine.view || std::ranges::count(ranks, other.device, &Location::device) > 1) {
@@ -183,13 +184,15 @@ Platform Platform::min_with(const Platform& other) const {
 
 Decision decide(const Request& request) {
   const CommMode mode = mode_for(request);
-  if (const Rule* broken = first_broken_rule(request, mode)) return {.route = {.reason = broken->text}, .refused = true};
+  if (const Rule* broken = first_broken_rule(request, mode))
+    return {.route = {.reason = broken->text}, .refused = true};
   if (request.call.fusion == Fusion::kAuto) {
     if (const char* declined = why_auto_declines(request, mode)) return {.route = {.reason = declined}};
   }
-  const char* reason = copies_weight(request, mode)
-                           ? "the contract allows it, but aiv copies w at each call, as its rows are no multiple of 512 bytes"
-                           : "the contract allows it";
+  const char* reason =
+      copies_weight(request, mode)
+          ? "the contract allows it, but aiv copies w at each call, as its rows are no multiple of 512 bytes"
+          : "the contract allows it";
   return {.route = {true, reason, mode}};
 }
 

@@ -1,4 +1,5 @@
 // Plugs Ascend's back end and kernels into the rest of the library.
+#include "api/bindings.h"
 #include "backends/ascend/ascend_backend.h"
 #include "backends/ascend/int8.h"
 #include "backends/ascend/layer_kernels.h"
@@ -38,3 +39,8 @@ constexpr DeviceKernels kKernels{
 
 }  // namespace
 }  // namespace flashcomm::ascend
+
+const char* flashcomm::bindings::ascend_generation(const std::string& soc_name) {
+  constexpr std::array kNames = {"A2", "A3", "A5", "no fused ops"};
+  return kNames.at(static_cast<size_t>(ascend::chip_named(soc_name)));
+}

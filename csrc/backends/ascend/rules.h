@@ -77,8 +77,10 @@ constexpr Rule kTable[] = {
 
     // Links.
     {kA2, kAll, kAll, kLinks, static_cast<int64_t>(Links::kUnknownInOneHost), kNoMax,
-     "an A2 fuses only in one host, with HCCS between all devices (npu_mm_reduce_scatter_base, npu_mm_all_reduce_base)"},
-    {kA5, kAll, kCcu, kLinks, static_cast<int64_t>(Links::kPcie), kNoMax, "ccu works only in one host (aclnnAllGatherMatmulV2)"},
+     "an A2 fuses only in one host, with HCCS between all devices (npu_mm_reduce_scatter_base, "
+     "npu_mm_all_reduce_base)"},
+    {kA5, kAll, kCcu, kLinks, static_cast<int64_t>(Links::kPcie), kNoMax,
+     "ccu works only in one host (aclnnAllGatherMatmulV2)"},
 
     // Software.
     {kAll, kAll, kAll, kToolkit, release_candidate(8, 0, 2), kNoMax,
@@ -88,7 +90,8 @@ constexpr Rule kTable[] = {
     {kA2A3, kSharded, kAiv, kOpsTransformerUnlessAsked, version(9, 1, 0), kNoMax,
      "aiv lacks a fix before ops-transformer 9.1.0, so only comm_mode=aiv selects it (xLLM's flashcomm.md)"},
     {kA2A3, kSharded, kAiv, kHcclBufferMb, 200, kNoMax,
-     "aiv needs an HCCL buffer of 200 MB or more, by HCCL_BUFFSIZE or the group's hccl_buffer_size (aclnnMatmulReduceScatterV2)"},
+     "aiv needs an HCCL buffer of 200 MB or more, by HCCL_BUFFSIZE or the group's hccl_buffer_size "
+     "(aclnnMatmulReduceScatterV2)"},
     {kA5, kAllReduce, kNamed, kAllReduceTakesMode, 1, 1,
      "this torch_npu or toolkit takes no comm_mode for all-reduce (op-plugin's MatmulAllReduceBaseKernelNpuOpApi.cpp)"},
 
@@ -130,7 +133,8 @@ constexpr Rule kTable[] = {
     {kAll, kAll, kAll, kPlainStrides, 1, 1,
      "w must be contiguous or an exact transpose (aclnnMatmulReduceScatterV2, aclnnMatmulAllReduceV3)"},
     // aclnnAllGatherMatmulV2 lists only ND, but torch_npu allows NZ, and vllm-ascend's ops/agmm.py passes it.
-    {kAll, kSharded, ~kAiv, kNzWeight, 0, 0, "an NZ weight needs aiv (npu_mm_reduce_scatter_base, npu_all_gather_base_mm)"},
+    {kAll, kSharded, ~kAiv, kNzWeight, 0, 0,
+     "an NZ weight needs aiv (npu_mm_reduce_scatter_base, npu_all_gather_base_mm)"},
     {kAll, kAllReduce, kAll, kNzWeight, 0, 0, "all-reduce takes no NZ weight (aclnnMatmulAllReduceV3)"},
 
     // What earlier calls have settled.

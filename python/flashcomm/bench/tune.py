@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import flashcomm
 from flashcomm._native import _C
@@ -55,8 +54,8 @@ def _candidates(unfused: TunedRoute, backend: str, load: Workload) -> Iterator[t
     fused = unfused._replace(fused=True)
     if backend == "c10d":
         yield from ((f"fused, {chunks} chunks", fused._replace(chunks=chunks)) for chunks in _CHUNKS)
-    elif backend == "ascend" and unfused.op != "mm_all_reduce":  # whose mode a group cannot change
-        for mode in ("aiv", "ai_cpu", "ccu"):
+    elif backend == "ascend":
+        for mode in ("aiv", "ccu") if unfused.op != "mm_all_reduce" else ():  # `auto` leaves the AI CPU alone
             if load.route(fusion="on", comm_mode=mode).comm_mode == mode:
                 yield f"fused, {mode}", fused._replace(comm_mode=mode)
     elif load.route(fusion="on").fused:
@@ -92,7 +91,7 @@ def _fc1_threshold(model: Any, token_counts: list[int], timer: Timer, report: Re
         report.add("prefill", f"{tokens} tokens", timings, "FC1 off")
         ratios[tokens] = timings["FC1 on"].median / timings["FC1 off"].median
     on_shm = next(iter(flashcomm.explain(model).routes.values())).backend == "shm"
-    return best_threshold(ratios, None if on_shm else default_min_tokens(timer.device.type, dist.get_world_size()))
+    return best_threshold(ratios, None if on_shm else default_min_tokens(timer.device.type))
 
 
 def best_threshold(ratios: Mapping[int, float], default: int | None) -> int | None:

@@ -1,142 +1,139 @@
 """Compare a split model with its unsharded self; or, with no model, every op, type and mode with float64."""
 
 import argparse
+import faulthandler
 import itertools
+import json
 import logging
-from collections.abc import Iterator
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 import flashcomm
-from flashcomm import _ops
 from flashcomm.cli import arguments, check_model, doctor, launch
+from flashcomm.cli.check_cases import Case, Verdict, all_cases, judge
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_FUSED_OPS = ("mm_reduce_scatter", "mm_all_reduce", "all_gather_mm")
-_PLAIN_OPS = ("reduce_scatter", "all_reduce", "all_gather")
-_TOKENS = (1, 131, 1031)
-_K, _N, _ALIGN = 256, 96, 16
-_ROW = "| {:<17} | {:<8} | {:<9} | {:<14} | {:<7} | {}"
+_ROW = "| {:<17} | {:<8} | {:<9} | {:<5} | {:<14} | {:<7} | {}"
+_HANG_SECONDS = 600
+
+
+class _Progress(NamedTuple):
+    done: int = 0
+    failed: int = 0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser, "fusion", "quantization", "ep_size", "wire", optional=True, dtype="float32")
     arguments.add_ranks(parser)
     arguments.add_plan(parser)
+    parser.add_argument(
+        "--only", nargs="+", default=[], metavar="WORD", help="with no MODEL: the rows with this op, type, mode or case"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if args.model is not None:
+        if args.only:
+            raise launch.CommandError("--only selects among the checks of the ops, so it takes no MODEL")
         return check_model.run(args)
     if any(value is not None for value in (args.dtype, args.fusion, args.quantization, args.ep_size, args.plan)):
         raise launch.CommandError("--dtype, --fusion, --quantization, --ep-size and --plan need a MODEL to check")
     flashcomm.Config.from_env()
-    return 1 if launch.run_ranks(launch.count_ranks(args), args.device, _check_all, args.device) else 0
+    cases = [case for case in all_cases(args.device) if {word.lower() for word in args.only} <= set(case.labels)]
+    if not cases:
+        raise launch.CommandError(f"no case on {args.device} has all of: {' '.join(args.only)}")
+    ranks = launch.count_ranks(args)
+    if launch.under_torchrun():
+        failed = launch.run_ranks(ranks, args.device, _check_all, args.device, cases)
+    else:
+        failed = _check_with_restarts(ranks, args.device, cases)
+    if not launch.under_torchrun() or os.environ["RANK"] == "0":
+        print(f"\n{len(cases) - failed} of {len(cases)} cases are right. The error is relative to the largest value.")
+    return 1 if failed else 0
 
 
-class _Case(NamedTuple):
-    op: str
-    dtype: torch.dtype
-    mode: str  # "plain" for a collective, "off" or "on" for fusion, or an Ascend comm_mode
-
-    @property
-    def out_dtype(self) -> torch.dtype:
-        return torch.bfloat16 if self.dtype == torch.int8 else self.dtype
-
-
-def _cases(device: str) -> Iterator[_Case]:
-    modes = ("off", "auto", "aiv", "ai_cpu", "ccu", "none") if device == "npu" else ("off", "on")
-    yield from (_Case(op, dtype, "plain") for op in ("quantize", *_PLAIN_OPS) for dtype in _DTYPES)
-    yield from (_Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in (*_DTYPES, torch.int8))
-
-
-def _say(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)
+def _check_with_restarts(ranks: int, device: str, cases: Sequence[Case]) -> int:
+    """An error can leave a device unusable, so after one, or a crash or a hang, new processes take the next case."""
+    progress = _Progress()
+    with tempfile.TemporaryDirectory(prefix="flashcomm-") as folder:
+        note = Path(folder, "progress")
+        while progress.done < len(cases):
+            try:
+                return launch.run_ranks(ranks, device, _check_all, device, cases, progress, note)
+            except launch.CommandError as error:
+                if not note.exists():  # no case is to blame
+                    raise
+                done, failed = json.loads(note.read_text())
+                note.unlink()
+                print(_row(cases[done], _verdict_on(error)), flush=True)
+                progress = _Progress(done + 1, failed + 1)
+    return progress.failed
 
 
-def _check_all(device: str) -> int:
-    """Prints a row as each case ends, so that a hang shows where it is. Returns the number that failed."""
-    for name, value in {**doctor.versions(), "ranks": f"{dist.get_world_size()} on {device}"}.items():
-        _say(f"- {name}: {value}")
-    _say("\n" + _ROW.format("op", "type", "mode", "route", "error", "result") + "\n" + _ROW.format(*["---"] * 6))
+def _check_all(
+    device: str, cases: Sequence[Case] | None = None, start: _Progress | None = None, note: Path | None = None
+) -> int:
+    """Prints a row as each case ends, and returns the number that failed.
 
-    logging.getLogger("flashcomm").disabled = dist.get_rank() != 0
+    With a `note`, in which rank 0 keeps the progress, an error ends the ranks. Without, they go on with a new group.
+    """
+    done, failed = start or _Progress()
+    leads = dist.get_rank() == 0
+    if leads and done == 0:
+        _print_heading(device)
+    logging.getLogger("flashcomm").disabled = not leads
     side = dist.new_group(backend="gloo")  # verdicts travel by a route that is not under test
     # An A5 communicator keeps one comm_mode, whereas an A2 fuses on one communicator only.
     group_per_mode = device == "npu" and torch.get_device_module(device).get_device_name().startswith("Ascend950")
-    failed = total = 0
-    for _, cases in itertools.groupby(_cases(device), lambda case: case.mode):
-        group = dist.new_group() if group_per_mode else dist.group.WORLD
-        for case in cases:
+    remaining = (cases or all_cases(device))[done:]
+    for _, alike in itertools.groupby(remaining, lambda case: group_per_mode and case.mode):
+        group = dist.new_group()
+        for case in alike:
+            if note and leads:
+                note.write_text(json.dumps([done, failed]))
+            dist.barrier(side)
             verdicts: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(verdicts, _verdict(case, group, device), group=side)
-            failure, error, route = max(verdicts)
-            dtype = str(case.dtype).removeprefix("torch.")
-            _say(_ROW.format(case.op, dtype, case.mode, route, f"{error:.1e}", failure or "ok"))
-            failed, total = failed + bool(failure), total + 1
-    _say(f"\n{total - failed} of {total} cases are right. The error is relative to the largest value.")
+            dist.all_gather_object(verdicts, _try(case, group, device, raises=note is not None), group=side)
+            verdict = max(verdicts)
+            if leads:
+                print(_row(case, verdict), flush=True)
+            done, failed = done + 1, failed + bool(verdict.failure)
+            if verdict.failure:
+                dist.destroy_process_group(group)
+                group = dist.new_group()
+        dist.destroy_process_group(group)
+    if note and leads:
+        note.unlink()
     return failed
 
 
-def _verdict(case: _Case, group: Any, device: str) -> tuple[str, float, str]:
-    """What went wrong, if anything; the error; and the route."""
+def _try(case: Case, group: Any, device: str, raises: bool) -> Verdict:
+    faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
     try:
-        if case.op == "quantize":
-            return _quantize_verdict(case.dtype, device)
-        errors, routes = zip(*(_run_case(case, tokens, group, device) for tokens in _TOKENS), strict=True)
+        return judge(case, group, device)
     except RuntimeError as error:
-        return f"FAILED: {launch.one_line(error)[:300]}", float("inf"), "-"
-    # A device may round after every rank's addition; an fp32 matmul also rounds along K.
-    allowed = max(torch.finfo(case.out_dtype).eps * (1 + group.size() / 2), 1e-5)
-    route = routes[-1]
-    how = f"{route.backend} {route.comm_mode or 'fused'}" if route.fused else f"{route.backend} unfused"
-    return "" if max(errors) <= allowed else f"FAILED: above {allowed:.1e}", max(errors), how
+        if raises:
+            raise
+        return _verdict_on(error)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
-def _quantize_verdict(dtype: torch.dtype, device: str) -> tuple[str, float, str]:
-    """W8A8's rounding of activations, with an all-zero row."""
-    x = (torch.randn(5, _K, generator=torch.Generator().manual_seed(0)) * torch.arange(5)[:, None]).to(dtype)
-    values, scales = (part.cpu() for part in _ops.quantize(x.to(device)))
-    error = float((values * scales[:, None] - x).abs().max() / x.abs().max())
-    return "" if error <= 1 / 127 else "FAILED: above one step", error, "local"
+def _verdict_on(error: Exception) -> Verdict:
+    return Verdict(f"FAILED: {launch.one_line(error)[:600]}", float("inf"), "-")
 
 
-def _run_case(case: _Case, tokens: int, group: Any, device: str) -> tuple[float, flashcomm.Route]:
-    rank, size = group.rank(), group.size()
-    generator = torch.Generator().manual_seed(tokens)
-    xs, ws, bias = (torch.randn(shape, generator=generator) for shape in [(size, tokens, _K), (size, _N, _K), (_N,)])
-    ctx = flashcomm.build_context(tokens, group, config=flashcomm.Config(fc1="on", align=_ALIGN))
-    gathers, scatters, int8 = "gather" in case.op, "scatter" in case.op, case.dtype == torch.int8
-    spread = 25 if int8 else 1
-    xs, ws, bias = (xs * spread).to(case.dtype), (ws * spread).to(case.dtype), bias.to(case.out_dtype)
-    x_scales, w_scales = ((torch.rand(size, n, generator=generator) + 1) / 128 for n in (tokens, _N))
-    parts = xs.double() * (x_scales[..., None] if int8 else 1)
-    weights = ws.double() * (w_scales[..., None] if int8 else 1)
+def _print_heading(device: str) -> None:
+    for name, value in {**doctor.versions(), "ranks": f"{dist.get_world_size()} on {device}"}.items():
+        print(f"- {name}: {value}")
+    print("\n" + _ROW.format("op", "type", "mode", "case", "route", "error", "result"))
+    print(_ROW.format(*["---"] * 7), flush=True)
 
-    keywords: dict[str, Any] = {}
-    x, x_scale = xs[rank], x_scales[rank]
-    if gathers:
-        x, x_scale = (flashcomm.shard_sequence(whole[0], ctx) for whole in (xs, x_scales))
-        parts, weights, keywords["num_tokens"] = parts[:1], weights[rank : rank + 1], tokens
-    tensors = [x.to(device)]
-    expected: Tensor = parts.sum(0)
-    if case.mode != "plain":
-        expected = (parts @ weights.mT).sum(0) + bias
-        tensors.append(ws[rank].to(device).t())
-        comm_mode = "auto" if case.mode in ("on", "off") else case.mode
-        keywords.update(bias=bias.to(device), fusion="off" if case.mode == "off" else "on", comm_mode=comm_mode)
-    if int8:
-        keywords.update(x_scale=x_scale.to(device), w_scale=w_scales[rank].to(device))
-    largest = expected.abs().max()
-    if scatters:
-        expected, keywords["align"] = flashcomm.shard_sequence(expected, ctx), _ALIGN
 
-    got = getattr(torch.ops.flashcomm, case.op)(*tensors, group.group_name, *[size] * scatters, **keywords).cpu()
-    route = flashcomm.explain(case.op, *tensors, group=group, **keywords).routes[case.op]
-    if got.shape != expected.shape or not got.isfinite().all():
-        return float("inf"), route
-    return float((got - expected).abs().max() / largest), route
+def _row(case: Case, verdict: Verdict) -> str:
+    return _ROW.format(*case.labels, verdict.route, f"{verdict.error:.1e}", verdict.failure or "ok")

@@ -209,7 +209,8 @@ void claim_only_engine(Communicator& communicator, const std::string& comm_mode)
 
 void check_before_launch(const FusedCall& call, const std::shared_ptr<Communicator>& communicator) {
   check_any_op(call);
-  require(call.comm_mode != setting("STAND_IN_FAULTY_MODE", "no mode"), "this mode fails, as STAND_IN_FAULTY_MODE asks");
+  require(call.comm_mode != setting("STAND_IN_FAULTY_MODE", "no mode"),
+          "this mode fails, as STAND_IN_FAULTY_MODE asks");
   require(chip() != Chip::kA2 || communicator->size <= std::stoll(setting("STAND_IN_MESH", "32")),
           "HCCS must join every pair of devices (PyRS, PyAG, PyAR)");
   check_types_and_scales(call);
