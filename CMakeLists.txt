@@ -101,6 +101,7 @@ set(dispatcher_sources
   csrc/group/registry.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
+  csrc/ops/residual_ops.cpp
   csrc/transport/c10d_transport.cpp)
 set(fast_route_sources csrc/fast/device_heads.cpp csrc/fast/heads.cpp csrc/fast/kv_cache.cpp csrc/fast/layer_ops.cpp)
 add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources} ${fast_route_sources})

@@ -1,6 +1,9 @@
+import contextlib
+import functools
+
 import pytest
-from checkpoints import save_qwen2
-from engines import fresh_ranks, generate
+from checkpoints import save_model
+from engines import MIN_TOKENS, fresh_ranks, generate
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -13,22 +16,52 @@ def _compile_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def qwen2(tmp_path_factory):
-    return save_qwen2(tmp_path_factory.mktemp("qwen2"))
+def models(tmp_path_factory):
+    """Gives the folder of a family's model."""
+    return functools.cache(lambda family: save_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")
-def stock():
-    with fresh_ranks(None) as ranks:
-        yield ranks
+def qwen2(models):
+    return models("qwen2")
+
+
+class Pool:
+    """Two ranks with these variables. After a failure, which may leave them out of step, they are replaced."""
+
+    def __init__(self, switch, **variables):
+        self._start, self._ranks = functools.partial(fresh_ranks, switch, **variables), None
+
+    def run(self, function, *args, **kwargs):
+        self._ranks = self._ranks or self._start()
+        try:
+            return self._ranks.run(function, *args, **kwargs)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        if self._ranks:
+            self._ranks.close()
+        self._ranks = None
+
+
+def _pool(switch, **variables):
+    @pytest.fixture(scope="session")
+    def pool():
+        with contextlib.closing(Pool(switch, **variables)) as ranks:
+            yield ranks
+
+    return pool
+
+
+stock = _pool(None)
+plugged = _pool("1")
+sharded = _pool("1", FLASHCOMM_FC1_MIN_TOKENS=MIN_TOKENS)
+fused = _pool("1", FLASHCOMM_FC1_MIN_TOKENS=MIN_TOKENS, FLASHCOMM_FUSION="on", FLASHCOMM_ALIGN=16)
 
 
 @pytest.fixture(scope="session")
-def stock_tokens(stock, qwen2):
-    return stock.run(generate, qwen2, enforce_eager=True)[0].tokens
-
-
-@pytest.fixture(scope="session")
-def plugged():
-    with fresh_ranks("1") as ranks:
-        yield ranks
+def expected(stock):
+    """Gives stock vLLM's run of a model."""
+    return functools.cache(lambda model, **settings: stock.run(generate, model, **settings)[0])

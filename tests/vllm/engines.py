@@ -1,4 +1,4 @@
-"""Real vLLM engines on two ranks.
+"""Real vLLM engines on a few ranks.
 
 Importing vLLM takes longer than starting a small engine, so the ranks fork from a process that has imported it, and run
 one engine after another through vLLM's executor for external launchers. vLLM loads the plug-in after the fork.
@@ -12,27 +12,41 @@ import multiprocessing
 import os
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from ranks import World
 
-GPT2 = "openai-community/gpt2"
-PROMPTS = [[464, 313, 286, 488, 318], [11, 250, 7], list(range(100, 180))]
-NEW_TOKENS = 16
+_LONG = [(100 + 7 * position) % 500 for position in range(83)]
+# Each arrives this many steps after the one before. The last finds the start of the first in the cache.
+PROMPTS, ARRIVAL_STEPS = [_LONG, [464, 313, 286, 488, 318, 11, 250, 7, 33], [*_LONG[:70], 5, 6, 7]], 4
+NEW_TOKENS = 8
+MIN_TOKENS = 10
 SETTINGS = {
     "tensor_parallel_size": 2,
     "dtype": "float32",  # in 16 bits the order of a sum can decide between two close logits
+    "enforce_eager": True,
     "max_model_len": 128,
-    "max_num_batched_tokens": 128,
+    "max_num_batched_tokens": 37,
     "max_num_seqs": 4,
-    "num_gpu_blocks_override": 8,
+    "block_size": 32,
+    "num_gpu_blocks_override": 32,
     "skip_tokenizer_init": True,
 }
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["flashcomm", "pytest", "vllm.entrypoints.llm", "vllm.v1.worker.cpu_worker"])
+_CONTEXT.set_forkserver_preload(
+    [
+        "flashcomm",
+        "pytest",
+        "vllm.entrypoints.llm",
+        "vllm.v1.worker.cpu_worker",
+        "vllm.model_executor.models.llama",
+        "vllm.model_executor.models.qwen3",
+    ]
+)
 _running = []  # a rank's latest engine
 
 
@@ -40,21 +54,29 @@ class Run(NamedTuple):
     """What one rank saw."""
 
     tokens: list[list[int]]
+    logprobs: list[float]  # of the first two prompts, and then of the new tokens
+    steps: list[list[int]]  # how many tokens of each request each step had
+    cached: list[int]  # how many tokens of each prompt came from the prefix cache
     ops: Counter
     log: list[str]
     replayed: bool  # a graph came from the compile cache
 
+    def count_steps(self, min_tokens=MIN_TOKENS):
+        """How many steps had that many tokens or more, and how many had fewer."""
+        long = sum(sum(step) >= min_tokens for step in self.steps)
+        return long, len(self.steps) - long
 
-def fresh_ranks(switch, size=2):
+
+def fresh_ranks(switch, size=2, **variables):
     """Processes in which vLLM has yet to load its plug-ins. A `switch` of None leaves FLASHCOMM_VLLM unset."""
-    return World(size, before_init=functools.partial(_prepare, switch), context=_CONTEXT)
+    return World(size, before_init=functools.partial(_prepare, switch, variables), context=_CONTEXT)
 
 
-def _prepare(switch, rank):
+def _prepare(switch, variables, rank):
     os.environ.pop("FLASHCOMM_VLLM", None)
     if switch is not None:
         os.environ["FLASHCOMM_VLLM"] = switch
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.update({name: str(value) for name, value in variables.items()}, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     # vLLM's full collections are most of the time that a small engine takes to start.
     gc.collect = gc.unfreeze = lambda *_: 0
     torch.compiler.load_compiled_function = functools.partial(_load_graph, torch.compiler.load_compiled_function)
@@ -67,22 +89,13 @@ def _load_graph(load, *args, **kwargs):
     return graph
 
 
-def register_models():
-    """vLLM would start a process to inspect a model that it knows only by name."""
-    from vllm import ModelRegistry
-    from vllm.model_executor.models.gpt2 import GPT2LMHeadModel
-    from vllm.model_executor.models.qwen2 import Qwen2ForCausalLM
-
-    for architecture in (GPT2LMHeadModel, Qwen2ForCausalLM):
-        ModelRegistry.register_model(architecture.__name__, architecture)
-
-
 def start(model, **settings):
     from vllm import LLM
+    from vllm.model_executor.models import registry
     from vllm.v1.engine import core
     from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
 
-    register_models()
+    registry._run_in_subprocess = lambda inspect: inspect()  # vLLM would start a process to inspect each model
     # The ranks have met already, so the address only names vLLM's own shared memory. Where the names differ it uses
     # gloo, so these tests take one route on every CPU.
     rank = dist.get_rank()
@@ -95,15 +108,7 @@ def start(model, **settings):
 
 
 def start_eager(model):
-    start(model, enforce_eager=True)
-
-
-def greedy(llm, prompts=PROMPTS, **keywords):
-    from vllm import SamplingParams
-
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False)
-    outputs = llm.generate([{"prompt_token_ids": ids} for ids in prompts], sampling, use_tqdm=False, **keywords)
-    return [list(output.outputs[0].token_ids) for output in outputs]
+    start(model)
 
 
 def generate(model, adapter=None, **settings):
@@ -113,16 +118,64 @@ def generate(model, adapter=None, **settings):
     loaded = compilation_counter.num_aot_artifacts_loaded
     with plugin_log() as log:
         llm = start(model, enable_lora=adapter is not None, **settings)
-    with collectives() as ops:
-        tokens = greedy(llm, lora_request=adapter and LoRARequest("adapter", 1, str(adapter)))
-    assert adapter is None or tokens != greedy(llm), "the adapter had no effect"
-    return Run(tokens, Counter(ops), log, compilation_counter.num_aot_artifacts_loaded > loaded)
+    run = serve_prompts(llm, adapter and LoRARequest("adapter", 1, str(adapter)))
+    return run._replace(log=log, replayed=compilation_counter.num_aot_artifacts_loaded > loaded)
 
 
-def ours(fused, summed=0):
-    """The collectives of a generation. Each step also sums the embedding and gathers the logits."""
-    step = {"flashcomm::mm_all_reduce": fused, "flashcomm::all_reduce": summed + 1, "flashcomm::all_gather": 1}
-    return {name: count * NEW_TOKENS for name, count in step.items() if count}
+def serve_prompts(llm, lora=None):
+    """Greedy tokens; but in 16 bits the tokens are given, so that all runs score the same text."""
+    from vllm import SamplingParams
+
+    engine, steps, outputs = llm.llm_engine, [], {}
+    scheduler = engine.engine_core.engine_core.scheduler
+    greedy = {"temperature": 0, "max_tokens": NEW_TOKENS, "ignore_eos": True, "detokenize": False, "logprobs": 0}
+
+    def schedule(*args, schedule=scheduler.schedule, **kwargs):
+        plan = schedule(*args, **kwargs)
+        steps.extend([list(plan.num_scheduled_tokens.values())] if plan.num_scheduled_tokens else [])
+        return plan
+
+    def step():
+        outputs.update({int(output.request_id): output for output in engine.step()})
+
+    with collectives() as ops, mock.patch.object(scheduler, "schedule", schedule):
+        for index, prompt in enumerate(PROMPTS):
+            sampling = SamplingParams(
+                prompt_logprobs=0 if index < 2 else None,  # a request for them passes the prefix cache by
+                allowed_token_ids=None if engine.model_config.dtype == torch.float32 else [20 + index],
+                **greedy,
+            )
+            engine.add_request(str(index), {"type": "token", "prompt_token_ids": prompt}, sampling, lora_request=lora)
+            for _ in range(ARRIVAL_STEPS):
+                step()
+        while engine.has_unfinished_requests():
+            step()
+
+    done = [outputs[index] for index in range(len(PROMPTS))]
+    scored = [position for out in done for position in (out.prompt_logprobs or [])[1:]]
+    scored += [position for out in done for position in out.outputs[0].logprobs]
+    logprobs = [entry.logprob for position in scored for entry in position.values()]
+    tokens, cached = [list(out.outputs[0].token_ids) for out in done], [out.num_cached_tokens for out in done]
+    return Run(tokens, logprobs, steps, cached, Counter(ops), [], False)
+
+
+def own_ops(run, stock):
+    """The collectives of the decoder's layers. Each step also sums the embedding, and gathers logits as stock does."""
+    outside = {"all_reduce": len(run.steps), "all_gather": stock.ops["c10d::_allgather_base_"]}
+    ops = Counter({name.removeprefix("flashcomm::"): count for name, count in run.ops.items()})
+    ops.subtract(outside)
+    return {name: count for name, count in ops.items() if count}
+
+
+def assert_same(runs, stock, tolerance=1e-4):
+    """Each rank's run gave what stock vLLM gave, and none used gloo."""
+    assert not [name for name in stock.ops if name.startswith("flashcomm")]
+    assert stock.log == []
+    for run in runs:
+        assert run.tokens == stock.tokens
+        assert run.steps == stock.steps
+        torch.testing.assert_close(run.logprobs, stock.logprobs, atol=tolerance, rtol=0)
+        assert not [name for name in run.ops if name.startswith("c10d")]
 
 
 @contextlib.contextmanager
@@ -132,7 +185,8 @@ def collectives():
     with torch.autograd.profiler.profile() as profile:
         yield names
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
-    names += [event.name() for event in events if event.name().startswith(("flashcomm::", "c10d::"))]
+    seen = [event.name() for event in events if event.name().startswith(("flashcomm::", "c10d::"))]
+    names += [name for name in seen if not name.startswith("flashcomm::_")]
 
 
 @contextlib.contextmanager

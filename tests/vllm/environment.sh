@@ -49,5 +49,5 @@ use_environment() {
 
   export PATH=$build/env/bin:$PATH
   export VLLM_CACHE_ROOT=${VLLM_CACHE_ROOT:-$build/cache}
-  export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_NO_USAGE_STATS=1
+  export VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo} VLLM_NO_USAGE_STATS=1
 }

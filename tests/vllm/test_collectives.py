@@ -39,6 +39,24 @@ def test_all_reduce(ranks, dtype):
     ranks.run(_check_all_reduce, dtype, "flashcomm::all_reduce" if dtype in DTYPES else "c10d::allreduce_")
 
 
+def _check_reduce_scatter(dtype):
+    tp = _group()
+    for shape, dim in [((6,), 0), ((0, 4), 0), ((4, 3), 0), ((3, 6), -1), ((3, 4, 5), 1)]:
+        parts = _parts(shape, dtype)
+        expected = (parts[0].double() + parts[1].double()).to(dtype).tensor_split(2, dim)[tp.rank_in_group]
+        with collectives() as ops:
+            share = tp.reduce_scatter(parts[tp.rank_in_group], dim)
+        assert ops == ["flashcomm::reduce_scatter"]
+        torch.testing.assert_close(share, expected, rtol=0, atol=0)
+    with pytest.raises(ValueError, match="2 ranks cannot share 5 entries evenly"):
+        tp.reduce_scatter(torch.ones(5, 2), 0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_reduce_scatter(ranks, dtype):
+    ranks.run(_check_reduce_scatter, dtype)
+
+
 def _check_gathers(dtype, dim):
     tp = _group()
     parts = [part.transpose(0, 1) for part in _parts((3, 2, 5), dtype)]

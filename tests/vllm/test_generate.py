@@ -1,51 +1,118 @@
-"""Whole engines give the same greedy tokens with and without the plug-in, and the profiler shows whose ops ran."""
+"""Whole engines give stock vLLM's tokens and log-probabilities, and the profiler shows which ops ran."""
 
 import pytest
-from checkpoints import LAYERS, save_adapter, save_qwen2_with_int8_down_proj
-from engines import GPT2, NEW_TOKENS, fresh_ranks, generate, ours
+import torch
+from checkpoints import BLOCKS, LAYERS, save_adapter, save_w8a8
+from engines import MIN_TOKENS, assert_same, fresh_ranks, generate, own_ops
 
-ROW_LAYERS = {"gpt2": 24, "qwen2": 2 * LAYERS}
-
-
-def compare(without, within, ops, line):
-    assert all(len(set(tokens)) > 2 for tokens in without[0].tokens), "tokens that repeat would prove little"
-    for run in without + within:
-        assert run.tokens == without[0].tokens
-        assert not run.replayed
-    for run in without:
-        assert run.ops["c10d::allreduce_"] >= NEW_TOKENS
-        assert not [name for name in run.ops if name.startswith("flashcomm")]
-        assert run.log == []
-    assert [run.ops for run in within] == [ops, ops]
-    assert [run.log for run in within] == [[line], []]
+TOOK = f"flashcomm took {BLOCKS} of {BLOCKS} row-parallel layers, on shm; {BLOCKS} sum in the next norm"
+FC1 = f"{TOOK}; FC1 from {MIN_TOKENS} tokens"
+FUSED_FC1 = f"{FC1}; {BLOCKS - 1} column-parallel layers gather their input"
+BF16_TOLERANCE = 0.15  # two or three steps of a bfloat16 logit; a wrong row is off by 1 or more
 
 
-@pytest.mark.parametrize(("name", "mode"), [("gpt2", "eager"), ("qwen2", "eager"), ("qwen2", "compiled")])
-def test_same_tokens(stock, plugged, qwen2, name, mode):
-    # The plug-in compiles after stock vLLM has left its graph in the cache.
-    model = GPT2 if name == "gpt2" else qwen2
-    runs = {ranks: ranks.run(generate, model, enforce_eager=mode == "eager") for ranks in (stock, plugged)}
-    count = ROW_LAYERS[name]
-    compare(runs[stock], runs[plugged], ours(count), f"flashcomm took {count} of {count} row-parallel layers, on shm")
+def sharded_ops(run):
+    long, short = run.count_steps()
+    return {"reduce_scatter": BLOCKS * long, "all_gather": BLOCKS * long, "all_reduce_norm": BLOCKS * short}
 
 
-def test_a_new_process_replays_the_cached_graph(stock_tokens, qwen2):
-    for _ in range(2):  # the first turn compiles, unless another test has
-        with fresh_ranks("1") as ranks:
-            runs = ranks.run(generate, qwen2, enforce_eager=False)
-        if runs[0].replayed:
-            break
-    assert [(run.replayed, run.tokens, run.ops) for run in runs] == [(True, stock_tokens, ours(4))] * 2
+def fused_ops(run, columns=BLOCKS - 1):
+    long, short = run.count_steps()
+    gathers = {"all_gather_mm": columns * long, "all_gather": (BLOCKS - columns) * long}
+    return {"mm_reduce_scatter": BLOCKS * long, "mm_all_reduce_norm": BLOCKS * short, **gathers}
 
 
-def test_quantised_layers_are_left(stock, plugged, tmp_path):
-    model = save_qwen2_with_int8_down_proj(tmp_path)
-    runs = [ranks.run(generate, model, enforce_eager=True) for ranks in (stock, plugged)]
-    line = "flashcomm took 2 of 4 row-parallel layers, on shm; left 2: quantised by CompressedTensorsLinearMethod"
-    compare(*runs, ours(2, summed=2), line)
+def check(runs, stock, ops, line, tolerance=1e-4):
+    assert_same(runs, stock, tolerance)
+    assert [own_ops(run, stock) for run in runs] == [ops, ops]
+    assert [run.log for run in runs] == [[line], []]
 
 
-def test_lora_layers_are_left(stock, plugged, qwen2, tmp_path):
-    adapter = save_adapter(tmp_path)
-    runs = [ranks.run(generate, qwen2, adapter, enforce_eager=True, dtype="bfloat16") for ranks in (stock, plugged)]
-    compare(*runs, ours(0, summed=4), "flashcomm took 0 of 4 row-parallel layers; left 4: LoRA is enabled")
+def test_the_requests_cover_chunked_prefill_mixed_steps_and_the_prefix_cache(expected, qwen2):
+    run = expected(qwen2)
+    assert run.steps[:3] == [[37], [37], [9]]
+    assert [1, 9] in run.steps  # decode and prefill, of MIN_TOKENS together
+    assert [1, 1, 9] in run.steps or [1, 9] in run.steps[6:]
+    assert run.cached == [0, 0, 64]
+    assert all(len(set(tokens)) > 2 for tokens in run.tokens), "tokens that repeat would prove little"
+
+
+def test_by_default_each_sum_is_fused_with_its_norm(plugged, expected, qwen2):
+    stock = expected(qwen2)
+    line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory"
+    line += f"; {BLOCKS} keep vLLM's matmul: it is faster here"
+    check(plugged.run(generate, qwen2), stock, {"all_reduce_norm": BLOCKS * len(stock.steps)}, line)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_fc1(sharded, expected, models, family):
+    stock = expected(models(family))
+    line = f"{FC1}; {BLOCKS} keep vLLM's matmul: it is faster here"
+    check(sharded.run(generate, models(family)), stock, sharded_ops(stock), line)
+
+
+@pytest.mark.parametrize("implementation", ["vllm", "transformers"])
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_fc1_with_fused_matmuls(fused, expected, models, mode, implementation):
+    stock = expected(models("llama"))
+    runs = fused.run(generate, models("llama"), enforce_eager=mode == "eager", model_impl=implementation)
+    check(runs, stock, fused_ops(stock), FUSED_FC1)
+
+
+def test_each_setting_has_its_own_cached_graph(stock, sharded, expected, qwen2):
+    stock.run(generate, qwen2, enforce_eager=False)
+    want = expected(qwen2)
+    first = sharded.run(generate, qwen2, enforce_eager=False)
+    with fresh_ranks("1", FLASHCOMM_FC1_MIN_TOKENS=MIN_TOKENS) as ranks:
+        second = ranks.run(generate, qwen2, enforce_eager=False)
+    assert [run.replayed for run in first + second] == [False, False, True, True]
+    assert_same(first + second, want)
+    assert [own_ops(run, want) for run in first + second] == [sharded_ops(want)] * 4
+
+
+def test_fc1_on_shards_even_one_token(expected, qwen2):
+    stock = expected(qwen2)
+    with fresh_ranks("1", FLASHCOMM_FC1="on", FLASHCOMM_FUSION="off") as ranks:
+        runs = ranks.run(generate, qwen2)
+    ops = dict.fromkeys(["reduce_scatter", "all_gather"], BLOCKS * len(stock.steps))
+    check(runs, stock, ops, f"{TOOK}; FC1 in every step; {BLOCKS} keep vLLM's matmul: fusion is off")
+
+
+def test_qwen3_5(fused, expected, models):
+    model, settings = models("qwen3_5_text"), {"dtype": "bfloat16", "enable_prefix_caching": False}
+    stock = expected(model, **settings)
+    check(fused.run(generate, model, **settings), stock, fused_ops(stock), FUSED_FC1, BF16_TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text"])
+def test_the_attention_blocks_of_mixtures_of_experts(sharded, expected, models, family):
+    is_hybrid = family == "qwen3_5_moe_text"
+    settings = {"dtype": "bfloat16", "enable_prefix_caching": False} if is_hybrid else {}
+    stock, runs = expected(models(family), **settings), sharded.run(generate, models(family), **settings)
+    assert_same(runs, stock, BF16_TOLERANCE if is_hybrid else 1e-4)
+    long, short = stock.count_steps()
+    attention = {"reduce_scatter": LAYERS * long, "all_reduce_norm": LAYERS * short}
+    assert own_ops(runs[0], stock) == attention | {"all_reduce": LAYERS * (long + short), "all_gather": BLOCKS * long}
+    assert f"{LAYERS} sum in the next norm; FC1 from" in runs[0].log[0]
+
+
+def test_a_w8a8_checkpoint(fused, expected, models, tmp_path):
+    model = save_w8a8(tmp_path, models("llama"))
+    stock, line = expected(model), f"{FC1}; {BLOCKS} keep vLLM's matmul: quantised by CompressedTensorsLinearMethod"
+    # A last bit can round an activation to the next of its 255 levels.
+    check(fused.run(generate, model), stock, sharded_ops(stock), line, tolerance=0.05)
+
+
+def test_lora(fused, expected, qwen2, tmp_path):
+    settings = {"adapter": save_adapter(tmp_path), "dtype": "bfloat16"}
+    stock, line = expected(qwen2, **settings), f"{FC1}; {BLOCKS} keep vLLM's matmul: LoRA is enabled"
+    effect = torch.tensor(stock.logprobs[:80]) - torch.tensor(expected(qwen2).logprobs[:80])
+    assert effect.abs().max() > 5 * BF16_TOLERANCE
+    check(fused.run(generate, qwen2, **settings), stock, sharded_ops(stock), line, BF16_TOLERANCE)
+
+
+def test_an_unknown_model_keeps_its_norms(fused, expected, models):
+    stock = expected(models("gpt2"))
+    line = f"flashcomm took {BLOCKS} of {BLOCKS} row-parallel layers, on shm; "
+    line += "no FC1 or fused norm: GPT2LMHeadModel is not a known model"
+    check(fused.run(generate, models("gpt2")), stock, {"mm_all_reduce": BLOCKS * len(stock.steps)}, line)

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from engines import collectives, plugin_log, start
+from engines import assert_same, collectives, generate, own_ops, plugin_log, start
 
 from reference import Product, randn
 
@@ -37,7 +37,7 @@ def load(qwen2, make_layers, **settings):
     _rank.make_layers = make_layers  # vLLM remembers the first class of this name
     ModelRegistry.register_model("WithLayers", WithLayers)
     with plugin_log() as log:
-        llm = start(qwen2, enforce_eager=True, hf_overrides={"architectures": ["WithLayers"]}, **settings)
+        llm = start(qwen2, hf_overrides={"architectures": ["WithLayers"]}, **settings)
     return llm.apply_model(lambda model: list(model.extra))[0], log
 
 
@@ -91,13 +91,14 @@ def _load_layers(qwen2):
 
 
 @pytest.fixture(scope="module")
-def log(plugged, qwen2):
-    return plugged.run(_load_layers, qwen2)[0]
+def log(fused, qwen2):
+    return fused.run(_load_layers, qwen2)[0]
 
 
 def test_one_line_counts_what_was_taken_and_left(log):
     assert log == [
-        "flashcomm took 15 of 25 row-parallel layers, on shm; left 8: reduce_results is off; "
+        "flashcomm took 15 of 25 row-parallel layers, on shm; 4 sum in the next norm; FC1 from 10 tokens; "
+        "3 column-parallel layers gather their input; left 8: reduce_results is off; "
         "left 1: not split across ranks; left 1: subclass Special"
     ]
 
@@ -109,8 +110,8 @@ def _check_flags(case):
 
 @pytest.mark.usefixtures("log")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(flag for flag in FLAGS if case[flag]) or "none")
-def test_flags(plugged, case):
-    plugged.run(_check_flags, case)
+def test_flags(fused, case):
+    fused.run(_check_flags, case)
 
 
 def _check_named(name, ops):
@@ -121,8 +122,8 @@ def _check_named(name, ops):
 @pytest.mark.parametrize(
     ("name", "ops"), [("bfloat16", FUSED), ("float16", FUSED), ("no bias", FUSED), ("whole", []), ("subclass", SUMMED)]
 )
-def test_kinds_of_layer(plugged, name, ops):
-    plugged.run(_check_named, name, ops)
+def test_kinds_of_layer(fused, name, ops):
+    fused.run(_check_named, name, ops)
 
 
 def _check_late_flag():
@@ -132,8 +133,37 @@ def _check_late_flag():
 
 
 @pytest.mark.usefixtures("log")
-def test_reduce_results_may_be_turned_off_after_loading(plugged):
-    plugged.run(_check_late_flag)
+def test_reduce_results_may_be_turned_off_after_loading(fused):
+    fused.run(_check_late_flag)
+
+
+def _check_with_vllms_matmul(qwen2):
+    layers, _ = load(qwen2, _make_layers)
+    for layer, case in zip(layers, CASES, strict=False):
+        check(layer, SUMMED if case["reduce_results"] else [])
+
+
+def test_flags_where_vllm_keeps_its_matmul(plugged, qwen2):
+    plugged.run(_check_with_vllms_matmul, qwen2)
+
+
+def _generate_with_another_norm(qwen2):
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.models import qwen2 as source
+
+    class Doubling(RMSNorm):
+        def forward(self, x, residual=None):
+            return super().forward(2 * x, residual)
+
+    with mock.patch.object(source, "RMSNorm", Doubling):
+        return generate(qwen2)
+
+
+def test_an_unknown_norm_runs_as_it_is(stock, sharded, qwen2):
+    want, runs = (ranks.run(_generate_with_another_norm, qwen2) for ranks in (stock, sharded))
+    assert_same(runs, want[0])
+    assert own_ops(runs[0], want[0]) == {"all_reduce": 4 * len(want[0].steps)}
+    assert "; no FC1 or fused norm: Doubling is not a known norm;" in runs[0].log[0]
 
 
 def _check_engine_obstacle(qwen2, environment, settings):

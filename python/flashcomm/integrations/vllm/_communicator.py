@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
-from flashcomm.integrations.vllm._linear import FLOATS, as_rows
+from flashcomm.integrations.vllm._claim import FLOATS
+from flashcomm.integrations.vllm._deferred import as_rows
 
 
 class Communicator(CpuCommunicator):  # type: ignore[misc]
@@ -21,6 +22,15 @@ class Communicator(CpuCommunicator):  # type: ignore[misc]
         if not self._is_tp or input_.dtype not in FLOATS:
             return super().all_reduce(input_)
         return torch.ops.flashcomm.all_reduce.default(as_rows(input_), self._group_name).view(input_.shape)
+
+    def reduce_scatter(self, input_: Tensor, dim: int = -1) -> Tensor:
+        if not self._is_tp or input_.dtype not in FLOATS:
+            return super().reduce_scatter(input_, dim)
+        parts = input_.movedim(dim, 0)
+        if parts.shape[0] % self.world_size:
+            raise ValueError(f"reduce_scatter: {self.world_size} ranks cannot share {parts.shape[0]} entries evenly")
+        own = torch.ops.flashcomm.reduce_scatter.default(parts[..., None].flatten(1), self._group_name, self.world_size)
+        return own.view(own.shape[0], *parts.shape[1:]).movedim(0, dim).contiguous()
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         if not self._is_tp:
