@@ -25,6 +25,10 @@ class Recorder:
         self.ranks, self.segments = ranks, []
         take_calls()
 
+    def restart(self):
+        """Before another `generate`, which may replay the graph of the last."""
+        take_calls()
+
     def __call__(self, input_ids, scores):
         self.segments.append(take_calls())
         return scores
@@ -37,7 +41,7 @@ class Recorder:
         return calls[edges[-2] + 1 : edges[-1]] if edges else []
 
     def counts(self, index):
-        """Of the prefill for 0, and otherwise of one turn of the loop: sampling, stopping and a decode step."""
+        """For a first token, of the prefill. For any other, of sampling, stopping and a decode step."""
         calls = self.segments[index]
         entries = [call["entry"] for call in calls]
         launches = Counter(entry for entry in entries if entry.startswith(_LAUNCHES))
@@ -46,6 +50,7 @@ class Recorder:
             "Synchronize" in entry or (entry == "aclrtMemcpy" and "Synchronize" not in before)
             for before, entry in zip(["", *entries], entries, strict=False)
         ]
+        assert self.graph or not launches[REPLAY], "a graph was captured before recording began"
         to_device = sum(call["bytes"] for call in calls if call.get("kind") == "host_to_device")
         to_ranks = sum(_ring_bytes(call, self.ranks) for call in calls + self.graph * launches[REPLAY])
         return Counts(launches, sum(waits), to_device, round(to_ranks))

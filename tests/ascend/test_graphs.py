@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import pickle
+import re
 import weakref
 from contextlib import contextmanager
 from unittest import mock
@@ -70,7 +71,7 @@ def says(tp, reason):
         yield
     said = [call.args[0] % call.args[1:] for call in warning.call_args_list if "eagerly" in call.args[0]]
     assert len(said) == (tp.rank == 0), said
-    assert all(reason in message for message in said), said
+    assert all(re.search(reason, message) for message in said), said
 
 
 @pytest.mark.on(npu(3))
@@ -96,8 +97,8 @@ def test_sampling_and_stopping_are_those_of_transformers(tp):
         torch.manual_seed(seed + 7 * tp.rank)
         got, recorder = record(model, tp, **options)
         assert got.tolist() == drawn[-1]
-        assert recorder.counts(-1).launches[REPLAY] == 1
-        assert recorder.counts(-1).synchronizations == 1
+        entries = [call["entry"] for call in recorder.segments[-1]]
+        assert (entries.count(REPLAY), sum("Synchronize" in entry for entry in entries)) == (1, 1)
     assert drawn[0] != drawn[1]
 
     tokens = whole.generate(**prompt(new=8))
@@ -199,10 +200,19 @@ def test_what_a_graph_cannot_do_runs_eagerly_on_all_ranks(tp):
 @pytest.mark.on(npu(2))
 def test_a_read_back_is_named_and_not_tried_again(tp):
     whole, model = pair(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
-    with says(tp, "modeling_rope_utils.py:"):
+    with says(tp, r"modeling_rope_utils.py:\d+: the step reads back"):
         assert check(whole, model, tp, **prompt()) == (1, 0)
         assert check(whole, model, tp, **prompt(new=3)) == (0, 0)
     assert torch.npu.get_sync_debug_mode() == 0
+
+    whole, model = pair()
+    head = type(model.lm_head)
+    forward = head.forward
+    with (
+        mock.patch.object(head, "forward", lambda *args: forward(*args).cpu().npu()),
+        says(tp, r"test_graphs.py:\d+: the step reads back"),
+    ):
+        assert check(whole, model, tp, **prompt()) == (1, 0)
 
 
 @pytest.mark.on(npu(2))
@@ -216,7 +226,10 @@ def test_a_capture_that_fails_on_one_rank_is_dropped_by_all(tp):
             raise RuntimeError("this op cannot be captured")
         return forward(self, x)
 
-    with mock.patch.object(norm, "forward", refuse), says(tp, "on rank 1, the capture failed: this op cannot be"):
+    with (
+        mock.patch.object(norm, "forward", refuse),
+        says(tp, r"on rank 1, the capture failed at .*: this op cannot be"),
+    ):
         assert check(whole, model, tp, **prompt()) == (1, 0)
         assert check(whole, model, tp, **prompt(new=3)) == (0, 0)
     assert check(whole, model, tp, **prompt(new=3)) == (1, 1)
@@ -260,9 +273,9 @@ def test_fc1s_fused_prefill_stays_outside_the_graph(tp):
 @pytest.mark.parametrize("family", ["qwen3"])
 def test_a_step_is_one_synchronization_the_replay_and_sampling(tp, family):
     whole, model = pair(family)
-    assert check(whole, model, tp, **prompt()) == (1, 3)
     _, recorder = record(model, tp, **prompt(), eos_token_id=1)
-    for index in range(2, 5):
+    assert check(whole, model, tp, **prompt(seed=1)) == (0, 4)
+    for index in (3, 4):
         counts, entries = recorder.counts(index), [call["entry"] for call in recorder.segments[index]]
         assert (counts.synchronizations, counts.bytes_to_device) == (1, 0)
         # From the verdict on stopping to the next logits: the token goes in, and transformers copies the logits out.

@@ -1,4 +1,4 @@
-// What transformers' static cache, its sampling and beam search need.
+// What plain transformers needs to generate: for its static cache, sampling, beam search and grouped experts.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -61,6 +61,27 @@ void log_softmax(const Tensor& self, int64_t dim, const Tensor& out) {
   out.move_to_end(dim).write(values);
 }
 
+void histogram(const Tensor& self, int64_t bins, Scalar low, Scalar high, const Tensor& out) {
+  if (low.value >= high.value) unimplemented("aclnnHistc without a range");
+  Values counts(bins);
+  for (const double value : self.read()) {
+    if (value < low.value || value > high.value) continue;
+    const double bin = (value - low.value) * static_cast<double>(bins) / (high.value - low.value);
+    ++counts[std::min(static_cast<int64_t>(bin), bins - 1)];
+  }
+  out.write(counts);
+}
+
+void index_put(const Tensor& self, const std::vector<Tensor>& indices, const Tensor& values, bool accumulate,
+               bool /*unsafe*/) {
+  if (accumulate || indices.size() != 1 || indices[0].dims() != 1 || indices[0].type == Type::kBool) {
+    unimplemented("aclnnIndexPutImpl with anything but one list of rows to replace");
+  }
+  Shape rows = self.shape;
+  rows[0] = indices[0].count();
+  index_copy(self, 0, indices[0], values.expand(rows));
+}
+
 // A function of the seed and the offset, as the real one is, though not the same function.
 void multinomial(const Tensor& self, int64_t samples, bool /*replacement*/, uint64_t seed, uint64_t offset,
                  const Tensor& out) {
@@ -81,6 +102,8 @@ ACLNN_OP(InplaceIndexCopy, &index_copy)
 ACLNN_OP(Sort, &sort_lines)
 ACLNN_OP(Scatter, &scatter_lines)
 ACLNN_OP(LogSoftmax, &log_softmax)
+ACLNN_OP(Histc, &histogram)
+ACLNN_OP(IndexPutImpl, &index_put)
 ACLNN_OP(Multinomial, &multinomial)
 
 }  // namespace stand_in

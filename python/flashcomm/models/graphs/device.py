@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -36,15 +37,18 @@ def capture(function: Callable[[], _Result], device: torch.device) -> tuple[Any,
 
 
 def describe_failure(error: RuntimeError) -> str:
-    if "called a synchronizing" not in str(error):
-        return "the capture failed: " + str(error).strip().partition("\n")[0]
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"the step waits for the device, to read back or copy, at {place.filename}:{place.lineno}"
+    frames, home = traceback.extract_tb(error.__traceback__), Path(torch.__file__).parent
+    frame = next(each for each in reversed(frames) if not Path(each.filename).is_relative_to(home))
+    cause = str(error).strip().partition("\n")[0]
+    # The first is torch's own refusal, and the second is CANN's of a blocking copy, which torch_npu lets through.
+    if "called a synchronizing" in cause or "aclrtMemcpy," in cause:
+        cause = "the step reads back to the host, or copies from it"
+    return f"the capture failed at {frame.filename}:{frame.lineno}: {cause}"
 
 
 @contextmanager
 def _never_waiting(module: Any) -> Iterator[None]:
-    """torch then refuses a read-back itself. If the driver had to, the capture could no longer be ended cleanly."""
+    """torch then refuses a synchronisation itself. A refusal by the driver may leave a capture that cannot end."""
     before = module.get_sync_debug_mode()
     module.set_sync_debug_mode("error")
     try:
