@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 OLDER_TRANSFORMERS := 5.5.4 5.19.0
 
 .PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
-	test-aarch64 test-sanitizers test-package test-vllm soak bench lint format clean
+	test-aarch64 test-sanitizers test-package test-vllm test-formats soak bench lint format clean
 
 install: build/installed
 
@@ -20,7 +20,7 @@ demo: install
 
 test: test-cpp test-python test-ascend
 
-test-all: test test-python-slow test-ascend-slow test-vllm test-versions test-package test-aarch64 test-sanitizers
+test-all: test test-python-slow test-ascend-slow test-vllm test-versions test-formats test-package test-aarch64 test-sanitizers
 
 CONFIGURE = cmake -S . -G Ninja -DFLASHCOMM_TESTS=ON \
 	-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(realpath build/googletest/usr/src/googletest)
@@ -75,6 +75,10 @@ test-sanitizers: $(VENV)/.tools | build/googletest
 test-vllm: install $(VENV)/.dev
 	tests/vllm/python -m pytest tests/vllm --timeout 900
 
+# Checkpoints that the quantised formats' own packages write.
+test-formats: install $(VENV)/.dev build/formats
+	pytest tests/formats
+
 soak: install $(VENV)/.dev
 	python tests/python/soak.py
 
@@ -120,6 +124,14 @@ $(VENV)/.dev: pyproject.toml | build/installed
 build/transformers-%: | $(VENV)/.tools
 	rm -rf $@.partial
 	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial 'transformers[kernels]==$*'
+	mv $@.partial $@
+
+# Apart from .venv, since msmodelslim installs packages named `config` and `test`. Both would bring a torch of their own.
+build/formats: | $(VENV)/.tools
+	rm -rf $@.partial
+	$(PIP) install --no-compile --no-deps --target $@.partial compressed-tensors==0.21.0 msmodelslim==26.1.0 scipy
+	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial \
+		easydict einops loguru psutil 'pydantic>=2.10.1' pygtrie requests wcmatch
 	mv $@.partial $@
 
 # The benchmark's peer, built for this CPU, from the copy in its Python bindings' source package.

@@ -9,8 +9,13 @@ import torch
 from safetensors.torch import load_file
 
 import flashcomm
+from commands import run_forked
 from flashcomm import Config
-from flashcomm.models.loading import checkpoint, load_unsharded
+from flashcomm._group import group_info
+from flashcomm.layers.shares import Reader
+from flashcomm.models.loading import checkpoint, load_unsharded, skeleton
+from flashcomm.models.shard import shard_model
+from flashcomm.models.sharder import Sharder
 from quantized_models import (
     DYNAMIC,
     FLOAT,
@@ -263,3 +268,20 @@ def test_a_fault_in_one_ranks_share_is_named_on_all(tp, saved, tmp_path):
     stored("weight_offset", lambda tensor: tensor.index_fill(0, torch.tensor(69), 3))(folder)
     with pytest.raises((ValueError, RuntimeError), match="asymmetric weights"):
         flashcomm.from_pretrained(folder)
+
+
+def test_explain_and_check(saved):
+    explained = run_forked("flashcomm", "explain", saved / "static-moe")
+    assert explained.returncode == 0, explained.stderr
+    assert "run one by one" in explained.stdout
+    checked = run_forked("flashcomm", "check", saved / "static-moe", "--tp", "2")
+    assert (checked.returncode, checked.stdout.count("| ok")) == (0, 2), checked.stdout + checked.stderr
+
+
+@pytest.mark.on(shm(2))
+def test_explain_counts_the_bytes_that_a_rank_holds(tp, saved):
+    for case in ("unmerged", "shared-expert"):
+        planned, loaded = skeleton(saved / case), flashcomm.from_pretrained(saved / case)
+        shard_model(planned, Sharder(group_info(None), Config(), Reader()))
+        layouts = [{name: (t.shape, t.dtype) for name, t in each.state_dict().items()} for each in (planned, loaded)]
+        assert layouts[0] == layouts[1]

@@ -31,7 +31,9 @@ def measure(args: argparse.Namespace, report: Report) -> None:
     backend = next(iter(flashcomm.explain(model).routes.values())).backend
     threads = torch.get_num_threads()
     report.note(f"{dist.get_world_size()} ranks of {threads} thread(s), on {backend}, in {model.dtype}.")
-    if timer.device.type == "cpu" and not args.no_peers:
+    if is_int8(model):
+        report.note("The checkpoint is quantised, so transformers is left out.")
+    elif timer.device.type == "cpu" and not args.no_peers:
         variants = _baselines(args.model, model, timer, report) | variants
     reference = next(iter(variants))
 
@@ -42,6 +44,10 @@ def measure(args: argparse.Namespace, report: Report) -> None:
             timings = timer.interleave(case, variants, partial(time_generate, ids, args.new_tokens))
             for column, section in enumerate(("time to first token", "time per token")):
                 report.add(section, case, {name: both[column] for name, both in timings.items()}, reference)
+
+
+def is_int8(model: Any) -> bool:
+    return any(parameter.dtype == torch.int8 for parameter in model.parameters())
 
 
 def prompt_for(model: Any, batch: int, length: int) -> Tensor:
@@ -130,7 +136,7 @@ def _check(variants: dict[str, Variant], ids: Tensor, timer: Timer) -> None:
             if model is not None:
                 logits = model(ids).logits.float()
                 expected = logits if expected is None else expected
-                tolerance = 0.2 if "W8A8" in name else 1e-3 if model.dtype == torch.float32 else 0.1
+                tolerance = 0.2 if is_int8(model) else 1e-3 if model.dtype == torch.float32 else 0.1
                 # The median, because on random tokens rounding alone sends a few positions far apart.
                 right = bool(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() <= tolerance)
         timer.require(name, right)

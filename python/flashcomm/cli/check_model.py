@@ -10,7 +10,7 @@ from torch import Tensor
 
 import flashcomm
 from flashcomm.cli import arguments, launch
-from flashcomm.models.loading import download
+from flashcomm.models.loading import download, is_quantized, load_unsharded
 from flashcomm.models.report import decoder_in
 from flashcomm.models.requirements import import_transformers
 from flashcomm.models.trial import relative_error, trial
@@ -46,19 +46,25 @@ def _check(folder: str, config: flashcomm.Config, dtype: str, device: str, plan:
     if dist.get_rank() != 0:
         return 0
 
-    whole = getattr(import_transformers(), name).from_pretrained(folder, dtype=getattr(torch, dtype))
+    if is_stored_int8 := is_quantized(folder, plan=plan):
+        whole = load_unsharded(folder, dtype, plan=plan)
+    else:
+        whole = getattr(import_transformers(), name).from_pretrained(folder, dtype=getattr(torch, dtype))
     expected = trial(whole, _LENGTH, _STEPS)
     print(f"{name} in {dtype} on {len(of_ranks)} ranks, against its unsharded self, over {len(expected)} tokens")
     print("of prefill, a padded batch and cached steps. Errors are relative.\n")
     print(_ROW.format("FC1", "largest error", "median error", "KL", "same top token", "result"))
     print(_ROW.format(*["---"] * 6))
-    failures = [_row(fc1, [each[fc1] for each in of_ranks], expected, dtype, config) for fc1 in results]
+    is_int8 = is_stored_int8 or config.quantization is not None or config.wire == "int8"
+    failures = [_row(fc1, [each[fc1] for each in of_ranks], expected, dtype, is_int8) for fc1 in results]
+    if is_stored_int8:
+        print("\nThe checkpoint is quantised, so flashcomm read the unsharded model too, and ran its int8 layers.")
     if no_fc1:
         print(f"\nFC1 stays off: {no_fc1}.")
     return sum(failures)
 
 
-def _row(fc1: str, of_ranks: list[Tensor], expected: Tensor, dtype: str, config: flashcomm.Config) -> bool:
+def _row(fc1: str, of_ranks: list[Tensor], expected: Tensor, dtype: str, is_int8: bool) -> bool:
     got = of_ranks[0]
     largest = max(relative_error(each, expected) for each in of_ranks)
     median = max(float(((each - expected).norm(dim=-1) / expected.norm(dim=-1)).median()) for each in of_ranks)
@@ -67,7 +73,7 @@ def _row(fc1: str, of_ranks: list[Tensor], expected: Tensor, dtype: str, config:
     )
     same = (got.argmax(-1) == expected.argmax(-1)).float().mean()
     error, limit = (largest, _FLOAT32_LIMIT) if dtype == "float32" else (median, _16_BIT_LIMIT)
-    if config.quantization or config.wire == "int8":
+    if is_int8:
         error, limit = median, _INT8_LIMIT
     failed = not error <= limit
     result = f"FAILED: above {limit:g}" if failed else "ok"
