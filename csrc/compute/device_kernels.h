@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "compute/experts.h"
+#include "compute/local_mm.h"
 #include "compute/norm.h"
 #include "compute/operands.h"
 
@@ -18,7 +19,9 @@ struct DeviceKernels {
   at::Tensor (*int8_mm)(const Operands& operands);  // without the bias
 
   // These are given no empty tensor. Each returns nothing, and launches nothing, for arguments that it does not serve.
-  std::optional<Normed> (*norm)(const at::Tensor& x, const Norm& norm, const NormOptions& options);  // may not quantise
+  std::optional<at::Tensor> (*quantize_statically)(const at::Tensor& x, const InputRange& range);
+  // If its result is not int8, it has left the bias and the quantisation to the caller.
+  std::optional<Normed> (*norm)(const at::Tensor& x, const Norm& norm, const NormOptions& options);
   std::optional<at::Tensor> (*rotate)(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
   std::optional<at::Tensor> (*swiglu)(const at::Tensor& x);
   std::optional<at::Tensor> (*experts)(const Experts& experts, const Routed& tokens, at::ScalarType type);

@@ -61,6 +61,14 @@ std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
   return {steps.round().clamp(-127, 127).to(at::kChar, false, false, at::MemoryFormat::Contiguous), scale};
 }
 
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, const InputRange& range) {
+  if (!range.defined()) return quantize(x);
+  const at::Tensor ones = x.new_ones({x.size(0)}, at::kFloat);
+  if (x.numel() == 0) return {x.to(at::kChar), ones};
+  if (auto values = try_kernel(x.device(), &DeviceKernels::quantize_statically, x, range)) return {*values, ones};
+  return {(x.to(at::kFloat) / range.scale + range.offset).round().clamp(-128, 127).to(at::kChar), ones};
+}
+
 at::Tensor padded_mm(const Operands& operands, int64_t padded_rows, int64_t col, int64_t cols) {
   const int64_t rows = operands.x.size(0);
   if (!operands.x.is_cpu() && operands.quantized() && padded_rows == rows && rows * cols > 0) {

@@ -22,6 +22,17 @@ inline at::Tensor local_mm(const Operands& operands) {
 // A matrix as int8, and the fp32 scale of each of its rows.
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
 
+// The one scale and offset of a static W8A8 layer's input, each fp32 [1]. Both are undefined for any other layer.
+struct InputRange {
+  at::Tensor scale = {};
+  at::Tensor offset = {};
+
+  bool defined() const { return scale.defined(); }
+};
+
+// The same, but by `range` if it is defined. The rows' scales are then 1, since the weight's include the range's.
+std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x, const InputRange& range);
+
 // `x` followed by zero rows up to `rows`, contiguous, in one copy at most.
 at::Tensor pad_rows(const at::Tensor& x, int64_t rows);
 

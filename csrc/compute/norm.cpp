@@ -31,7 +31,9 @@ Results local_add_rms_norm(const at::Tensor& x, const Norm& norm) {
 
 Normed norm_on_device(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
   Normed normed = best_norm(x, norm, options);
-  if (options.quantize && !normed.scale.defined()) std::tie(normed.values, normed.scale) = quantize(normed.values);
+  if (normed.scale.defined()) return normed;
+  if (options.bias.defined()) normed.values.add_(options.bias);
+  if (options.quantize) std::tie(normed.values, normed.scale) = quantize(normed.values, options.range);
   return normed;
 }
 

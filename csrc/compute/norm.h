@@ -1,6 +1,7 @@
 // The residual and norm of one rank, on any device.
 #pragma once
 
+#include "compute/local_mm.h"
 #include "compute/operands.h"
 
 namespace flashcomm {
@@ -10,7 +11,9 @@ Results local_add_rms_norm(const at::Tensor& x, const Norm& norm);
 
 struct NormOptions {
   double offset = 0;      // is added to the weight
+  at::Tensor bias = {};   // is added to the result
   bool quantize = false;  // for an x that is a matrix
+  InputRange range = {};  // by which it is quantised
 };
 
 struct Normed {

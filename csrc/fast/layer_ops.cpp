@@ -1,7 +1,8 @@
 // The private ops of the fast route: a pre-norm decoder layer in three calls, or on the CPU a run of them in one.
 //
 // On an accelerator, one kernel adds a block's sum to the residual, norms it and quantises it. So there a caller may
-// ask a block for its sum alone, call `_add_norm`, and hand the next block its input already normed.
+// ask a block for its sum alone, call `_add_norm`, and hand the next block its input already normed. Only
+// such a caller is served a norm with a bias, or static W8A8: a block's `input_scale` is that of its second matmul.
 //
 // They make the same collective calls as the layers of the general route, so ranks need not agree on a route.
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -31,6 +32,7 @@ struct Linear {
   Optional bias;
   Optional scale;
   at::IntArrayRef shard_sizes;
+  InputRange range = {};
 };
 
 // How a pass communicates. `fc1` is empty, or its token count and alignment. With no group, a rank is alone.
@@ -46,8 +48,14 @@ struct Comm {
 #define LINEAR(name) const Tensor &name, Optional name##_bias, Optional name##_scale, at::IntArrayRef name##_sizes
 #define NORM_SCHEMA "Tensor norm, float eps, float offset, "
 #define NORMED_SCHEMA "Tensor? normed=None, Tensor? normed_scale=None"
+#define RANGE_SCHEMA "Tensor? input_scale=None, Tensor? input_offset=None"
+#define RANGE_PARAMETERS Optional input_scale = {}, Optional input_offset = {}
 #define COMM_SCHEMA "str group_name, str fusion, str wire, int[] fc1"
 #define COMM_PARAMETERS string_view group, string_view fusion, string_view wire, at::IntArrayRef fc1
+
+InputRange range_of(Optional scale, Optional offset) {
+  return scale && offset ? InputRange{*scale, *offset} : InputRange();
+}
 
 // A matmul's input, and the type of its result.
 struct Input {
@@ -58,7 +66,7 @@ struct Input {
 
 // x @ weight.T + bias: by `op` among the ranks, or on this rank alone.
 Tensor multiply(Input x, const Linear& linear, const Comm& comm, std::optional<Op> op) {
-  if (linear.scale && !x.scale) std::tie(x.values, x.scale) = quantize(x.values);
+  if (linear.scale && !x.scale) std::tie(x.values, x.scale) = quantize(x.values, linear.range);
   const Tensor& weight = linear.weight;
   TORCH_CHECK_VALUE(weight.dim() == 2, "a projection's weight must be a matrix");
   const Tensor w = weight.is_cpu()
@@ -101,18 +109,21 @@ void check_sum_fits(const Tensor& residual, const Tensor& sum) {
 
 // On an accelerator: x + sum, its norm, and the scale of each row of that if it is to be int8.
 std::tuple<Tensor, Tensor, std::optional<Tensor>> add_norm(const Tensor& x, Optional sum, const Tensor& norm,
-                                                           double eps, double offset, bool quantize) {
+                                                           double eps, double offset, Optional bias, bool quantize,
+                                                           RANGE_PARAMETERS) {
   const OpScope scope(x);
   check_norm_fits(x, norm);
   if (sum) check_sum_fits(x, *sum);
   const auto as_rows = [&](const Tensor& any) { return any.reshape({-1, x.size(-1)}); };
-  const Normed normed = norm_on_device(as_rows(x), {sum ? as_rows(*sum) : Tensor(), norm, eps}, {offset, quantize});
+  const NormOptions options{offset, bias ? bias->to(x.scalar_type()) : Tensor(), quantize,
+                            range_of(input_scale, input_offset)};
+  const Normed normed = norm_on_device(as_rows(x), {sum ? as_rows(*sum) : Tensor(), norm, eps}, options);
   return {normed.residual.view(x.sizes()), normed.values.view(x.sizes()),
           quantize ? std::optional(normed.scale) : std::nullopt};
 }
 
 Tensor checked_rms_norm(const Tensor& x, const Tensor& norm, double eps, double offset) {
-  if (!x.is_cpu()) return std::get<1>(add_norm(x, {}, norm, eps, offset, false));
+  if (!x.is_cpu()) return std::get<1>(add_norm(x, {}, norm, eps, offset, {}, false));
   check_norm_fits(x, norm);
   return cpu::rms_norm(x, norm, static_cast<float>(eps), static_cast<float>(offset));
 }
@@ -206,7 +217,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_inputs(const Tensor& x, con
 // `gated` is the projection, if each query in it is followed by a gate for the head's output.
 Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys, const Tensor& values, Optional gated,
                         Optional mask, double scale, at::IntArrayRef served, LINEAR(o), COMM_PARAMETERS,
-                        bool deferred = false, bool adds = true) {
+                        bool deferred = false, bool adds = true, RANGE_PARAMETERS) {
   const OpScope scope(x);
   Tensor mixed = attend({query, keys, values}, mask, scale, served);
   if (gated) {
@@ -214,17 +225,19 @@ Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys
     const Tensor gates = gated->narrow(1, 0, 2 * heads * width).view({rows, heads, 2, width}).select(2, 1);
     mixed = at::sigmoid(gates).reshape(mixed.sizes()).mul_(mixed);
   }
-  return leave(x, mixed, {o, o_bias, o_scale, o_sizes}, {group, fusion, wire, fc1, deferred}, adds);
+  return leave(x, mixed, {o, o_bias, o_scale, o_sizes, range_of(input_scale, input_offset)},
+               {group, fusion, wire, fc1, deferred}, adds);
 }
 
 Tensor gated_mlp(const Tensor& x, const Tensor& norm, double eps, double offset, LINEAR(gate_up), LINEAR(down),
                  COMM_PARAMETERS, bool deferred = false, bool adds = true, Optional normed = {},
-                 Optional normed_scale = {}) {
+                 Optional normed_scale = {}, RANGE_PARAMETERS) {
   const OpScope scope(x);
   const Comm comm{group, fusion, wire, fc1, deferred};
   const Tensor both =
       enter(x, {norm, eps, offset, normed, normed_scale}, {gate_up, gate_up_bias, gate_up_scale, gate_up_sizes}, comm);
-  return leave(x, local_swiglu(both), {down, down_bias, down_scale, down_sizes}, comm, adds);
+  return leave(x, local_swiglu(both), {down, down_bias, down_scale, down_sizes, range_of(input_scale, input_offset)},
+               comm, adds);
 }
 
 // What `decoder_layers` is given for each layer.
@@ -296,14 +309,16 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
       ", " NORMED_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor)");
   library.def(
       "_attention_output(Tensor x, Tensor query, Tensor keys, Tensor values, Tensor? gated, Tensor? mask, "
-      "float scale, int[] served, " LINEAR_SCHEMA("o") COMM_SCHEMA ", bool deferred=False, bool adds=True) -> Tensor");
+      "float scale, int[] served, " LINEAR_SCHEMA("o") COMM_SCHEMA
+      ", bool deferred=False, bool adds=True, " RANGE_SCHEMA ") -> Tensor");
   library.def(
       "_decoder_layers(Tensor x, Tensor cos, Tensor sin, Tensor? mask, int batch, Tensor?[] tensors, float[] settings, "
       "float offset, int[] layout, int[] served, int[] shard_sizes, " COMM_SCHEMA ") -> Tensor[]");
   library.def("_rms_norm(Tensor x, Tensor norm, float eps, float offset) -> Tensor");
   library.def("_gated_mlp(Tensor x, " NORM_SCHEMA LINEAR_SCHEMA("gate_up") LINEAR_SCHEMA("down") COMM_SCHEMA
-              ", bool deferred=False, bool adds=True, " NORMED_SCHEMA ") -> Tensor");
-  library.def("_add_norm(Tensor x, Tensor? sum, " NORM_SCHEMA "bool quantize) -> (Tensor, Tensor, Tensor?)");
+              ", bool deferred=False, bool adds=True, " NORMED_SCHEMA ", " RANGE_SCHEMA ") -> Tensor");
+  library.def("_add_norm(Tensor x, Tensor? sum, " NORM_SCHEMA "Tensor? bias, bool quantize, " RANGE_SCHEMA
+              ") -> (Tensor, Tensor, Tensor?)");
   library.def("_finish_block(Tensor x, Tensor sum, str group_name) -> Tensor");
 }
 

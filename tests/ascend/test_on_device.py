@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import re
 
 import pytest
 import torch
@@ -14,11 +15,17 @@ from cann import take_calls
 from flashcomm import Config, ParallelMoE
 from flashcomm.models.trial import relative_error
 from npu_ranks import npu
+from quantized_models import DYNAMIC, STATIC, assert_same_logits, float64_model, write_modelslim
 from reference import randn
 from test_moe import block_of, run
 from tiny_models import CACHE, assert_matches, tiny, tiny_with_vision, token_ids
 
 W8A8 = "w8a8_dynamic"
+
+
+def entries(calls):
+    """How often each was called, in whichever version torch_npu chose."""
+    return collections.Counter(re.sub(r"^aclnn|V\d$", "", call["entry"]) for call in calls)
 
 
 def launches(function, *args, **kwargs):
@@ -27,7 +34,7 @@ def launches(function, *args, **kwargs):
     result = function(*args, **kwargs)
     calls = take_calls()
     assert not [call for call in calls if "Synchronize" in call["entry"] or "Memcpy" in call["entry"]]
-    return result.cpu(), collections.Counter(call["entry"].removeprefix("aclnn") for call in calls)
+    return result.cpu(), entries(calls)
 
 
 def routes(model):
@@ -83,13 +90,13 @@ def test_experts_against_float64(tp, dtype, quantization, tolerance):
         router.weights, router.choices = weights.npu(), choices.npu()
         got, seen = launches(layer, x.npu())
         assert_matches(got, experts_in_float64(x, weights, choices, gate_up, down), tolerance)
-        assert [seen[op] for op in ("MoeInitRoutingV3", "GroupedMatmulV5", "SwiGlu", "MoeTokenUnpermute")] == [
+        assert [seen[op] for op in ("MoeInitRouting", "GroupedMatmul", "SwiGlu", "MoeTokenUnpermute")] == [
             1,
             2,
             1,
             1,
         ]
-        assert seen["DynamicQuantV2"] == (2 if quantization else 0)
+        assert seen["DynamicQuant"] == (2 if quantization else 0)
 
 
 @pytest.mark.on(npu(2))
@@ -133,7 +140,7 @@ def check_prefill_and_steps(whole, model, cache, tolerance=2e-4):
         got = logits_of(model, ids[:, start:stop].npu(), cache, attention_mask=mask[:, :stop].npu())
         seen, real = take_calls(), mask[:, start:stop].bool()
         assert_matches(got.cpu()[real], expected[:, start:stop][real], tolerance)
-    return collections.Counter(call["entry"].removeprefix("aclnn") for call in seen)
+    return entries(seen)
 
 
 @pytest.mark.on(npu(2, 3))
@@ -144,7 +151,7 @@ def test_fast_route_against_the_cpu(tp, family, fc1):
     model = split(whole, fc1=fc1, ep_size=tp.size if fc1 == "on" and "moe" in family else 1)
     seen = check_prefill_and_steps(whole, model, transformers.DynamicCache(config=model.config))
     layers = whole.config.num_hidden_layers
-    assert seen["RotaryPositionEmbeddingV2"] == (4 if family == "qwen3_moe" else 2)
+    assert seen["RotaryPositionEmbedding"] == (4 if family == "qwen3_moe" else 2)
     assert seen["SwiGlu"] == layers * (2 if family == "qwen3_5_moe_text" else 1)
     if "qwen3_5" in family:
         assert (seen["GemmaRmsNorm"], seen["Convolution"]) == (2 * layers + 2, 2)
@@ -172,12 +179,53 @@ def test_w8a8_quantises_a_ranks_rows_in_the_norm_and_gathers_int8(tp):
     whole = tiny("llama", scale=0.05).half().float()
     model = split(whole, torch.float16, fc1="on", fusion="off", quantization=W8A8)
     seen = check_prefill_and_steps(whole, model, transformers.DynamicCache(config=model.config), tolerance=0.05)
-    assert (seen["RmsNorm"], seen["AddRmsNormDynamicQuantV2"]) == (1, 3)
+    assert (seen["RmsNorm"], seen["AddRmsNormDynamicQuant"]) == (1, 3)
     model.model(token_ids(1, 40).npu())
     calls = take_calls()
     # Once they are aligned, a rank has 32 of the 40 rows. It sends their scales, and then a byte for each value.
     assert [call["x_shape"] for call in calls if "RmsNorm" in call["entry"]] == [[32, 36]] * 4
     assert [call["bytes"] for call in calls if call["entry"] == "HcclAllGather"][:-1] == [32 * 4, 32 * 36] * 4
+
+
+# A family, its sizes, each layer's type by a pattern of its name, and the fused norms that a pass must launch.
+CHECKPOINTS = {
+    "static": ("llama", {}, {"0.mlp.down": DYNAMIC, "_proj": STATIC}, {"AddRmsNormQuant": 3}),
+    "dynamic": ("llama", {}, {"_proj": DYNAMIC}, {"AddRmsNormDynamicQuant": 3}),
+    "moe": (
+        "qwen3_5_moe_text",
+        {"layer_types": ["full_attention"] * 3},
+        {"mlp.*_proj": DYNAMIC, "1.self_attn": DYNAMIC, "_proj": STATIC},
+        {"AddRmsNormQuant": 1, "AddRmsNormDynamicQuant": 1, "GroupedMatmul": 6},
+    ),
+}
+
+
+@pytest.mark.each_chip
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("case", CHECKPOINTS)
+def test_a_w8a8_checkpoint(tp, case, tmp_path):
+    """The dense ones are smoothed, so their norms have a bias."""
+    (family, sizes, rules, expected_launches), ids = CHECKPOINTS[case], token_ids(7, 4)
+    folder = write_modelslim(tmp_path / str(tp.rank), tiny(family, **sizes), rules, smoothed=case != "moe")
+    mask = {"attention_mask": torch.ones(7, 1, 4, 4, dtype=torch.bool).tril().npu()}
+
+    def error(logits):
+        return (logits.cpu() - expected).norm() / expected.norm()
+
+    for dtype, fc1 in [(torch.float32, "on"), (torch.float16, "on"), (torch.bfloat16, "off")]:
+        model = flashcomm.from_pretrained(folder, config=Config(fc1=fc1), dtype=dtype)
+        assert routes(model) == {"fast route"}
+        expected = float64_model(folder, family, model, tp.size, **sizes)(ids).logits
+        take_calls()
+        fast, seen = model(ids.npu(), **mask).logits, entries(take_calls())
+        if dtype == torch.float32:  # which the fused norms do not take
+            assert_same_logits(fast, expected)
+            continue
+        assert {entry: seen[entry] for entry in expected_launches} == expected_launches
+        # In 16 bits many values round to the next int8 step. The measure is the general route, which a hook brings.
+        with nn.modules.module.register_module_forward_hook(lambda *_: None):
+            general = model(ids.npu(), **mask).logits
+        assert error(fast) <= 1.5 * error(general) <= 0.3
 
 
 @pytest.mark.on(npu(2))
@@ -200,7 +248,7 @@ def test_a_hook_that_changes_a_layers_output_in_place_is_heeded(tp):
 def test_heads_too_wide_for_the_rotary_kernel(tp):
     whole = tiny("llama", scale=0.05, num_attention_heads=2, num_key_value_heads=2, head_dim=896, num_hidden_layers=1)
     model = split(whole)
-    assert not check_prefill_and_steps(whole, model, transformers.DynamicCache())["RotaryPositionEmbeddingV2"]
+    assert not check_prefill_and_steps(whole, model, transformers.DynamicCache())["RotaryPositionEmbedding"]
 
 
 @pytest.mark.slow

@@ -39,6 +39,13 @@ def test_norms(tp):
     assert_close(values, (expected / scale.cpu()[..., None]).round())
     assert_close(total, x + other)
 
+    steps, zeros = torch.full([10], 2**-6), torch.arange(10, dtype=torch.int32)
+    values = ops.npu_add_rms_norm_quant(*on_npu(x, other, gamma, steps, zeros, gamma), epsilon=0.1)[0]
+    assert_close(values, ((expected + gamma) / steps + zeros).round().clamp(-128, 127))
+    values = ops.npu_quantize(*on_npu(x.float(), steps, zeros), torch.qint8, 2)
+    assert_close(values, (x.double() / steps + zeros).round().clamp(-128, 127))
+
+    assert_refused("fp32 and int32", ops.npu_add_rms_norm_quant, *on_npu(x, other, gamma, steps.half(), zeros))
     assert_refused("gamma must have the type", ops.npu_add_rms_norm, *on_npu(x, other, gamma.float()))
     assert_refused("must not be empty", ops.npu_add_rms_norm, *on_npu(x[:0], other[:0], gamma))
     wide = on_npu(x.float(), other.float(), gamma.float())
@@ -57,3 +64,20 @@ def test_rotation_and_swiglu(tp):
         "under 1000", ops.npu_rotary_mul, *on_npu(torch.zeros(1000, 2, 3, 2), *[torch.zeros(1, 2, 1, 2)] * 2)
     )
     assert_refused("contiguous", ops.npu_swiglu, x.npu()[..., :4])
+
+
+def test_what_the_expert_ops_refuse(tp):
+    """test_on_device.py checks their results."""
+    ops, choices = torch.ops.npu, torch.zeros(3, 2, dtype=torch.int32).npu()
+    x, w, scale, counts = on_npu(
+        torch.ones(3, 4).char(), torch.ones(2, 4, 5).char(), torch.ones(2, 5), torch.tensor([1, 2])
+    )
+    routing = {"active_num": 6, "expert_num": 2, "expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
+    routing |= {"quant_mode": -1, "active_expert_range": [0, 2]}
+    assert_refused("must be int32", ops.npu_moe_init_routing_v2, x, choices.long(), **routing)
+    assert_refused("within expert_num", ops.npu_moe_init_routing_v2, x, choices, **routing | {"expert_num": 1})
+
+    grouping = {"split_item": 2, "group_type": 0, "group_list_type": 1, "output_dtype": torch.bfloat16}
+    assert_refused("bf16 for a bf16", ops.npu_grouped_matmul, [x], [w], scale=[scale], group_list=counts, **grouping)
+    assert_refused("more than one", ops.npu_grouped_matmul, [x], [w[:1]], group_list=counts[:1], **grouping)
+    assert_refused("must be int32", ops.npu_moe_token_unpermute, x.float(), counts, scale[:, :1])

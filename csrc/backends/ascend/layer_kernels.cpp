@@ -22,19 +22,45 @@ bool takes_floats(const at::Tensor& x) {
   return chip_of(x) != Chip::kUnknown && (is_16_bit(x.scalar_type()) || x.scalar_type() == at::kFloat);
 }
 
+c10::IValue if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor : c10::IValue();
+}
+
 at::Tensor first_result(const std::vector<c10::IValue>& results) {
   return results.front().toTensor();
 }
 
-Normed add_norm_and_quantize(const at::Tensor& x, const Norm& norm, double offset) {
+bool can_quantize_in_norm(const at::Tensor& x, const InputRange& range) {
+  static const bool has_static = has_entry("aclnnAddRmsNormQuantV2");
+  static const bool has_dynamic = has_entry("aclnnAddRmsNormDynamicQuantV2");
+  return is_16_bit(x.scalar_type()) && (range.defined() ? has_static : has_dynamic);
+}
+
+Normed add_norm_and_quantize(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
   // Rounding this sum to 16 bits costs far less than the quantisation does.
-  const at::Tensor gamma = offset == 0 ? norm.weight : norm.weight.add(offset);
-  const auto results = call("npu::npu_add_rms_norm_dynamic_quant", {{"x1", x},
-                                                                    {"x2", norm.residual},
-                                                                    {"gamma", gamma},
-                                                                    {"epsilon", norm.eps},
-                                                                    {"output_mask", c10::List<bool>{true, false}}});
-  return {.values = results[0].toTensor(), .scale = results[3].toTensor(), .residual = results[2].toTensor()};
+  const at::Tensor gamma = options.offset == 0 ? norm.weight : norm.weight.add(options.offset);
+  if (!options.range.defined()) {
+    const auto results = call("npu::npu_add_rms_norm_dynamic_quant", {{"x1", x},
+                                                                      {"x2", norm.residual},
+                                                                      {"gamma", gamma},
+                                                                      {"beta", if_defined(options.bias)},
+                                                                      {"epsilon", norm.eps},
+                                                                      {"output_mask", c10::List<bool>{true, false}}});
+    return {.values = results[0].toTensor(), .scale = results[3].toTensor(), .residual = results[2].toTensor()};
+  }
+  const auto for_each_column = [&](const at::Tensor& one, at::ScalarType beside_fp16) {
+    return one.to(x.scalar_type() == at::kHalf ? beside_fp16 : at::kBFloat16).expand(gamma.sizes());
+  };
+  const auto results =
+      call("npu::npu_add_rms_norm_quant", {{"x1", x},
+                                           {"x2", norm.residual},
+                                           {"gamma", gamma},
+                                           {"scales1", for_each_column(options.range.scale, at::kFloat)},
+                                           {"zero_points1", for_each_column(options.range.offset, at::kInt)},
+                                           {"beta", if_defined(options.bias)},
+                                           {"epsilon", norm.eps}});
+  return {
+      .values = results[0].toTensor(), .scale = x.new_ones({x.size(0)}, at::kFloat), .residual = results[2].toTensor()};
 }
 
 // A row for each choice of each token. Those of this rank's experts come first, sorted by expert.
@@ -52,7 +78,7 @@ Sorted sort_by_expert(const Experts& experts, const Routed& tokens) {
   const auto results = call("npu::npu_moe_init_routing_v2",
                             {{"x", tokens.x.contiguous()},
                              {"expert_idx", tokens.choices.to(at::kInt).contiguous()},
-                             {"scale", quantized ? c10::IValue(tokens.x_scale) : c10::IValue()},
+                             {"scale", if_defined(tokens.x_scale)},
                              {"active_num", tokens.choices.numel()},
                              {"expert_num", total},
                              {"expert_tokens_num_type", kCounts},
@@ -105,13 +131,21 @@ bool takes_experts(const Experts& experts, const Routed& tokens, at::ScalarType 
 
 }  // namespace
 
+std::optional<at::Tensor> quantize_statically(const at::Tensor& x, const InputRange& range) {
+  if (!takes_floats(x)) return {};
+  // The op's page takes no fp16 scale, and its kernel's page only a scale of x's type.
+  const at::ScalarType type = x.scalar_type() == at::kHalf ? at::kFloat : x.scalar_type();
+  return first_result(call("npu::npu_quantize", {{"input", x.to(type)},
+                                                 {"scales", range.scale.to(type)},
+                                                 {"zero_points", range.offset.to(at::kInt)},
+                                                 {"dtype", at::kQInt8}}));
+}
+
 std::optional<Normed> fused_norm(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
   if (!takes_floats(x) || x.dim() > kMaxNormDims || norm.weight.scalar_type() != x.scalar_type()) return {};
   const bool adds = norm.residual.defined();
-  static const bool can_quantize = has_entry("aclnnAddRmsNormDynamicQuantV2");
-  if (adds && options.quantize && can_quantize && is_16_bit(x.scalar_type())) {
-    return add_norm_and_quantize(x, norm, options.offset);
-  }
+  if (adds && options.quantize && can_quantize_in_norm(x, options.range))
+    return add_norm_and_quantize(x, norm, options);
   if (adds && options.offset == 0) {
     const auto results = call("npu::npu_add_rms_norm",
                               {{"x1", x}, {"x2", norm.residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});

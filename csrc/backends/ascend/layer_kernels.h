@@ -8,6 +8,7 @@
 
 namespace flashcomm::ascend {
 
+std::optional<at::Tensor> quantize_statically(const at::Tensor& x, const InputRange& range);
 std::optional<Normed> fused_norm(const at::Tensor& x, const Norm& norm, const NormOptions& options);
 std::optional<at::Tensor> fused_rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 std::optional<at::Tensor> fused_swiglu(const at::Tensor& x);

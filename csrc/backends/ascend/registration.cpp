@@ -25,6 +25,7 @@ constexpr DeviceKernels kKernels{
     .quantize = quantize,
     .takes_int8_mm = takes_int8_mm,
     .int8_mm = int8_mm,
+    .quantize_statically = quantize_statically,
     .norm = fused_norm,
     .rotate = fused_rotate,
     .swiglu = fused_swiglu,

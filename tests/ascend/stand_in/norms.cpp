@@ -4,6 +4,7 @@
 //     PyN    torch_npu-npu_rms_norm.md
 //     PyAN   torch_npu-npu_add_rms_norm.md
 //     PyAND  torch_npu-npu_add_rms_norm_dynamic_quant.md
+//     PyANQ  torch_npu-npu_add_rms_norm_quant.md
 //   In hicann/ops-nn at e5c3fa932, under norm/:
 //     GN     gemma_rms_norm/docs/aclnnGemmaRmsNorm.md
 //     AND2   add_rms_norm_dynamic_quant/docs/aclnnAddRmsNormDynamicQuantV2.md
@@ -39,6 +40,15 @@ Values add_into(const Tensor& x1, const Tensor& x2, const Tensor& sum) {
   std::ranges::transform(values, x2.read(), values.begin(), std::plus());
   sum.write(values);
   return sum.read();
+}
+
+// The norm of x1 + x2, plus beta. The sum goes to `sum`.
+Values add_and_normalize(const Tensor& x1, const Tensor& x2, const Tensor& gamma, const OptionalTensor& beta,
+                         double epsilon, const Tensor& sum) {
+  Values values = add_into(x1, x2, sum);
+  normalize(values, gamma, epsilon);
+  if (beta) std::ranges::transform(values, beta->expand(x1.shape).read(), values.begin(), std::plus());
+  return values;
 }
 
 void check_norm(const Tensor& x, const Tensor& gamma, const std::string& source) {
@@ -105,12 +115,28 @@ Plan add_rms_norm_dynamic_quant(const Tensor& x1, const Tensor& x2, const Tensor
   require(is_16_bit(x1.type), "x1 must be fp16 or bf16 (PyAND, AND2)");
   require(x1.dims() >= 2 && gamma.dims() == 1, "x1 must have two dimensions or more, and gamma one (PyAND)");
   require(!beta || (beta->shape == gamma.shape && beta->type == gamma.type), "beta must be like gamma (PyAND)");
-  return {describe_input(x1), [=] {
-            Values values = add_into(x1, x2, sum);
-            normalize(values, gamma, epsilon);
-            if (beta) std::ranges::transform(values, beta->expand(x1.shape).read(), values.begin(), std::plus());
-            quantize_rows(std::move(values), out, scales);
-          }};
+  return {describe_input(x1),
+          [=] { quantize_rows(add_and_normalize(x1, x2, gamma, beta, epsilon, sum), out, scales); }};
+}
+
+Plan add_rms_norm_quant(const Tensor& x1, const Tensor& x2, const Tensor& gamma, const Tensor& scales,
+                        const OptionalTensor& second_scales, const OptionalTensor& offsets,
+                        const OptionalTensor& /*second_offsets*/, const OptionalTensor& beta, int64_t /*axis*/,
+                        double epsilon, bool divides, const Tensor& out, const Tensor& /*second_out*/,
+                        const Tensor& sum, const OptionalTensor& normed) {
+  if (second_scales || normed || !divides || out.type != Type::kInt8) {
+    unimplemented("a norm with a second output, or any static quantisation but by division to int8");
+  }
+  check_add_norm(x1, x2, gamma, "PyANQ");
+  require(is_16_bit(x1.type), "x1 must be fp16 or bf16 (PyANQ)");
+  const auto fits = [&](const Tensor& vector, Type beside_fp16) {
+    return vector.shape == gamma.shape && vector.type == (x1.type == Type::kHalf ? beside_fp16 : Type::kBfloat16);
+  };
+  require(fits(scales, Type::kFloat) && (!offsets || fits(*offsets, Type::kInt32)),
+          "the scales and zero points must have gamma's shape, and be fp32 and int32, or bf16 like x1 (PyANQ)");
+  require(!beta || fits(*beta, Type::kHalf), "beta must be like gamma (PyANQ)");
+  return {describe_input(x1),
+          [=] { quantize_by(add_and_normalize(x1, x2, gamma, beta, epsilon, sum), scales, offsets, out); }};
 }
 
 }  // namespace
@@ -119,6 +145,14 @@ ACLNN_OP(RmsNorm, &rms_norm)
 ACLNN_OP(GemmaRmsNorm, &gemma_rms_norm)
 ACLNN_OP(AddRmsNorm, &add_rms_norm)
 ACLNN_OP(AddRmsNormDynamicQuantV2, &add_rms_norm_dynamic_quant)
+ACLNN_OP(AddRmsNormQuantV2, &add_rms_norm_quant)
+ACLNN_OP(AddRmsNormQuant, [](const Tensor& x1, const Tensor& x2, const Tensor& gamma, const Tensor& scales,
+                             const OptionalTensor& second_scales, const OptionalTensor& offsets,
+                             const OptionalTensor& second_offsets, int64_t axis, double epsilon, bool divides,
+                             const Tensor& out, const Tensor& second_out, const Tensor& sum) {
+  return add_rms_norm_quant(x1, x2, gamma, scales, second_scales, offsets, second_offsets, {}, axis, epsilon, divides,
+                            out, second_out, sum, {});
+})
 
 CANN_API Flags* aclCreateBoolArray(const bool* values, uint64_t count) {
   return new Flags(values, values + count);

@@ -3,7 +3,9 @@
 //   In Ascend/op-plugin at 517f2e7d0f20, under docs/zh/custom_APIs/torch_npu/:
 //     PyDQ  torch_npu-npu_dynamic_quant.md
 //     PyQM  torch_npu-npu_quant_matmul.md
+//     PyQ   torch_npu-npu_quantize.md
 //   In hicann/ops-nn:
+//     Q    quant/quantize/docs/aclnnQuantize.md, at e5c3fa932
 //     DQ2  quant/dynamic_quant_v2/docs/aclnnDynamicQuantV2.md, at e77efbd8f3ce
 //     QM5  matmul/quant_batch_matmul_v4/docs/aclnnQuantMatmulV5.md, at 3efe1eb7ef61
 //
@@ -46,6 +48,19 @@ Plan dynamic_quant(const Tensor& x, const OptionalTensor& smoothing, const Optio
   require(x.dims() >= 2, "x must have two dimensions or more (PyDQ)");
   require(x.format != Format::kNz, "x must not be NZ (PyDQ)");
   return {describe_input(x), [=] { quantize_rows(x.read(), out, scale); }};
+}
+
+Plan static_quant(const Tensor& x, const Tensor& scales, const OptionalTensor& offsets, Type type, int32_t axis,
+                  const Tensor& out) {
+  if (type != Type::kInt8 || x.axis(axis) != x.dims() - 1) unimplemented("any static quantisation but of rows to int8");
+  require(x.type == Type::kFloat || x.type == Type::kBfloat16,
+          "no type of scale suits any x but fp32 or bf16 (PyQ, Q)");
+  require(scales.type == x.type, "the scales must have the type of x (PyQ, Q)");
+  require(scales.shape == Shape{1} || scales.shape == Shape{x.size(-1)}, "the scales must be [1] or [K] (Q)");
+  require(!offsets || (offsets->shape == scales.shape &&
+                       (!is_floating(offsets->type) || (is_16_bit(x.type) && offsets->type == x.type))),
+          "the zero points must have the scales' shape, and be integers, or bf16 like x (PyQ, Q)");
+  return {describe_input(x), [=] { quantize_by(x.read(), scales, offsets, out); }};
 }
 
 void check_operands(const Tensor& x, const Tensor& w) {
@@ -102,6 +117,16 @@ void quantize_rows(Values values, const Tensor& out, const Tensor& scales) {
   scales.write(found);
 }
 
+void quantize_by(Values values, const Tensor& scales, const OptionalTensor& offsets, const Tensor& out) {
+  const Values steps = scales.read(), zeros = offsets ? offsets->read() : Values{0};
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] =
+        std::clamp(std::nearbyint(values[i] / steps[i % steps.size()] + zeros[i % zeros.size()]), -128.0, 127.0);
+  }
+  out.write(values);
+}
+
+ACLNN_OP(Quantize, &static_quant)
 ACLNN_OP(DynamicQuantV2, &dynamic_quant)
 ACLNN_OP(QuantMatmulV5, &quant_matmul)
 ACLNN_OP(QuantMatmulWeightNz, &quant_matmul)

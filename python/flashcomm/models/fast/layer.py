@@ -50,7 +50,10 @@ class FastLayer:
         # The modules whose forward does not run, and where each hangs.
         self._replaced = [link for name in native for link in _links(layer, name)]
         self._norms: list[Any] = [module._parameters for _, name, module, _ in self._replaced if name.endswith("norm")]
-        self._unserved = next(filter(None, (_unserved(name, module) for _, name, module, _ in self._replaced)), "")
+        self._beyond_cpu = next(filter(None, (_beyond_cpu(name, module) for _, name, module, _ in self._replaced)), "")
+        self._biased_heads = any(
+            name in ("q_norm", "k_norm") and isinstance(module, BiasedNorm) for _, name, module, _ in self._replaced
+        )
 
     def _describe_heads(self, attention: Any) -> None:
         width, heads, group = attention.head_dim, attention._heads, attention.num_key_value_groups
@@ -67,7 +70,7 @@ class FastLayer:
                 return f"its {name} has been replaced or patched"
             if attributes["_forward_pre_hooks"] or ((hooks := attributes["_forward_hooks"]) and any_real(hooks)):
                 return f"its {name} has a hook"
-        return self._unserved
+        return self._beyond_cpu if self._beyond_cpu and (self._biased_heads or self._norms[0]["weight"].is_cpu) else ""
 
     def __call__(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
         if not x.is_cpu:
@@ -93,10 +96,11 @@ class FastLayer:
         else:
             total = self._call_mixer(normed.values, kwargs)
 
-        norm, mlp = self.norm(children["post_attention_layernorm"]), children["mlp"]
-        x, values, scale = _add_norm(x, total, *norm, self.has_mlp and _takes_int8(mlp._modules["gate_up_proj"]))
+        norm, mlp = children["post_attention_layernorm"], children["mlp"]
+        x, values, scale = self._add_norm(x, total, norm, mlp._modules["gate_up_proj"] if self.has_mlp else None)
         if self.has_mlp:
-            total = _gated_mlp(x, *norm, *self._mlp_operands(), fc1, adds=False, normed=values, normed_scale=scale)
+            operands = *self.norm(norm), *self._mlp_operands(), fc1
+            total = _gated_mlp(x, *operands, False, False, values, scale, *_input_range(mlp._modules["down_proj"]))
         else:
             total = mlp(values)
 
@@ -106,8 +110,15 @@ class FastLayer:
         return normed.x
 
     def _norm_input(self, x: Tensor, total: Tensor | None) -> Normed:
-        quantize = self.attention is not None and _takes_int8(self.attention._modules["qkv_proj"])
-        return Normed(*_add_norm(x, total, *self.norm(self.children["input_layernorm"]), quantize))
+        qkv = None if self.attention is None else self.attention._modules["qkv_proj"]
+        return self._add_norm(x, total, self.children["input_layernorm"], qkv)
+
+    def _add_norm(self, x: Tensor, total: Tensor | None, norm: Any, reader: BlockColumn | None) -> Normed:
+        """`x + total`, and its norm as the projection `reader` takes it."""
+        bias = norm.added_bias if isinstance(norm, BiasedNorm) else None
+        if reader is None or reader._parameters["weight"].is_floating_point():
+            return Normed(*_add_norm(x, total, *self.norm(norm), bias, False))
+        return Normed(*_add_norm(x, total, *self.norm(norm), bias, True, *_input_range(reader)))
 
     def _follower(self, x: Tensor, kwargs: dict[str, Any]) -> "FastLayer | None":
         """The next layer, if it is on the fast route and nothing may change this one's output on its way there."""
@@ -178,7 +189,7 @@ class FastLayer:
             keys, values = cache.update(keys, values, index)
         gated, mask = projected if self.layout[3] else None, kwargs.get("attention_mask")
         inputs = query, keys, values, gated, mask, attention.scaling, self.served
-        return _attention_output(x, *inputs, *operands_of(o_proj), *comm, False, normed is None)
+        return _attention_output(x, *inputs, *operands_of(o_proj), *comm, False, normed is None, *_input_range(o_proj))
 
     def plain_cache_layer(self, cache: Any, dtype: torch.dtype) -> Any:
         """The cache's layer if all that its `update` would do is append, which on the CPU we do without a copy."""
@@ -201,16 +212,19 @@ def fc1_of(state: ForwardPass) -> tuple[int, ...]:
 
 
 def operands_of(layer: BlockColumn | BlockRow) -> tuple[Any, ...]:
-    parameters = layer._parameters
-    return parameters["weight"], parameters.get("bias"), layer._buffers["weight_scale"], layer.shard_sizes
+    parameters, buffers = layer._parameters, layer._buffers
+    if "deq_scale" in buffers:  # static W8A8, whose bias is a float32 buffer
+        return parameters["weight"], layer.bias.to(layer._like.dtype), buffers["deq_scale"], layer.shard_sizes
+    return parameters["weight"], parameters.get("bias"), buffers["weight_scale"], layer.shard_sizes
 
 
-def _takes_int8(layer: BlockColumn) -> bool:
-    return layer._buffers["weight_scale"] is not None
+def _input_range(layer: BlockColumn | BlockRow) -> tuple[Any, ...]:
+    buffers = layer._buffers
+    return (buffers["input_scale"], buffers["input_offset"]) if "input_scale" in buffers else ()
 
 
 def group_of(layer: BlockRow) -> tuple[str, str, str]:
-    return layer._tp.name, layer._config.fusion, layer._config.wire
+    return layer._tp.name, layer._config.fusion, "exact" if layer._scheme.needs_exact_wire else layer._config.wire
 
 
 def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module, PicklableClass]]:
@@ -221,8 +235,8 @@ def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.M
     return [(parent._modules, name, module, PicklableClass(type(module))), *inner]
 
 
-def _unserved(name: str, module: nn.Module) -> str:
-    """What a quantised checkpoint has put into a module, if the native ops do not compute it."""
+def _beyond_cpu(name: str, module: nn.Module) -> str:
+    """What a quantised checkpoint has put into a module, if the CPU's native ops do not compute it."""
     if isinstance(module, BiasedNorm):
         return f"its {name} has a bias"
     return f"its {name} is static W8A8" if isinstance(getattr(module, "_scheme", None), W8A8Static) else ""
