@@ -9,9 +9,10 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 OLDER_TRANSFORMERS := 5.5.4 5.19.0
+OLDER_TORCH := 2.8.0 2.9.1 2.10.0
 
 .PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
-	test-aarch64 test-sanitizers test-package test-vllm test-formats soak bench lint format clean
+	test-aarch64 test-sanitizers test-package test-vllm test-formats test-torch test-ascend-2.10 soak bench lint format clean
 
 install: build/installed
 
@@ -36,8 +37,9 @@ test-python-slow: install $(VENV)/.dev
 	pytest -m slow
 
 # The real torch_npu over a stand-in for CANN: everything on an A2, and what depends on the chip on an A3 and an A5.
-ON_NPU := STAND_IN_PYTHON=$(BIN)/python tests/ascend/python -m pytest --device npu \
+NPU_TESTS := tests/ascend/python -m pytest --device npu \
 	tests/python/test_contract.py tests/python/test_norm_ops.py tests/ascend
+ON_NPU := STAND_IN_PYTHON=$(BIN)/python $(NPU_TESTS)
 test-ascend: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910B3 $(ON_NPU) -m 'not slow'
 
@@ -45,6 +47,18 @@ test-ascend-slow: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910B3 $(ON_NPU) -m slow
 	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) -m each_chip
 	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) -m each_chip
+
+# The wheel, built by gcc 11 against conda-forge's older releases of torch. These two need micromamba and g++-11.
+test-torch: $(VENV)/.tools
+	for version in $(OLDER_TORCH); do \
+		tests/torch/install $$version && \
+			build/torch-$$version/bin/python -m pytest tests/python/test_contract.py -k 'shm-2 or c10d-2' || exit; \
+	done
+
+# vllm-ascend 0.23's stack: torch 2.10.0, torch_npu 2.10.0.post4 and transformers 5.5.4.
+test-ascend-2.10: $(VENV)/.tools
+	tests/torch/install 2.10.0
+	STAND_IN_PYTHON=$(CURDIR)/build/torch-2.10.0/bin/python $(NPU_TESTS) -m 'not slow'
 
 # .venv's huggingface_hub declares a pytest plug-in that the older one lacks, so only the plug-in that we need is loaded.
 test-versions: install $(VENV)/.dev $(OLDER_TRANSFORMERS:%=build/transformers-%)

@@ -1,5 +1,7 @@
 #include "transport/c10d_transport.h"
 
+#include <torch/version.h>
+
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 namespace flashcomm {
@@ -14,11 +16,15 @@ class C10dTransport : public Transport {
   c10d::Backend* c10d_backend() const final { return backend_; }
 
   std::chrono::milliseconds timeout() const override {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9
+    return kBackendDefaultTimeout;  // C++ cannot read a group's own
+#else
     try {
       return backend_->getBackendOptions()->timeout;
     } catch (const c10::Error&) {  // MPI, for one, has no options
       return kBackendDefaultTimeout;
     }
+#endif
   }
 
   Wait all_reduce(const at::Tensor& in_place) const override {

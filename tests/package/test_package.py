@@ -56,6 +56,21 @@ def test_contents(wheel):
     assert "License-Expression: Apache-2.0" in metadata
 
 
+@pytest.mark.parametrize("transformers", ["5.5.4", "5.19.0"], ids=["vllm-ascend-0.23", "vllm-ascend-0.35"])
+def test_an_engines_pins_are_kept(wheel, tmp_path, transformers):
+    """pip plans to add flashcomm alone to an environment that has the engine's versions, of which only records exist."""
+    venv.create(tmp_path)
+    release = torch.__version__.partition("+")[0]
+    pins = {"torch": f"{release}+cpu", "torch_npu": f"{release}.post4", "transformers": transformers}
+    for name, version in pins.items():
+        record = next(tmp_path.glob("lib/*/site-packages")) / f"{name}-{version}.dist-info"
+        record.mkdir()
+        (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    plan = ["install", "--quiet", "--dry-run", "--no-index", "--report", "-", f"{wheel}[ascend,models]"]
+    report = run(sys.executable, "-m", "pip", "--python", tmp_path / "bin/python", *plan, cwd=tmp_path)
+    assert [package["metadata"]["name"] for package in json.loads(report)["install"]] == ["flashcomm"]
+
+
 def test_runs_a_model(environment):
     found = run(environment / "bin/python", "-c", "import flashcomm; print(flashcomm.__file__)", cwd=environment)
     assert found.startswith(str(environment))

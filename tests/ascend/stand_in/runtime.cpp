@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "calls.h"
 #include "streams.h"
@@ -38,7 +39,6 @@ Details describe_copy(size_t bytes, int kind) {
 // Settings that mean nothing on the host.
 ACCEPTED(aclAppLog)
 ACCEPTED(aclFinalize)
-ACCEPTED(aclmdlRICaptureThreadExchangeMode)
 ACCEPTED(aclrtCtxSetSysParamOpt)
 ACCEPTED(aclrtDeviceEnablePeerAccess)
 ACCEPTED(aclrtGetLastError)
@@ -46,7 +46,6 @@ ACCEPTED(aclrtPeekAtLastError)
 ACCEPTED(aclrtResetDevice)
 ACCEPTED(aclrtSetDeviceSatMode)
 ACCEPTED(aclrtSetOpExecuteTimeOut)
-ACCEPTED(aclrtSetOpExecuteTimeOutV2)
 ACCEPTED(aclrtSetOpWaitTimeout)
 ACCEPTED(aclrtSetStreamAttribute)
 ACCEPTED(aclrtSetStreamFailureMode)
@@ -59,6 +58,17 @@ ACCEPTED(MsprofRegisterCallback)
 // From toolkit 8.3 on, torch_npu sets the device lazily, and counts on a configuration that makes device 0 the default.
 CANN_API Status aclInit(const char* /*configuration*/) {
   if (toolkit_at_least(8, 3)) default_device = 0;
+  return kSuccess;
+}
+
+CANN_API Status aclrtSetOpExecuteTimeOutV2(uint64_t timeout, uint64_t* granted) {
+  *granted = timeout;
+  return kSuccess;
+}
+
+CANN_API Status aclmdlRICaptureThreadExchangeMode(int* mode) {
+  thread_local int current = 0;
+  std::swap(*mode, current);
   return kSuccess;
 }
 

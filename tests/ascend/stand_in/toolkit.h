@@ -6,7 +6,9 @@
 #include <stdexcept>
 #include <string>
 
+#ifndef CANN_API
 #define CANN_API extern "C" __attribute__((visibility("default")))
+#endif
 
 // A function that ignores its arguments and succeeds.
 #define ACCEPTED(name)     \
