@@ -11,7 +11,7 @@ import torch
 
 import flashcomm
 from flashcomm._native import _C
-from flashcomm.bench.model import prompt_for, time_generate, with_routes
+from flashcomm.bench.model import is_int8, prompt_for, time_generate, with_routes
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import Workload
@@ -26,7 +26,7 @@ def measure(args: argparse.Namespace, profile: Profile) -> Profile:
     """Fills in an empty profile."""
     model = flashcomm.from_pretrained(args.model, config=args.config, dtype=args.dtype, device=args.device)
     timer, report = Timer(model.device, args.rounds), Report()
-    dtype = "int8" if args.config.quantization else str(model.dtype).removeprefix("torch.")
+    dtype = "int8" if is_int8(model) else str(model.dtype).removeprefix("torch.")
     with torch.no_grad():
         for (op, k, n), tokens in itertools.product(_matmuls(model), args.tokens):
             profile.routes.append(_best_route(TunedRoute(op, dtype, k, n, tokens, False), profile, timer, report))
