@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 
 import flashcomm
 from flashcomm.config import Config
-from flashcomm.integrations.vllm import _layers
+from flashcomm.integrations.vllm import _ascend, _layers
 from flashcomm.integrations.vllm._decoders import Decoder, UnknownShape, find_decoder, is_plain, weight_offset
 from flashcomm.integrations.vllm._deferred import Comm
 from flashcomm.models.extend import extend
@@ -90,6 +90,8 @@ class Claim:
         """The decoder whose sums can wait for its norms; or None, and why."""
         try:
             decoder = find_decoder(model)
+            if why := _ascend.decoder_obstacle(decoder, self._vllm_config):
+                self._left = dict.fromkeys(decoder.rows, why) | self._left
             # Whoever sums a block's output in another way may have sharded the residual too.
             if why := next((self._left[row] for row in decoder.rows if row in self._left), None):
                 raise UnknownShape(why)
@@ -169,10 +171,7 @@ def _engine_obstacle(vllm_config: Any) -> str | None:
         return "the sequence-parallel pass rewrites vLLM's own all-reduce"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
-    extras = vllm_config.additional_config
-    if isinstance(extras, dict) and (extras.get("rl_config") or {}).get("sleep_mode_extra_cleanup"):
-        return "vllm-ascend replaces the process group after sleep"
-    return None
+    return _ascend.engine_obstacle(vllm_config)
 
 
 def _extend(module: nn.Module, mixin: type, comm: Comm, **attributes: Any) -> None:

@@ -74,7 +74,8 @@ def is_plain(value: object, stock: type) -> bool:
 
     Those are vllm-ascend's, and the norms that vLLM puts into transformers' models.
     """
-    return type(value) is stock or type(value).__name__ in (f"Ascend{stock.__name__}", f"TPAware{stock.__name__}")
+    names = [prefix + stock.__name__ for prefix in ("Ascend", "TPAware", "AscendTPAware")]
+    return type(value) is stock or type(value).__name__ in names
 
 
 def weight_offset(norm: nn.Module) -> float:
@@ -115,7 +116,5 @@ def _blocks_of(layer: nn.Module) -> list[Block]:
 def _check_norm(norm: Any) -> None:
     if not is_plain(norm, RMSNorm) and not is_plain(norm, GemmaRMSNorm):
         raise UnknownShape(f"{type(norm).__name__} is not a known norm")
-    if getattr(norm, "bias", None) is not None:
-        raise UnknownShape("the norms have a bias")
     if not getattr(norm, "has_weight", True) or getattr(norm, "variance_size_override", None) is not None:
         raise UnknownShape("a norm has no weight, or covers only part of a row")

@@ -76,6 +76,8 @@ class Norm(nn.Module):
         normed, rows = ops._sum_norm.default(
             *operands, rows, self.weight, self.variance_epsilon, self.weight_offset, summed, self.gathers, *comm
         )
+        if (bias := getattr(self, "bias", None)) is not None:  # vllm-ascend's, from a smoothed checkpoint
+            normed = normed.add_(bias)
         return normed if self.gathers else Sharded(normed, comm), Sharded(rows, comm) if self.shards else rows
 
 
