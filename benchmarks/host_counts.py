@@ -59,7 +59,7 @@ def main() -> None:
         model_type, sizes = MODELS[name]
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(model_type, **COMMON, **sizes, num_hidden_layers=args.layers)
-        whole = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()  # type: ignore[no-untyped-call]
+        whole = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
         prompt = torch.randint(3, config.vocab_size, (1, args.tokens)).to("npu")
         if dist.get_rank() == 0:
             show(name, "transformers, one device", *count(copy.deepcopy(whole).to("npu"), prompt))
