@@ -39,7 +39,6 @@ add_library(flashcomm_core STATIC
   csrc/common/settings.cpp
   csrc/common/tuning.cpp
   csrc/common/version.cpp
-  csrc/group/thread_tracker.cpp
   csrc/kernels/kernels.cpp)
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
@@ -76,11 +75,12 @@ set(tensor_sources
   csrc/backends/ascend/registration.cpp
   csrc/backends/backend.cpp
   csrc/backends/c10d/c10d_backend.cpp
-  csrc/backends/c10d/call_check.cpp
+  csrc/backends/c10d/lockstep.cpp
   csrc/backends/shm/shm_backend.cpp
   csrc/backends/ucx/ucx_transport.cpp
   csrc/compute/block_cache.cpp
   csrc/compute/cpu.cpp
+  csrc/compute/digest.cpp
   csrc/compute/experts.cpp
   csrc/compute/halves.cpp
   csrc/compute/local_mm.cpp
@@ -92,6 +92,7 @@ set(tensor_sources
   csrc/group/ucx_setup.cpp
   csrc/ops/checks.cpp
   csrc/ops/ops.cpp
+  csrc/transport/fault_board.cpp
   csrc/transport/transport.cpp
   csrc/wire/codec.cpp
   csrc/wire/device_codec.cpp)
@@ -99,6 +100,7 @@ set(dispatcher_sources
   csrc/api/communicator.cpp
   csrc/backends/ascend/torch_npu.cpp
   csrc/group/registry.cpp
+  csrc/ops/comparison_ops.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
   csrc/ops/residual_ops.cpp

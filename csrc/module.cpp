@@ -76,8 +76,11 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_hooks", set_hooks, "Passes down how to warn, and where set-up gets its profile and settings.");
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
   module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
+  module.def("begin_request", begin_request, py::call_guard<py::gil_scoped_release>());
+  module.def("abandon_request", abandon_request, py::call_guard<py::gil_scoped_release>());
   module.def("retune", follow_profile, "Makes a group follow another profile, or none.");
-  module.def("tuned_fc1_min_tokens", tuned_fc1_min_tokens, "Of a group that is set up; see common/tuning.h.");
+  module.def("tuned_fc1_min_tokens", tuned_fc1_min_tokens, py::call_guard<py::gil_scoped_release>(),
+             "Of a group that is set up; see common/tuning.h.");
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
 }

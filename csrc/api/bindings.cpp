@@ -13,8 +13,16 @@ void warm_up(const std::string& group, const std::string& device) {
   resolve_group(group, at::Device(device))->warm_up();
 }
 
-void skip_call(const std::string& group, const std::string& device, bool may_wait) {
-  resolve_group(group, at::Device(device))->skip(may_wait);
+void skip_call(const std::string& group, const std::string& device, const std::string& error, bool may_wait) {
+  resolve_group(group, at::Device(device))->skip(error, may_wait);
+}
+
+void begin_request(const std::string& group, const std::string& device) {
+  resolve_group(group, at::Device(device))->begin_request();
+}
+
+void abandon_request(const std::string& group, const std::string& device, const std::string& error, bool may_wait) {
+  resolve_group(group, at::Device(device))->abandon_request(error, may_wait);
 }
 
 void retune(const std::string& group, const std::string& device, Tuning tuning) {

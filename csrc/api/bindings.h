@@ -13,7 +13,11 @@ FLASHCOMM_API void set_host(const Host& hooks);
 
 // Each takes c10d's name for a group, and a device such as "npu:1".
 FLASHCOMM_API void warm_up(const std::string& group, const std::string& device);
-FLASHCOMM_API void skip_call(const std::string& group, const std::string& device, bool may_wait);
+FLASHCOMM_API void skip_call(const std::string& group, const std::string& device, const std::string& error,
+                             bool may_wait);
+FLASHCOMM_API void begin_request(const std::string& group, const std::string& device);
+FLASHCOMM_API void abandon_request(const std::string& group, const std::string& device, const std::string& error,
+                                   bool may_wait);
 FLASHCOMM_API void retune(const std::string& group, const std::string& device, Tuning tuning);
 FLASHCOMM_API int64_t tuned_fc1_min_tokens(const std::string& group, const std::string& device);
 

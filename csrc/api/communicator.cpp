@@ -46,8 +46,8 @@ Group& CommunicatorState::group_for(at::Device device) {
   return groups_.try_emplace(device.type(), std::move(transport), device).first->second;
 }
 
-void CommunicatorState::skip() {
-  group_for(device_or_default({})).skip();
+void CommunicatorState::skip(const std::string& error) {
+  group_for(device_or_default({})).skip(error);
 }
 
 int64_t CommunicatorState::tuned_fc1_min_tokens(at::DeviceType type) {

@@ -21,7 +21,7 @@ class CommunicatorState {
   at::DeviceType default_device_type() const;
   Group& group_for(at::Device device);
   // Counts a call that was refused before its group was known, against the group of the default device.
-  void skip();
+  void skip(const std::string& error);
   int64_t tuned_fc1_min_tokens(at::DeviceType type);
 
  private:

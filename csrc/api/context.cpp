@@ -121,7 +121,7 @@ Tensor shard_sequence(const Tensor& x, const FC1Context& ctx) {
 Tensor gather_sequence(const Tensor& x, const FC1Context& ctx) {
   if (!ctx.enabled) return x;
   if (!x.defined() || x.dim() == 0 || x.size(0) != ctx.local_tokens) {
-    CommunicatorState::of(ctx.group).skip();
+    CommunicatorState::of(ctx.group).skip("gather_sequence was not given this rank's rows");
     TORCH_CHECK_VALUE(x.defined(), "gather_sequence: x is undefined");
     TORCH_CHECK_VALUE(false, "x is ", x.sizes(), ", but under this FC1 context each rank holds ", ctx.local_tokens,
                       " rows; pass what shard_sequence or mm_reduce_scatter returned");

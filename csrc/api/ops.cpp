@@ -41,8 +41,8 @@ Group& checked_group(Op op, const Communicator& communicator, std::initializer_l
   try {
     check_inputs(name_of(op), required, options);
     return state.group_for(required.begin()->tensor.device());
-  } catch (const c10::ValueError&) {
-    state.skip();
+  } catch (const c10::ValueError& error) {
+    state.skip(error.msg());
     throw;
   }
 }

@@ -40,10 +40,15 @@ class Backend {
   virtual bool compares_calls() const { return false; }
   // Precedes `run`.
   virtual void begin(const Signature& /*signature*/) {}
-  // This rank's call `number` failed before `begin`.
-  virtual void skip(uint64_t /*number*/, bool /*may_wait*/) {}
-  // The ranks are out of step for good. May be called from any thread.
-  virtual void abort(const std::string& cause) = 0;
+  // Whether the peers may have seen anything of the call that has begun. If not, it can still be skipped.
+  virtual bool has_sent() const { return true; }
+  // This rank stays out of call `number`, because of `error`. Peers that make it fail; if none does, nothing breaks.
+  virtual void skip(uint64_t /*number*/, const std::string& /*error*/, bool /*may_wait*/) {}
+  // This rank stays out of all calls from `first` on, and they fail on every rank. A peer that is still in an earlier
+  // call completes it. May be called again, and from any thread; the first cause is kept.
+  virtual void abort(uint64_t first, const std::string& cause) = 0;
+  // After `abort`: waits until nothing of this back end can meet the set-up of a new one, or throws a GroupFault.
+  virtual void await_aborts() {}
   // The process group has been destroyed, so no call follows. Tells the peers, if they would not otherwise learn of it.
   virtual void leave() {}
 

@@ -55,20 +55,26 @@ std::string describe(const Signature& call) {
   if (call.comm_mode != CommMode::kNone) out << ", " << name_of(call.comm_mode);
   if (call.chunks > 0) out << ", " << int{call.chunks} << " chunks";
   if (call.wire != Wire::kExact) out << ", " << name_of(call.wire) << " on the wire";
+  if (call.bias) out << ", with a bias";
   if (call.deferred) out << ", overlapped";
   out << ") as call " << call.number;
-  if (call.thread == Signature::kNewThread) out << " from a new thread";
-  if (call.thread > 0) out << " from the thread of call " << call.number - call.thread;
   return out.str();
 }
 
-std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer) {
-  return "ranks disagree: rank 0 called " + describe(of_rank_0) + ", but rank " + std::to_string(peer) + " called " +
-         describe(of_peer);
+std::string describe_mismatch(int rank, const Signature& call, int peer, const Signature& of_peer) {
+  if (peer < rank) return describe_mismatch(peer, of_peer, rank, call);
+  const std::string one = "rank " + std::to_string(rank), other = "rank " + std::to_string(peer);
+  Signature but_for_inputs = of_peer;
+  but_for_inputs.inputs = call.inputs;
+  if (but_for_inputs == call) {
+    return "ranks disagree: the inputs of " + one + " and " + other + " differ in " + describe(call) +
+           "; all need the same tokens, mask, cache length, bias, residual and norm";
+  }
+  return "ranks disagree: " + one + " called " + describe(call) + ", but " + other + " called " + describe(of_peer);
 }
 
-std::string describe_refusal(int rank, const Signature& call) {
-  return "rank " + std::to_string(rank) + " raised an error instead of joining " + describe(call);
+std::string describe_refusal(int rank, const Signature& call, const std::string& error) {
+  return "rank " + std::to_string(rank) + " raised an error instead of joining " + describe(call) + ": " + error;
 }
 
 }  // namespace flashcomm

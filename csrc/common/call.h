@@ -117,15 +117,14 @@ struct Route {
 
 // What all ranks of a call must agree on, in a form that can be sent to them.
 struct Signature {
-  static constexpr int16_t kMainThread = 0, kNewThread = -1;
-
   Op op = Op::kAllReduce;
-  bool fused = false;
   CommMode comm_mode = CommMode::kNone;
   uint8_t chunks = 0;
-  Wire wire = Wire::kExact;
-  bool deferred = false;
-  int16_t thread = kMainThread;  // for a worker that has called before: how many calls ago
+  bool fused : 1 = false;
+  bool deferred : 1 = false;
+  bool bias : 1 = false;  // whether one is added to the sum
+  Wire wire : 5 = Wire::kExact;
+  uint32_t inputs = 0;  // a checksum of values that must be the same on all ranks
   int64_t tokens = 0;
   int64_t local_rows = 0;
   int64_t cols = 0;
@@ -133,16 +132,11 @@ struct Signature {
   uint64_t number = 0;  // counts the group's calls, failed ones too
 
   bool operator==(const Signature&) const = default;
-  // A main thread pairs with any: a rank may hand its work to a worker while its peers do not.
-  bool pairs_with(Signature other) const {
-    if (thread == kMainThread || other.thread == kMainThread) other.thread = thread;
-    return *this == other;
-  }
 };
 
 std::string describe(const Signature& call);
-std::string describe_mismatch(const Signature& of_rank_0, int peer, const Signature& of_peer);
-// `rank` refused its arguments, or failed in some other way, where its peers made `call`.
-std::string describe_refusal(int rank, const Signature& call);
+std::string describe_mismatch(int rank, const Signature& call, int peer, const Signature& of_peer);
+// `rank` refused its arguments, or failed in some other way, with `error`, where its peers made `call`.
+std::string describe_refusal(int rank, const Signature& call, const std::string& error);
 
 }  // namespace flashcomm

@@ -2,22 +2,30 @@
 
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace flashcomm {
 
 // An error that breaks a group, and that every rank learns of without further help.
 class GroupFault : public std::runtime_error {
  public:
-  explicit GroupFault(const std::string& cause) : std::runtime_error(kPrefix + cause) {}
+  // Hearsay is a cause that an earlier call or another rank has found.
+  explicit GroupFault(const std::string& cause, bool is_hearsay = false)
+      : std::runtime_error((is_hearsay ? "flashcomm: this group is broken, so create a new one: " : "flashcomm: ") +
+                           cause),
+        cause_size_(cause.size()) {}
 
-  const char* cause() const { return what() + sizeof kPrefix - 1; }
+  std::string cause() const {
+    const std::string_view message = what();
+    return std::string(message.substr(message.size() - cause_size_));
+  }
 
  private:
-  static constexpr char kPrefix[] = "flashcomm: ";
+  size_t cause_size_;
 };
 
-inline std::runtime_error broken_group(const std::string& cause) {
-  return std::runtime_error("flashcomm: this group is broken, so create a new one: " + cause);
+inline GroupFault broken_group(const std::string& cause) {
+  return GroupFault(cause, /*is_hearsay=*/true);
 }
 
 }  // namespace flashcomm

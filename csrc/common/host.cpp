@@ -1,5 +1,6 @@
 #include "common/host.h"
 
+#include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -16,6 +17,12 @@ Host& host() {
       .settings = [] { return Settings{}; },
   };
   return instance;
+}
+
+int count_forks() {
+  static int forks = 0;
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
 }
 
 bool on_main_thread() {

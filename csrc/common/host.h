@@ -26,6 +26,9 @@ Host& host();
 
 bool on_main_thread();
 
+// Changes in the child of a fork, and only there. It counts from its first call.
+int count_forks();
+
 // Lets Ctrl-C end a wait.
 inline void check_interrupt() {
   if (on_main_thread()) host().run_signal_handlers();

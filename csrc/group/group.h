@@ -1,13 +1,19 @@
+// Our state for one c10d back end: it sets the back end up at first use, numbers its calls, and lets one in at a time.
+//
+// A call that fails before any of it has left this rank is skipped: it keeps its number, so peers that make it fail,
+// and if none does the group goes on. Any other failure breaks the group, for every rank. Only a request, such as a
+// model's forward pass, can start it afresh, because only there is it known that the callers are in step again.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
 #include <mutex>
+#include <optional>
 #include <string>
 
+#include "common/host.h"
 #include "group/setup.h"
-#include "group/thread_tracker.h"
 
 namespace flashcomm {
 
@@ -17,7 +23,6 @@ struct Explanation {
   Route route;
 };
 
-// Our state for one c10d back end: sets it up at first use, numbers its calls, and lets one in at a time.
 class Group {
  public:
   Group(std::unique_ptr<Transport> transport, at::Device device) : transport_(std::move(transport)), device_(device) {}
@@ -29,9 +34,17 @@ class Group {
   Results run(c10::function_ref<Call()> check, const Operands& operands);
   // Waits until `sum`, the result of a deferred call, is complete. Any call that is not deferred does so too.
   void finish(const at::Tensor& sum);
-  // Counts a call that failed before it reached `run`, so that no peer pairs with the next, and tells the peers. That
-  // takes a wait for them before set-up and under FLASHCOMM_CHECK, and is left out there unless it `may_wait`.
-  void skip(bool may_wait = true) noexcept;
+  // Has the next call compare these too, if the back end compares calls or is about to start afresh.
+  void expect_equal(at::TensorList tensors, int64_t note);
+
+  // Counts a call that failed with `error` before it reached `run`, and tells the peers. That takes a wait for them
+  // before set-up, and on an accelerator under FLASHCOMM_CHECK; it is left out there unless it `may_wait`.
+  void skip(const std::string& error, bool may_wait = true) noexcept;
+  // Starts afresh if the last call failed, and is then collective.
+  void begin_request();
+  // Ends the request on all ranks. The next call starts afresh.
+  void abandon_request(const std::string& error, bool may_wait) noexcept;
+
   void warm_up();
   // Not collective.
   std::string backend_name() const;
@@ -39,29 +52,39 @@ class Group {
   int64_t tuned_fc1_min_tokens() const;
   // Replaces the tuning. All ranks must pass the same, between the same two calls.
   void retune(Tuning tuning);
-  // For a group whose process group is destroyed: frees any shared memory, which tells the peers that this rank has
-  // left.
+  // For a group whose process group is destroyed: frees the back end, which tells the peers that this rank has left.
   void leave();
+  // Whether this process is a fork of the one that made the group. It must then leave the group alone, undestroyed.
+  bool is_inherited() const { return forks_ != count_forks(); }
 
  private:
   class ExclusiveUse;
 
   Backend& backend();
   void set_up();
+  void start_afresh();
+  void rendezvous(c10::function_ref<void(Rendezvous&)> body);
+  void connect(Rendezvous& ranks);
   // Runs a step that all ranks take together, so that any error in it breaks the group. `what` names it for the error.
   void together(c10::function_ref<void()> step, c10::function_ref<std::string()> what);
-  void announce_skip(bool may_wait) noexcept;
+  void skip_last_call(const std::string& error, bool may_wait) noexcept;
+  void abort_request(const std::string& error);
   void check_not_broken() const;
-  void break_with(const std::string& cause, bool tell_peers = true);
+  // The peers fail from call `first` on, or learn by themselves if it is empty.
+  void break_with(const std::string& cause, std::optional<uint64_t> first);
 
   const std::unique_ptr<Transport> transport_;  // first, because the back end and the rendezvous refer to it
   const at::Device device_;
+  const int forks_ = count_forks();
   std::atomic<bool> busy_ = false;
   std::atomic<bool> broken_ = false;
 
   // These belong to the thread that has exclusive use.
-  ThreadTracker threads_;
   uint64_t calls_ = 0;
+  uint64_t completed_ = 0;  // up to this call, no peer needs anything more of this rank
+  uint64_t inputs_ = 0;     // the checksum that the next call compares
+  std::string last_error_;  // empty unless the last call was skipped
+  bool may_start_afresh_ = false;
   std::unique_ptr<Rendezvous> abandoned_;
 
   // These are written under the mutex.

@@ -46,6 +46,7 @@ void watch_for_destroyed_groups() {
     const std::scoped_lock lock(entries_mutex);
     is_watching = false;
     for (Entry& entry : entries) {
+      if (entry.group.is_inherited()) continue;
       if (entry.owner.expired()) {
         entry.group.leave();
       } else {
@@ -63,8 +64,11 @@ void start_watching() {
   };
   [[maybe_unused]] static const int once =
       pthread_atfork([] { entries_mutex.lock(); }, [] { entries_mutex.unlock(); }, in_child);
-  if (!is_watching) std::thread(watch_for_destroyed_groups).detach();
-  is_watching = true;
+  try {
+    if (!is_watching) std::thread(watch_for_destroyed_groups).detach();
+    is_watching = true;
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): set-up needs threads too, and tells all ranks
+  }
 }
 
 Group* existing_group(const Owner& owner, at::DeviceType device_type) {
@@ -76,7 +80,7 @@ Group* existing_group(const Owner& owner, at::DeviceType device_type) {
 
 Group& group_of(const Owner& owner, at::Device device) {
   const std::scoped_lock lock(entries_mutex);
-  entries.remove_if([](const Entry& entry) { return entry.owner.expired(); });
+  entries.remove_if([](const Entry& entry) { return entry.owner.expired() && !entry.group.is_inherited(); });
   if (Group* group = existing_group(owner, device.type())) return *group;
   if (device.is_cpu()) start_watching();
   return entries.emplace_back(owner, transport_of(*owner, device), device).group;
@@ -88,7 +92,7 @@ std::unique_ptr<Transport> transport_of(c10d::ProcessGroup& group, at::Device de
   const auto devices = group.getDeviceTypes();
   TORCH_CHECK_VALUE(std::ranges::count(devices, device.type(), &at::Device::type) > 0, "flashcomm: the tensors are on ",
                     device, ", which this ", group.getBackendName(), " group does not serve");
-  return make_c10d_transport(*group.getBackend(device.type()));
+  return make_c10d_transport(*group.getBackend(device.type()), &group);
 }
 
 std::shared_ptr<Group> resolve_group(std::string_view name, at::Device device) {

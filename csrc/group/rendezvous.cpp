@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <cstring>
+#include <random>
 #include <thread>
 
 #include "common/fault.h"
@@ -36,6 +37,15 @@ Transport::Message try_to(const Post& post) {
   }
 }
 
+template <typename Start>
+auto with_thread(const Start& start) {
+  try {
+    return start();
+  } catch (const std::system_error& error) {
+    throw std::runtime_error(std::string("cannot start a thread (") + error.what() + "); see ulimit -u and ulimit -v");
+  }
+}
+
 }  // namespace
 
 Rendezvous::Rendezvous(const Transport& transport, at::Device device)
@@ -57,6 +67,26 @@ void Rendezvous::all_gather_bytes(const void* mine, int64_t bytes, void* all) {
   start(step);
   await(step);
   std::memcpy(all, rows.const_data_ptr(), rows.nbytes());
+}
+
+std::unique_ptr<Transport> Rendezvous::open_transport() {
+  std::random_device random;
+  auto open = transport_.opener(std::to_string(all_gather_value(uint64_t{random()} << 32 | random())[0]));
+  if (messenger_ == nullptr) return open();
+  // gloo cannot be stopped while it connects, so if a peer is lost the thread is left to its timeout.
+  std::packaged_task task([open = std::move(open)]() mutable { return std::exchange(open, nullptr)(); });
+  std::future<std::unique_ptr<Transport>> opened = task.get_future();
+  with_thread([&] { std::thread(std::move(task)).detach(); });
+  for (const auto start = std::chrono::steady_clock::now(); opened.wait_for(20ms) != std::future_status::ready;) {
+    check_wait(start, -1);
+  }
+  try {
+    return opened.get();
+  } catch (const std::exception&) {
+    std::this_thread::sleep_for(20ms);  // for the watches, which may know more
+    check_peers();
+    throw;
+  }
 }
 
 void Rendezvous::finish() {
@@ -101,7 +131,7 @@ Rendezvous::Batch& Rendezvous::send_status(const std::string& cause) {
 }
 
 void Rendezvous::start(Batch& batch) {
-  batch.arrived = std::async(std::launch::async, [&batch] {
+  const auto await_all = [&batch] {
     try {
       for (const auto& [peer, message] : batch.messages) {
         batch.peer = peer;
@@ -111,23 +141,27 @@ void Rendezvous::start(Batch& batch) {
     } catch (const std::exception&) {
       return false;
     }
-  });
+  };
+  batch.arrived = with_thread([&] { return std::async(std::launch::async, await_all); });
 }
 
 void Rendezvous::await(const Batch& batch) const {
   const auto start = std::chrono::steady_clock::now();
-  while (!is_ready(batch.arrived, 20ms)) {
-    check_peers();
-    const auto timeout = transport_.timeout();
-    if (std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start) >= timeout) {
-      throw GroupFault(c10::str("timed out after ", timeout.count(), " ms waiting for rank ", batch.peer.load(),
-                                " to join the group's set-up"));
-    }
-    check_interrupt();
-  }
+  while (!is_ready(batch.arrived, 20ms)) check_wait(start, batch.peer);
   if (!batch.arrived.get()) std::this_thread::sleep_for(20ms);  // for the watches, which may know more
   check_peers();
   if (!batch.arrived.get()) throw lost({batch.peer});
+}
+
+// `peer` is the one that is awaited, or negative if that is not known.
+void Rendezvous::check_wait(std::chrono::steady_clock::time_point start, int peer) const {
+  check_peers();
+  const auto timeout = transport_.timeout();
+  if (std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start) >= timeout) {
+    throw GroupFault(c10::str("timed out after ", timeout.count(), " ms waiting for ",
+                              peer < 0 ? "a rank" : c10::str("rank ", peer), " to join the group's set-up"));
+  }
+  check_interrupt();
 }
 
 void Rendezvous::check_peers() const {

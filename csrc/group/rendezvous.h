@@ -56,6 +56,9 @@ class Rendezvous {
     return all;
   }
 
+  // A transport for one back end; see Transport::opener. The peers are watched while it connects.
+  std::unique_ptr<Transport> open_transport();
+
   // The last exchange. It leaves no message on its way, so another rendezvous may follow.
   void finish();
   bool finished() const { return finished_; }
@@ -79,6 +82,7 @@ class Rendezvous {
   static void start(Batch& batch);
   void await(const Batch& batch) const;
   void check_peers() const;
+  void check_wait(std::chrono::steady_clock::time_point start, int peer) const;
   void stop_waiting();
 
   const Transport& transport_;

@@ -10,6 +10,7 @@
 #include "common/host.h"
 #include "common/settings.h"
 #include "common/version.h"
+#include "group/first_failure.h"
 #include "group/shm_setup.h"
 #include "group/ucx_setup.h"
 
@@ -64,24 +65,42 @@ Choice c10d_because(const Transport& transport, const std::string& reason, at::D
   return {std::make_unique<C10dBackend>(transport, device), reason + ", so " + transport.name() + " carries the data"};
 }
 
+// `choose` gets a transport that is the back end's alone.
+template <typename Choose>
+Choice on_own_transport(Rendezvous& ranks, const Choose& choose) {
+  std::unique_ptr<Transport> transport = ranks.open_transport();
+  Choice choice = choose(*transport);
+  choice.transport = std::move(transport);
+  return choice;
+}
+
 // For ranks that cannot share memory, and `why` not.
 Choice without_shm(Rendezvous& ranks, const Hosts& hosts, const std::string& why) {
   const Transport& transport = ranks.transport();
   const std::string reason = "the ranks cannot share memory: " + why;
   if (requested_backend() == CpuBackend::kShm) refuse_together(ranks, "FLASHCOMM_BACKEND is 'shm', but " + reason);
-  if (hosts.size() == 1) return c10d_because(transport, reason);
+  // Connections of its own would take descriptors too.
+  if (why.find(std::generic_category().message(EMFILE)) != std::string::npos) return c10d_because(transport, reason);
+  if (hosts.size() == 1)
+    return on_own_transport(ranks, [&](const Transport& own) { return c10d_because(own, reason); });
   auto [backend, failure] = connect_ucx(ranks, hosts);
   if (backend) return {std::move(backend), c10::str("the ranks are on ", hosts.size(), " hosts, and all have UCX")};
   if (transport.rank() == 0) {
     host().warn(c10::str("the ranks are on ", hosts.size(), " hosts and ", transport.name(),
                          " carries their sums, which is slow, because ", failure, kUcxAdvice));
   }
-  return c10d_because(transport, reason + ", and " + failure);
+  return on_own_transport(ranks, [&](const Transport& own) { return c10d_because(own, reason + ", and " + failure); });
 }
 
 Choice choose_backend(Rendezvous& ranks, at::Device device) {
   const Transport& transport = ranks.transport();
-  if (!device.is_cpu() || requested_backend() == CpuBackend::kC10d) return preview_backend(transport, device);
+  if (!device.is_cpu() || requested_backend() == CpuBackend::kC10d) {
+    return on_own_transport(ranks, [&](const Transport& own) { return preview_backend(own, device); });
+  }
+  if (const std::string failure = first_failure<std::system_error>(ranks, shm::mount_identity); !failure.empty()) {
+    if (requested_backend() == CpuBackend::kUcx) refuse_together(ranks, failure);
+    return without_shm(ranks, {}, failure);
+  }
   const Hosts hosts = find_hosts(ranks);
   if (requested_backend() == CpuBackend::kUcx) {
     auto [backend, failure] = connect_ucx(ranks, hosts);
@@ -114,7 +133,8 @@ void check_ready_for_set_up(const Transport& transport, at::Device device) {
 Choice set_up_backend(Rendezvous& ranks, at::Device device) {
   agree_on_settings(ranks);
   Choice choice = choose_backend(ranks, device);
-  choice.backend->connect(check_is_requested());
+  choice.checks_calls = check_is_requested();
+  choice.backend->connect(choice.checks_calls);
   choice.tuning = broadcast_tuning(ranks, choice.backend->name(), device);
   return choice;
 }

@@ -2,21 +2,42 @@
 
 #include <torch/version.h>
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "common/fault.h"
+#include "common/host.h"
+#include "transport/fault_board.h"
+#include "transport/store_view.h"
+
+// Before 2.9, C++ cannot get at a group's options or its store.
+#define TORCH_HIDES_GROUP_STATE (TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9)
 
 namespace flashcomm {
 namespace {
 
+using WeakStore = c10::weak_intrusive_ptr<c10d::Store>;
+
 class C10dTransport : public Transport {
  public:
-  explicit C10dTransport(c10d::Backend& backend)
-      : Transport(backend.getRank(), backend.getSize()), backend_(&backend) {}
+  explicit C10dTransport(c10d::Backend& backend, WeakStore store = WeakStore(c10::intrusive_ptr<c10d::Store>()))
+      : Transport(backend.getRank(), backend.getSize()), backend_(&backend), store_(std::move(store)) {}
+
+  std::function<std::unique_ptr<Transport>()> opener(const std::string& id) const override {
+    return [backend = backend_, store = view_of_store(id)] {
+      auto transport = std::make_unique<C10dTransport>(*backend);
+      if (store) transport->put_up_board(store);
+      return transport;
+    };
+  }
+
+  FaultBoard* board() const final { return board_.get(); }
+  uint64_t started() const final { return started_; }
 
   std::string name() const override { return backend_->getBackendName(); }
   c10d::Backend* c10d_backend() const final { return backend_; }
 
   std::chrono::milliseconds timeout() const override {
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 9
+#if TORCH_HIDES_GROUP_STATE
     return kBackendDefaultTimeout;  // C++ cannot read a group's own
 #else
     try {
@@ -47,9 +68,23 @@ class C10dTransport : public Transport {
     return waiter(backend_->alltoall_base(out_bytes, in_bytes, equal_parts, equal_parts));
   }
 
+ protected:
+  // Null if there is no store.
+  c10::intrusive_ptr<c10d::Store> view_of_store(const std::string& id) const {
+    if (!store_.lock()) return {};
+    return c10::make_intrusive<StoreView>(store_, "flashcomm/" + id + "/");
+  }
+
+  void put_up_board(const c10::intrusive_ptr<c10d::Store>& store) {
+    board_ = std::make_unique<FaultBoard>(store, rank(), size(), [this] { return timeout(); });
+  }
+
+  virtual void wait_for(c10d::Work& work) const { work.wait(); }
+
  private:
-  static Wait waiter(c10::intrusive_ptr<c10d::Work> work) {
-    return [work = std::move(work)] { work->wait(); };
+  Wait waiter(c10::intrusive_ptr<c10d::Work> work) const {
+    ++started_;
+    return [this, work = std::move(work)] { wait_for(*work); };
   }
 
   // gloo, NCCL and HCCL all know int8.
@@ -58,17 +93,21 @@ class C10dTransport : public Transport {
   }
 
   c10d::Backend* backend_;
+  WeakStore store_;
+  std::unique_ptr<FaultBoard> board_;
+  mutable uint64_t started_ = 0;
 };
 
 // gloo also has messages that fail when their peer dies, and can be made to abort.
-class GlooTransport final : public C10dTransport, private Transport::Messenger {
+class GlooTransport : public C10dTransport, private Transport::Messenger {
  public:
   using C10dTransport::C10dTransport;
 
   const Transport::Messenger* messenger() const override { return this; }
+  std::function<std::unique_ptr<Transport>()> opener(const std::string& id) const override;
 
   // gloo has no abort, but it closes all its connections when a receive from a peer that is still connected times out.
-  void abort() const override {
+  void abort() const final {
     std::vector nothing{at::empty({1}, at::kChar)};
     for (int peer = 0; peer < size(); ++peer) {
       try {
@@ -98,11 +137,109 @@ class GlooTransport final : public C10dTransport, private Transport::Messenger {
   }
 };
 
+#if TORCH_HIDES_GROUP_STATE
+
+c10::intrusive_ptr<c10d::Store> store_of(const c10d::ProcessGroup* /*group*/) {
+  return {};
+}
+
+std::function<std::unique_ptr<Transport>()> GlooTransport::opener(const std::string& /*id*/) const {
+  return [backend = c10d_backend()] { return std::make_unique<GlooTransport>(*backend); };
+}
+
+#else
+
+c10::intrusive_ptr<c10d::Store> store_of(const c10d::ProcessGroup* group) {
+  return group != nullptr ? group->getStore() : nullptr;
+}
+
+// A second gloo context among the same ranks. A collective that is given up then stays out of the program's own group.
+class DedicatedGloo final : public GlooTransport {
+ public:
+  DedicatedGloo(c10::intrusive_ptr<c10d::Backend> own, c10::intrusive_ptr<c10d::Backend::Options> options,
+                const c10::intrusive_ptr<c10d::Store>& store)
+      : GlooTransport(*own), own_(std::move(own)), options_(std::move(options)), timeout_(options_->timeout) {
+    put_up_board(store);
+  }
+  // gloo's destructor waits for collectives that were given up, so they must fail first.
+  ~DedicatedGloo() override {
+    if (awaited_ != started()) abort();
+  }
+
+  bool is_dedicated() const override { return true; }
+
+  Wait all_gather(const at::Tensor& out, const at::Tensor& in) const override {
+    follow_timeout();
+    return GlooTransport::all_gather(out, in);
+  }
+
+  Wait all_to_all(const at::Tensor& out, const at::Tensor& in) const override {
+    follow_timeout();
+    return GlooTransport::all_to_all(out, in);
+  }
+
+ private:
+  static constexpr auto kPollTime = std::chrono::milliseconds(50);
+
+  // The options are shared with the program's group, whose timeout may be changed at any time.
+  void follow_timeout() const {
+    if (options_->timeout != timeout_) own_->setTimeout(timeout_ = options_->timeout);
+  }
+
+  void wait_for(c10d::Work& work) const override {
+    while (!completes_soon(work)) {
+      board()->check();
+      check_interrupt();
+    }
+    try {
+      work.wait();
+    } catch (const std::exception&) {
+      name_first_cause();
+      throw;
+    }
+    ++awaited_;
+  }
+
+  static bool completes_soon(c10d::Work& work) {
+    try {
+      return work.wait(kPollTime);
+    } catch (const std::exception&) {  // the time is up, or the work has failed
+      return work.isCompleted();
+    }
+  }
+
+  void name_first_cause() const {
+    try {
+      board()->check();
+    } catch (const GroupFault& fault) {
+      throw broken_group(fault.cause() + "; then gloo lost a connection");
+    }
+  }
+
+  c10::intrusive_ptr<c10d::Backend> own_;
+  c10::intrusive_ptr<c10d::Backend::Options> options_;
+  mutable std::chrono::milliseconds timeout_;
+  mutable uint64_t awaited_ = 0;
+};
+
+std::function<std::unique_ptr<Transport>()> GlooTransport::opener(const std::string& id) const {
+  const auto store = view_of_store(id);
+  if (!store || size() == 1) return [backend = c10d_backend()] { return std::make_unique<GlooTransport>(*backend); };
+  return [store, backend = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(c10d_backend())] {
+    const auto options = backend->getBackendOptions();
+    const auto own = backend->merge(store, options, backend->getRank(), backend->getSize());
+    return std::make_unique<DedicatedGloo>(own, options, store);
+  };
+}
+
+#endif
+
 }  // namespace
 
-std::unique_ptr<Transport> make_c10d_transport(c10d::Backend& backend) {
-  if (backend.getBackendName() == "gloo") return std::make_unique<GlooTransport>(backend);
-  return std::make_unique<C10dTransport>(backend);
+std::unique_ptr<Transport> make_c10d_transport(c10d::Backend& backend, const c10d::ProcessGroup* group) {
+  const WeakStore store(store_of(group));
+  if (backend.getBackendName() == "gloo") return std::make_unique<GlooTransport>(backend, store);
+  return std::make_unique<C10dTransport>(backend, store);
 }
 
 }  // namespace flashcomm

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -13,6 +14,8 @@ class Backend;
 }
 
 namespace flashcomm {
+
+class FaultBoard;
 
 // The ranks of each host, in order.
 using Hosts = std::vector<std::vector<int>>;
@@ -67,6 +70,16 @@ class Transport {
   virtual c10d::Backend* c10d_backend() const { return nullptr; }
   // Makes the peers' present and future collectives fail rather than wait for this rank, if the transport can.
   virtual void abort() const {}
+
+  // A function that makes a transport for one back end, with a fault board and, if it can, connections of its own.
+  // All ranks call it, with one new `id`. It may wait for the peers, and may outlive this transport.
+  virtual std::function<std::unique_ptr<Transport>()> opener(const std::string& id) const;
+  // Null unless the transport was made in that way, from a group that has a store.
+  virtual FaultBoard* board() const { return nullptr; }
+  // Whether it has connections of its own. Its waits then watch the board and Ctrl-C, and may be given up.
+  virtual bool is_dedicated() const { return false; }
+  // How many collectives have been started.
+  virtual uint64_t started() const = 0;
 
   // Every rank's `mine`, on the host. It travels through `device`.
   template <typename T>

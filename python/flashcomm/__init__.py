@@ -7,6 +7,7 @@ from importlib.metadata import version as _version
 
 from flashcomm import _effects, _native, ops  # noqa: F401
 from flashcomm._ops import warmup
+from flashcomm._rebind import rebind
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
 from flashcomm.layers import (
@@ -46,6 +47,7 @@ __all__ = [
     "ops",
     "pad_sequence",
     "parallelize",
+    "rebind",
     "shard_sequence",
     "warmup",
 ]

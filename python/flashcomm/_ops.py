@@ -1,6 +1,5 @@
 """The native ops as the layers call them."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
-from flashcomm._group import GroupInfo, GroupLike, constant_when_traced, current_device, group_info
+from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm._native import _C
 
 _TEXT_BYTES = 1024
@@ -45,16 +44,6 @@ local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
 quantize_mm = torch.ops.flashcomm._quantize_mm.default
 experts = torch.ops.flashcomm._experts.default
-
-
-@constant_when_traced  # so that it also runs when the error arises while tracing
-def announce_failure(group_name: str, device: torch.device | str, may_wait: bool) -> None:
-    """Counts an error raised between ops as a failed call, so that no peer waits for it or pairs with the next.
-
-    Telling the peers can take a wait for them, which suits neither Ctrl-C nor a call that would not have communicated.
-    """
-    with contextlib.suppress(ValueError):  # the group is gone, or does not serve the device
-        _C.skip_call(group_name, str(device), may_wait)
 
 
 def stack_ranks(x: Tensor, group: GroupInfo) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from flashcomm import _ops
+from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo, GroupLike, constant_when_traced, group_info
 from flashcomm._native import _C
 from flashcomm.config import Config, config_or_default
@@ -143,7 +143,7 @@ def gather_sequence(x: Tensor, ctx: FC1Context) -> Tensor:
     try:
         check_sharded(x, ctx)
     except Exception:
-        _ops.announce_failure(ctx.group_name, getattr(x, "device", "cpu"), may_wait=True)
+        _faults.skip_call(ctx.group_name, getattr(x, "device", "cpu"))
         raise
     rows = _ops.all_gather(x, ctx.group_name, num_tokens=ctx.num_tokens, group_size=ctx.size)
     return rows.view(*ctx.shape, *x.shape[1:])

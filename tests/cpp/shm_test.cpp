@@ -200,10 +200,10 @@ TEST(Shm, ARankThatNeverCallsTimesOut) {
 
 TEST(Shm, ARefusedCallFailsThePeers) {
   const auto call = [](Channel& channel) {
-    channel.rank() == 1 ? channel.skip_call(1) : check_sum(channel, 8, 4, false, false);
+    channel.rank() == 1 ? channel.skip_call(1, "a bad argument") : check_sum(channel, 8, 4, false, false);
   };
   const std::vector errors = on_ranks(3, call);
-  for (const int rank : {0, 2}) EXPECT_NE(errors[rank].find("rank 1 raised an error"), std::string::npos);
+  for (const int rank : {0, 2}) EXPECT_NE(errors[rank].find("as call 1: a bad argument"), std::string::npos);
 }
 
 TEST(Shm, ABreakInMidStreamReachesEveryRank) {

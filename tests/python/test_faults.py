@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import nn
 
 import flashcomm
-from ranks import World, c10d, new_group, shm
+from ranks import World, c10d, new_group, shm, ucx
 from soak import soak
-from tiny_models import tiny, token_ids
+from tiny_models import tiny
 
 ops = torch.ops.flashcomm
 
 
 def comparing_group(tp):
-    """A new group that compares its ranks' calls: shm always does, and the others on request."""
+    """A new group that compares its ranks' calls: shm and ucx always do, and the others on request."""
     with pytest.MonkeyPatch.context() as patch:
-        if tp.backend != "shm":
+        if tp.backend not in ("shm", "ucx"):
             patch.setenv("FLASHCOMM_CHECK", "1")
         group = dist.new_group()
         ops.all_reduce(torch.ones(1, 1, device=tp.device), group.group_name)
@@ -74,7 +74,7 @@ def test_on_c10d_a_killed_peer_is_the_transports_error(check):
         assert all("gloo" in message for message, _ in world.results([0, 2, 3], timeout=30))
 
 
-@pytest.mark.on(shm(3) + c10d(3))
+@pytest.mark.on(shm(3) + ucx(3) + c10d(3))
 @pytest.mark.parametrize(
     ("odd_call", "shown"),
     [
@@ -102,11 +102,13 @@ def bare_op(group):
 
 
 def layer(group):
+    torch.manual_seed(0)
     row = flashcomm.RowParallelLinear.from_linear(nn.Linear(4, 2), group)
     return lambda wrong: row(torch.ones(2, 5 if wrong else 2))
 
 
 def compiled_layer(group):
+    torch.manual_seed(0)
     row = torch.compile(
         flashcomm.RowParallelLinear.from_linear(nn.Linear(4, 2), group), fullgraph=True, backend="eager"
     )
@@ -118,14 +120,18 @@ def gather(group):
     return lambda wrong: flashcomm.gather_sequence(None if wrong else torch.ones(2), ctx)
 
 
-def model(group):
-    parallel = flashcomm.parallelize(tiny("llama"), group)
-    return lambda wrong: parallel(token_ids(1, 4), position_ids=torch.arange(3 if wrong else 4)[None])
+def embedding(group, family="llama"):
+    look_up = flashcomm.parallelize(tiny(family), group).get_input_embeddings()
+    return lambda wrong: look_up(torch.tensor([[1, 10**6 if wrong else 2]]))
+
+
+def scaled_embedding(group):
+    return embedding(group, "gemma2")
 
 
 def fail_on_rank_1(call, calls_again):
     if dist.get_rank() == 1:
-        with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType"):
+        with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType|out of range"):
             call(wrong=True)
     if dist.get_rank() == 0 or calls_again:
         with pytest.raises(RuntimeError, match=r"rank 1 raised an error|ranks disagree"):
@@ -133,13 +139,13 @@ def fail_on_rank_1(call, calls_again):
     dist.barrier()
 
 
-@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
 @pytest.mark.parametrize("calls_again", [False, True])
-@pytest.mark.parametrize("make", [bare_op, layer, compiled_layer, gather, model])
+@pytest.mark.parametrize("make", [bare_op, layer, compiled_layer, gather, embedding, scaled_embedding])
 def test_an_error_on_one_rank_fails_its_peers(tp, make, calls_again):
     torch.compiler.reset()
     call = make(comparing_group(tp))
-    with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType"):
+    with pytest.raises(Exception, match=r"int64|last dimension|does not fit|NoneType|out of range"):
         call(wrong=True)  # the same mistake on all ranks breaks nothing
     call(wrong=False)
     fail_on_rank_1(call, calls_again)
@@ -151,7 +157,7 @@ def test_an_error_in_one_ranks_very_first_call(tp, make):
     fail_on_rank_1(make(dist.new_group()), calls_again=False)
 
 
-@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
 def test_an_error_in_a_local_layer_waits_for_nobody_and_puts_its_rank_a_call_ahead(tp):
     group = dist.new_group()
     if tp.rank == 1:

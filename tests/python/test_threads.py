@@ -1,22 +1,26 @@
-"""A group serves one thread at a time."""
+"""Calls that take turns work from any thread."""
 
+import asyncio
+import random
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from ranks import c10d, new_group, shm
+from ranks import c10d, new_group, shm, ucx
+from test_models import pair
+from tiny_models import token_ids
 
 ops = torch.ops.flashcomm
 
 
-@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
 def test_two_threads_in_a_group_at_once_fail_every_call(tp):
     group, cause = new_group(), "two threads of rank 0 used the group at once"
     if tp.rank == 1:
         dist.barrier()  # until then rank 0's first call cannot end, so its second is sure to overlap
-        with pytest.raises(RuntimeError, match=cause if tp.backend == "shm" else "gloo"):
+        with pytest.raises(RuntimeError, match=cause):
             ops.all_reduce(torch.ones(1, 1), group)
         return
     with ThreadPoolExecutor(2) as workers:
@@ -28,7 +32,7 @@ def test_two_threads_in_a_group_at_once_fail_every_call(tp):
     assert cause in str(errors)
 
 
-@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
 def test_two_threads_with_a_group_each(tp):
     def sums(group, value):
         return {ops.all_reduce(torch.full((4, 4), value), group).unique().item() for _ in range(100)}
@@ -37,7 +41,7 @@ def test_two_threads_with_a_group_each(tp):
         assert list(workers.map(sums, [new_group(), new_group()], [1.0, 100.0])) == [{2}, {200}]
 
 
-@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
 @pytest.mark.parametrize("threaded_ranks", [[0], [0, 1]], ids=str)
 def test_a_thread_for_each_request(tp, threaded_ranks):
     for _ in range(50):
@@ -46,19 +50,24 @@ def test_a_thread_for_each_request(tp, threaded_ranks):
             assert call("all_reduce", torch.ones(1, 1)).item() == call("all_reduce", torch.ones(1, 1)).item() == 2
 
 
-@pytest.mark.on(c10d(2))
-def test_c10d_refuses_a_second_live_worker(tp):
-    group = new_group()
-    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
-        first.submit(ops.all_reduce, torch.ones(1, 1), group).result()
-        with pytest.raises(RuntimeError, match="a second worker thread"):
-            second.submit(ops.all_reduce, torch.ones(1, 1), group).result()
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
+def test_calls_take_turns_on_pooled_threads_in_any_order(tp):
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second, ThreadPoolExecutor(1) as third:
+        rng = random.Random(tp.rank)
+        for value in range(30):
+            call = rng.choice([first, second, third]).submit(tp.op, "all_reduce", torch.full((1, 1), float(value)))
+            assert call.result().item() == 2 * value
+
+    async def serve():
+        return [(await asyncio.to_thread(tp.op, "all_reduce", torch.ones(1, 1))).item() for _ in range(30)]
+
+    assert asyncio.run(serve()) == [2] * 30
+    assert tp.gather(tp.rank) == [0, 1]
 
 
-@pytest.mark.on(shm(2))
-def test_threads_that_take_turns_in_different_orders(tp):
-    group, workers = new_group(), [ThreadPoolExecutor(1), ThreadPoolExecutor(1)]
-    for worker in workers:
-        worker.submit(ops.all_reduce, torch.ones(1, 1), group).result()
-    with pytest.raises(RuntimeError, match=r"from the thread of call 1, but .* from the thread of call 2"):
-        workers[tp.rank].submit(ops.all_reduce, torch.ones(1, 1), group).result()
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
+def test_generate_calls_that_overlap_take_turns(tp):
+    (whole, model), ids = pair("llama", tp), token_ids(1, 4)
+    with ThreadPoolExecutor(3) as workers:
+        calls = [workers.submit(model.generate, ids, max_new_tokens=4) for _ in range(6)]
+    assert [call.result().tolist() for call in calls] == [whole.generate(ids, max_new_tokens=4).tolist()] * 6

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "backends/backend.h"
-#include "backends/c10d/call_check.h"
+#include "backends/c10d/lockstep.h"
 #include "backends/c10d/pipeline.h"
 #include "transport/transport.h"
 
@@ -19,17 +19,16 @@ class C10dBackend : public Backend {
       : Backend(transport.rank(), transport.size()), transport_(transport), device_(device) {}
 
   const char* name() const override { return "c10d"; }
-  void connect(bool check_calls) override {
-    if (check_calls) check_.emplace(transport_, device_);
+  void connect(bool check_calls) override { lockstep_.emplace(transport_, device_, check_calls); }
+  bool compares_calls() const override { return lockstep_->compares_calls() && !is_capturing(); }
+  void begin(const Signature& signature) override { lockstep_->begin(signature, compares_calls()); }
+  bool has_sent() const override { return lockstep_->has_sent(); }
+  void skip(uint64_t number, const std::string& error, bool may_wait) override {
+    // A capture that fails has launched nothing, so no peer waits for it.
+    if (!is_capturing()) lockstep_->skip(number, error, may_wait && compares_calls());
   }
-  bool compares_calls() const override { return check_.has_value(); }
-  void begin(const Signature& signature) override {
-    if (check_ && !is_capturing()) check_->begin(signature);
-  }
-  void skip(uint64_t number, bool may_wait) override {
-    if (check_ && may_wait && !is_capturing()) check_->skip(number);
-  }
-  void abort(const std::string& /*cause*/) override { transport_.abort(); }
+  void abort(uint64_t first, const std::string& cause) override { lockstep_->abort(first, cause); }
+  void await_aborts() override { lockstep_->await_aborts(); }
   void finish(const at::Tensor& sum) override { pipeline_.finish(sum); }
   void finish_all() override { pipeline_.drain(); }
 
@@ -71,7 +70,7 @@ class C10dBackend : public Backend {
 
   const Transport& transport_;
   at::Device device_;
-  std::optional<CallCheck> check_;
+  std::optional<Lockstep> lockstep_;
   Pipeline pipeline_;
 };
 

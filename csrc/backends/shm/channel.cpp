@@ -50,7 +50,7 @@ uint64_t process_id() {
 
 struct alignas(128) Channel::Shared {
   std::atomic<uint32_t> state;
-  char cause[508];
+  char cause[1020];
 };
 
 struct alignas(128) Channel::Mailbox {
@@ -65,6 +65,7 @@ struct alignas(128) Channel::Mailbox {
   std::atomic<uint64_t> skipped_call;
   std::atomic<bool> left;
   uint64_t process;
+  std::atomic<char> skipped_error[256];
 };
 
 size_t Channel::segment_bytes(int size, int64_t capacity) {
@@ -93,6 +94,7 @@ Channel::~Channel() {
 void Channel::begin_call(const Signature& signature) {
   check_not_broken();
   signature_ = signature;
+  round_before_call_ = round_;
 }
 
 std::byte* Channel::area() const {
@@ -111,11 +113,17 @@ void Channel::exchange() {
     if (!has_published(peer)) wait_for(peer);
   }
   compare_calls();
-  check_not_broken();
 }
 
 bool Channel::has_published(int peer) const {
   return mailboxes_[peer].rounds[round_ % 2].number.load(std::memory_order_acquire) == round_;
+}
+
+bool Channel::is_round_complete() const {
+  for (int peer = 0; peer < size_; ++peer) {
+    if (!has_published(peer)) return false;
+  }
+  return true;
 }
 
 void Channel::wait_for(int peer) {
@@ -147,13 +155,14 @@ std::string Channel::failure_of(int peer) const {
   if (theirs.left.load(std::memory_order_acquire)) return gone(" left the group");
   if (theirs.process != process_id() && !segment_->is_rank_locked(peer)) return gone(" died or exited");
   if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number)
-    return describe_refusal(peer, signature_);
+    return describe_refusal(peer, signature_, skipped_error_of(peer));
   return {};
 }
 
 // Throws if the round, which still lacks `peer`, cannot end well.
 void Channel::check_peer(int peer, Clock::duration waited) {
-  check_not_broken();
+  // In this order: a rank may break the channel just after it has completed this round.
+  if (shared_->state.load(std::memory_order_acquire) == kBroken && !is_round_complete()) check_not_broken();
   for (int other = 0; other < size_; ++other) {
     const std::string failure = failure_of(other);
     // A rank may go once its last round is complete. One that goes earlier will never read the result.
@@ -170,12 +179,30 @@ void Channel::compare_calls() {
   const Signature& first = mailboxes_[0].rounds[round_ % 2].call;
   for (int peer = 1; peer < size_; ++peer) {
     const Signature& other = mailboxes_[peer].rounds[round_ % 2].call;
-    if (!first.pairs_with(other)) fail(describe_mismatch(first, peer, other));
+    if (first == other) continue;
+    std::string cause = describe_mismatch(0, first, peer, other);
+    const int ahead = first.number > other.number ? 0 : peer;
+    if (mailboxes_[ahead].skipped_call.load(std::memory_order_acquire) >= std::min(first.number, other.number)) {
+      cause += "; rank " + std::to_string(ahead) + " had failed: " + skipped_error_of(ahead);
+    }
+    fail(cause);
   }
 }
 
-void Channel::skip_call(uint64_t number) {
-  mailboxes_[rank_].skipped_call.store(number, std::memory_order_release);
+void Channel::skip_call(uint64_t number, const std::string& error) {
+  Mailbox& mine = mailboxes_[rank_];
+  for (size_t i = 0; i < std::size(mine.skipped_error); ++i) {
+    mine.skipped_error[i].store(i < error.size() ? error[i] : '\0', std::memory_order_relaxed);
+  }
+  mine.skipped_call.store(number, std::memory_order_release);
+}
+
+std::string Channel::skipped_error_of(int rank) const {
+  std::string error;
+  for (const std::atomic<char>& stored : mailboxes_[rank].skipped_error) {
+    if (const char letter = stored.load(std::memory_order_relaxed); letter != '\0') error += letter;
+  }
+  return error;
 }
 
 void Channel::break_with(const std::string& cause) {

@@ -42,10 +42,11 @@ class Channel {
   std::byte* area() const;
   // Publishes this rank's writes to area() and waits for the peers'. The area stays readable until the next exchange.
   void exchange();
+  bool has_sent() const { return round_ != round_before_call_; }
 
-  // Announces a call that failed here before it began. Peers that made the call fail; if none did, nothing breaks.
-  void skip_call(uint64_t number);
-  // Makes every present and future call fail, on all ranks. The first cause is kept. Safe from any thread.
+  // Announces a call that failed here before it was sent. Peers that made the call fail; if none did, nothing breaks.
+  void skip_call(uint64_t number, const std::string& error);
+  // Fails, on all ranks, every call that still lacks a rank's part. The first cause is kept. Safe from any thread.
   void break_with(const std::string& cause);
 
  private:
@@ -55,6 +56,8 @@ class Channel {
   void wait_for(int peer);
   std::string failure_of(int peer) const;
   void check_peer(int peer, std::chrono::steady_clock::duration waited);
+  std::string skipped_error_of(int rank) const;
+  bool is_round_complete() const;
   void check_not_broken() const;
   void compare_calls();
   bool has_published(int peer) const;
@@ -71,6 +74,7 @@ class Channel {
 
   Signature signature_;
   uint32_t round_ = 0;  // wraps around
+  uint32_t round_before_call_ = 0;
 };
 
 }  // namespace flashcomm::shm

@@ -52,7 +52,9 @@ std::string unique_name() {
 
 std::string mount_identity() {
   std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::ifstream file("/proc/sys/kernel/random/boot_id");
+  if (!file && (errno == EMFILE || errno == ENFILE)) throw_errno("has no free file descriptor; see ulimit -n");
+  file >> boot;
   struct stat status{};
   return stat(kFolder, &status) == 0 ? boot + "/" + std::to_string(status.st_dev) : boot;
 }

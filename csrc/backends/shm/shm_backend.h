@@ -18,8 +18,11 @@ class ShmBackend final : public Backend {
   bool gains_from_fc1() const override { return false; }
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { channel_->begin_call(signature); }
-  void skip(uint64_t number, bool /*may_wait*/) override { channel_->skip_call(number); }
-  void abort(const std::string& cause) override {
+  bool has_sent() const override { return channel_->has_sent(); }
+  void skip(uint64_t number, const std::string& error, bool /*may_wait*/) override {
+    channel_->skip_call(number, error);
+  }
+  void abort(uint64_t /*first*/, const std::string& cause) override {
     if (channel_) channel_->break_with(cause);
   }
   void leave() override { channel_.reset(); }

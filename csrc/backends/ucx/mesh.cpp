@@ -34,12 +34,6 @@ int64_t pieces_of(int64_t bytes) {
   return std::max<int64_t>(ceil_div(bytes, kPieceBytes), 1);
 }
 
-std::string describe_mismatch(int rank, const Signature& call, int peer, const Signature& of_peer) {
-  if (peer < rank) return describe_mismatch(peer, of_peer, rank, call);
-  return "ranks disagree: rank " + std::to_string(rank) + " called " + describe(call) + ", but rank " +
-         std::to_string(peer) + " called " + describe(of_peer);
-}
-
 }  // namespace
 
 bool Mesh::Step::is_done() const {
@@ -139,7 +133,7 @@ void Mesh::wait(uint64_t number) {
   Lock lock(mutex_);
   const Step& step = steps_.at(number);
   const auto start = Clock::now();
-  for (auto checked = start; cause_.empty() && !step.is_done();) {
+  for (auto checked = start; step.call.number < broken_from_ && !step.is_done();) {
     const bool moved = ucx_.api.worker_progress(ucx_.worker.get()) != 0;
     if (const auto now = Clock::now(); now - checked > std::chrono::milliseconds(kSleepMilliseconds)) {
       checked = now;
@@ -155,7 +149,7 @@ void Mesh::wait(uint64_t number) {
       sleep(lock);
     }
   }
-  check_not_broken();
+  check_not_broken(step.call);
   steps_.erase(number);
 }
 
@@ -165,7 +159,7 @@ std::string Mesh::failure_of(const Step& step, Clock::time_point waiting_since) 
   const auto now = Clock::now();
   for (int rank = 0; rank < std::ssize(peers_); ++rank) {
     const Peer& peer = peers_[rank];
-    if (peer.skipped_call >= step.call.number && peer.skipped_call > 0) return describe_refusal(rank, step.call);
+    if (peer.has_skipped(step.call)) return describe_refusal(rank, step.call, peer.skipped_error);
     if (peer.lost && now - std::max(*peer.lost, last_arrival_) > kSilence) {
       return "rank " + std::to_string(rank) + " died, exited or left the group before the end of " +
              describe(step.call);
@@ -181,25 +175,38 @@ std::string Mesh::failure_of(const Step& step, Clock::time_point waiting_since) 
   return "timed out after " + std::to_string(timeout.count()) + " ms waiting for " + whom + describe(step.call);
 }
 
-void Mesh::skip_call(uint64_t number) {
+void Mesh::skip_call(uint64_t number, const std::string& error) {
   const Lock lock(mutex_);
-  tell_all({.kind = Kind::kSkip, .step = number});
+  peers_[rank_].note_skip(number, error);
+  tell_all({.kind = Kind::kSkip, .step = number}, error);
 }
 
-void Mesh::break_with(const std::string& cause) {
+void Mesh::break_with(uint64_t first, const std::string& cause) {
   const Lock lock(mutex_);
-  break_locked(cause);
+  break_locked(first, cause);
 }
 
-void Mesh::break_locked(const std::string& cause) {
-  if (!cause_.empty()) return;
-  cause_ = cause;
-  is_own_fault_ = true;
-  tell_all({.kind = Kind::kBreak}, cause_);
+uint64_t Mesh::oldest_call() {
+  const Lock lock(mutex_);
+  return oldest_call_locked();
 }
 
-void Mesh::check_not_broken() const {
-  if (cause_.empty()) return;
+uint64_t Mesh::oldest_call_locked() const {
+  return steps_.empty() ? signature_.number : steps_.begin()->second.call.number;
+}
+
+void Mesh::break_locked(uint64_t first, const std::string& cause) {
+  if (first >= broken_from_) return;
+  broken_from_ = first;
+  if (cause_.empty()) {
+    cause_ = cause;
+    is_own_fault_ = true;
+  }
+  tell_all({.kind = Kind::kBreak, .step = first}, cause_);
+}
+
+void Mesh::check_not_broken(const Signature& call) const {
+  if (call.number < broken_from_) return;
   if (is_own_fault_) throw GroupFault(cause_);
   throw broken_group(cause_);
 }
@@ -225,13 +232,16 @@ void Mesh::send(int peer, Outbox& outbox, const Header& header, const void* data
   }
 }
 
-// `text` must outlive the messages.
 void Mesh::tell_all(const Header& header, const std::string& text) {
-  if (notices_.unsent == 0) notices_.headers.clear();
+  if (notices_.unsent == 0) {
+    notices_.headers.clear();
+    notices_.texts.clear();
+  }
+  const std::string& kept = notices_.texts.emplace_back(text);
   Header mine = header;
   mine.sender = rank_;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {
-    if (peer != rank_) send(peer, notices_, mine, text.empty() ? nullptr : text.data(), std::ssize(text));
+    if (peer != rank_) send(peer, notices_, mine, kept.empty() ? nullptr : kept.data(), std::ssize(kept));
   }
   if (needs_background()) has_work_.notify_one();
 }
@@ -239,26 +249,34 @@ void Mesh::tell_all(const Header& header, const std::string& text) {
 void Mesh::receive(const Header& header, std::span<const std::byte> data) {
   if (header.sender < 0 || header.sender >= std::ssize(peers_)) return;
   last_arrival_ = Clock::now();
+  Peer& peer = peers_[header.sender];
+  const auto text = [data] { return std::string(reinterpret_cast<const char*>(data.data()), data.size()); };
   switch (header.kind) {
     case Kind::kHello:
-      peers_[header.sender].greeted = true;
+      peer.greeted = true;
       return;
     case Kind::kSkip:
-      peers_[header.sender].skipped_call = header.step;
+      peer.note_skip(header.step, text());
       return;
     case Kind::kBreak:
-      if (cause_.empty()) cause_.assign(reinterpret_cast<const char*>(data.data()), data.size());
+      if (cause_.empty()) cause_ = text();
+      broken_from_ = std::min(broken_from_, header.step);
       return;
     case Kind::kData:
       if (const auto step = steps_.find(header.step); step != steps_.end()) return deliver(step->second, header, data);
-      if (cause_.empty()) early_.emplace(header.step, EarlyMessage{header, {data.begin(), data.end()}});
+      if (header.call.number < broken_from_)
+        early_.emplace(header.step, EarlyMessage{header, {data.begin(), data.end()}});
   }
 }
 
 void Mesh::deliver(Step& step, const Header& header, std::span<const std::byte> data) {
-  if (!step.call.pairs_with(header.call)) {
-    if (peers_[header.sender].skipped_call >= step.call.number)
-      return break_locked(describe_refusal(header.sender, step.call));
+  if (step.call != header.call) {
+    if (const Peer& peer = peers_[header.sender]; peer.has_skipped(step.call)) {
+      return break_locked(describe_refusal(header.sender, step.call, peer.skipped_error));
+    }
+    if (const Peer& self = peers_[rank_]; self.has_skipped(header.call)) {
+      return break_locked(header.call.number, describe_refusal(rank_, header.call, self.skipped_error));
+    }
     return break_locked(describe_mismatch(rank_, step.call, header.sender, header.call));
   }
   const auto into = std::ranges::find(step.receives, header.sender, &Transfer::peer);

@@ -54,9 +54,11 @@ class Mesh {
   void wait(uint64_t step);
 
   // Announces a call that failed here before it began. Peers that made the call fail; if none did, nothing breaks.
-  void skip_call(uint64_t number);
-  // Makes every present and future call fail, on all ranks. The first cause is kept. Safe from any thread.
-  void break_with(const std::string& cause);
+  void skip_call(uint64_t number, const std::string& error);
+  // Makes every call from `first` on fail, on all ranks. The first cause is kept. Safe from any thread.
+  void break_with(uint64_t first, const std::string& cause);
+  // The earliest call of which this rank may still owe its peers a step.
+  uint64_t oldest_call();
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -76,6 +78,7 @@ class Mesh {
   struct Outbox {
     const Api* api = nullptr;
     std::deque<Header> headers = {};
+    std::deque<std::string> texts = {};
     int unsent = 0;
   };
 
@@ -93,8 +96,18 @@ class Mesh {
   struct Peer {
     Endpoint* endpoint = nullptr;
     bool greeted = false;
-    uint64_t skipped_call = 0;
+    uint64_t first_skipped = 0, last_skipped = 0;  // its latest run of skipped calls
+    std::string skipped_error;
     std::optional<Clock::time_point> lost;
+
+    void note_skip(uint64_t number, std::string error) {
+      if (last_skipped == 0 || number != last_skipped + 1) first_skipped = number;
+      last_skipped = number;
+      skipped_error = std::move(error);
+    }
+    bool has_skipped(const Signature& call) const {
+      return last_skipped > 0 && first_skipped <= call.number && call.number <= last_skipped;
+    }
   };
 
   struct EarlyMessage {
@@ -110,8 +123,10 @@ class Mesh {
   void progress();
   void sleep(Lock& lock);
   std::string failure_of(const Step& step, Clock::time_point waiting_since) const;
-  void break_locked(const std::string& cause);
-  void check_not_broken() const;
+  uint64_t oldest_call_locked() const;
+  void break_locked(const std::string& cause) { break_locked(oldest_call_locked(), cause); }
+  void break_locked(uint64_t first, const std::string& cause);
+  void check_not_broken(const Signature& call) const;
   bool needs_background() const;
 
   void keep_moving();
@@ -128,7 +143,8 @@ class Mesh {
   std::multimap<uint64_t, EarlyMessage> early_;
   Outbox notices_;
   Clock::time_point last_arrival_;
-  std::string cause_;  // why the mesh is broken, if it is
+  std::string cause_;                  // why the mesh is broken, if it is
+  uint64_t broken_from_ = UINT64_MAX;  // the first call that fails for it
   bool is_own_fault_ = false;
   bool is_waiting_ = false;
   bool is_closing_ = false;

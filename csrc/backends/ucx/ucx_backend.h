@@ -18,8 +18,10 @@ class UcxBackend final : public C10dBackend {
   void connect(bool /*check_calls*/) override {}
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { links_->begin(signature); }
-  void skip(uint64_t number, bool /*may_wait*/) override { links_->skip(number); }
-  void abort(const std::string& cause) override { links_->break_with(cause); }
+  bool has_sent() const override { return links_->has_sent(); }
+  void skip(uint64_t number, const std::string& error, bool /*may_wait*/) override { links_->skip(number, error); }
+  void abort(uint64_t first, const std::string& cause) override { links_->break_with(first, cause); }
+  void await_aborts() override {}
   void leave() override { links_->leave(); }
 
  private:

@@ -38,7 +38,7 @@ auto UcxTransport::spreading_faults(const Step& step) const {
   try {
     return step();
   } catch (const GroupFault& fault) {
-    break_with(fault.cause());
+    break_with(mesh_->oldest_call(), fault.cause());
     throw;
   }
 }
@@ -53,15 +53,16 @@ void UcxTransport::begin(const Signature& signature) {
     const at::Tensor nothing = cpu::empty({0}, at::kChar);
     gather_partials(nothing, nothing)();
   }
+  started_before_call_ = started_;
 }
 
-void UcxTransport::skip(uint64_t number) {
-  mesh_->skip_call(number);
-  if (channel_ != nullptr) channel_->skip_call(number);
+void UcxTransport::skip(uint64_t number, const std::string& error) {
+  mesh_->skip_call(number, error);
+  if (channel_ != nullptr) channel_->skip_call(number, error);
 }
 
-void UcxTransport::break_with(const std::string& cause) const {
-  if (mesh_) mesh_->break_with(cause);
+void UcxTransport::break_with(uint64_t first, const std::string& cause) const {
+  if (mesh_) mesh_->break_with(first, cause);
   if (channel_ != nullptr) channel_->break_with(cause);
 }
 
@@ -73,6 +74,7 @@ void UcxTransport::leave() {
 
 at::Tensor UcxTransport::sum_on_host(const at::Tensor& matrix) const {
   if (!neighbours_) return matrix;
+  ++started_;
   const Call call{Op::kAllReduce, matrix.size(0), matrix.size(0), matrix.size(1)};
   return spreading_faults([&] { return neighbours_->run(call, {}, {matrix}).out; });
 }
@@ -126,6 +128,7 @@ Transport::Wait UcxTransport::all_gather(const at::Tensor& out, const at::Tensor
 
 Transport::Wait UcxTransport::exchange(const Transfers& sends, Transfers receives, const at::Tensor& out,
                                        const at::Tensor& in, std::vector<int> holders) const {
+  ++started_;
   const uint64_t step =
       mesh_->post(sends, std::move(receives), std::make_shared<std::pair<at::Tensor, at::Tensor>>(out, in));
   return [this, step, out, holders = std::move(holders)] {

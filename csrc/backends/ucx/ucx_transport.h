@@ -27,11 +27,13 @@ class UcxTransport final : public Transport {
   at::Tensor sum_on_host(const at::Tensor& matrix) const override;
   Wait gather_partials(const at::Tensor& out, const at::Tensor& in) const override;
   Wait all_to_all(const at::Tensor& out, const at::Tensor& in) const override;
+  uint64_t started() const override { return started_; }
 
   // As in Backend.
   void begin(const Signature& signature);
-  void skip(uint64_t number);
-  void break_with(const std::string& cause) const;
+  bool has_sent() const { return started_ != started_before_call_; }
+  void skip(uint64_t number, const std::string& error);
+  void break_with(uint64_t first, const std::string& cause) const;
   void leave();
 
  private:
@@ -54,6 +56,8 @@ class UcxTransport final : public Transport {
   std::unique_ptr<ucx::Mesh> mesh_;
   shm::Channel* channel_;  // owned by `neighbours_`
   std::unique_ptr<Backend> neighbours_;
+  mutable uint64_t started_ = 0;
+  uint64_t started_before_call_ = 0;
 };
 
 }  // namespace flashcomm

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
 
-from flashcomm import _ops
+from flashcomm import _faults
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
@@ -90,9 +90,8 @@ class ParallelLayer(nn.Module):
             if self._missing:
                 raise RuntimeError(self._not_loaded())
             return self._compute(x, ctx)
-        except BaseException as error:
-            may_wait = isinstance(error, Exception) and self._communicates(ctx)
-            _ops.announce_failure(self._tp.name, self._like.device, may_wait)
+        except BaseException:
+            _faults.skip_call(self._tp.name, self._like.device, self._communicates(ctx))
             raise
 
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import embedding
 
 from flashcomm import _ops
+from flashcomm._compare import expect_equal
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
@@ -88,6 +89,7 @@ class VocabParallelEmbedding(LoadableLayer):
 
     def _compute(self, ids: Tensor, ctx: FC1Context | None) -> Tensor:
         tp, partial = self._tp, look_up(ids, self.row_of_token, self.weight)
+        expect_equal(tp, partial.device, [ids])
         if not self._shards_tokens(ctx):
             return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(*ids.shape, self.embedding_dim)
         if ids.numel() != ctx.num_tokens:

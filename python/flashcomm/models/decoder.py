@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm import _ops
+from flashcomm import _faults
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.moe import ParallelMoE
 from flashcomm.models.extend import extend
-from flashcomm.models.fast.layer import FastLayer
+from flashcomm.models.fast.layer import FastLayer, cache_in
 from flashcomm.models.fast.route import FastRoute
 from flashcomm.models.fast.stack import Stack
 from flashcomm.models.forward_pass import ForwardPass
+from flashcomm.models.request import begin_pass, check_batched, running_request, turn
 from flashcomm.models.sharder import Sharder
 from flashcomm.models.survey import Survey
 
@@ -41,6 +42,7 @@ def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
     decoder = extend(decoder, Decoder)
     decoder._pass, decoder._fast, decoder._report = sharder.state, fast, Report(blocks, survey.is_tested, survey.no_fc1)
     decoder._layers = survey.layers
+    decoder._has_towers = survey.model.config.get_text_config(decoder=True) is not survey.model.config
     decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
     decoder._shards_router_logits = any(isinstance(module, ParallelMoE) for module in decoder.modules())
     fast.install(decoder, sharder.state)
@@ -57,8 +59,29 @@ class Decoder(nn.Module):
     _layers: list[nn.Module]  # as they were when the model was split
     _first_parallel: tuple[ParallelLayer]  # whose config and device are the model's; in a tuple, as it is not a child
     _shards_router_logits: bool
+    _has_towers: bool  # such as for images. Each rank runs them whole, and unlike CPUs round their results differently
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        tp, device = self._pass.tp, self._first_parallel[0]._like.device
+        if torch.compiler.is_compiling():
+            return self._run_as_request(device, args, kwargs)
+        with turn(tp):
+            if running_request(tp) is not None:
+                return self._run_pass(args, kwargs)
+            inputs = [value for value in (*args, *map(kwargs.get, sorted(kwargs))) if isinstance(value, Tensor)]
+            compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
+            begin_pass(tp, device, compared, cache_in(kwargs))
+            return self._run_as_request(device, args, kwargs)
+
+    def _run_as_request(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            check_batched(args[0] if args else kwargs.get("input_ids"))
+            return self._run_pass(args, kwargs)
+        except BaseException:
+            _faults.abandon_request(self._pass.tp.name, device)
+            raise
+
+    def _run_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, (layer,) = self._pass, self._first_parallel
         device, as_dict = layer._like.device, True
         try:
@@ -73,9 +96,6 @@ class Decoder(nn.Module):
             out = super().forward(*args, **kwargs)
             if state.ctx is not None:
                 self._gather_outputs(out, state.ctx)
-        except BaseException as error:
-            _ops.announce_failure(state.tp.name, device, may_wait=isinstance(error, Exception))
-            raise
         finally:
             state.clear()
         return out.to_tuple() if as_dict is False else out

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
+from flashcomm._compare import check_same, summary
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
@@ -30,8 +31,8 @@ def parallelize(
 ) -> _Model:
     """Shards a transformers model over a group, in place, and returns it.
 
-    Every rank must pass a model with the same weights, and from then on make the same calls with the same inputs.
-    Each gets the whole result. The parameters are frozen: this is for inference.
+    Every rank must pass a model with the same weights, which is checked, and from then on make the same calls with the
+    same inputs. Each gets the whole result. The parameters are frozen: this is for inference.
 
     Args:
         model: A model that has a tensor-parallel plan, or is given one. One that cannot be split is refused, unchanged.
@@ -41,6 +42,7 @@ def parallelize(
     """
     tp, config = group_info(group), config_or_default(config)
     check_ranks_agree(tp, config)
+    check_same_model(model, tp)
     shard_model(model, Sharder(tp, config, Reader()), plan)
     return model
 
@@ -51,6 +53,29 @@ def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
     for rank, theirs in enumerate(configs):
         if theirs != configs[0]:
             raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
+
+
+def check_same_model(model: nn.Module, tp: GroupInfo, split: Iterable[str] = ()) -> None:
+    """Collective. Compares the config and the weights, but for those in the modules that are already `split`."""
+    if tp.size == 1:
+        return
+    prefixes = tuple(f"{name}." for name in split)
+    values = {name: value for name, value in model.state_dict().items() if not name.startswith(prefixes)}
+    if hasattr(getattr(model, "config", None), "to_dict"):
+        values |= _settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
+    advice = "load one checkpoint on all ranks, and seed them alike for any weights that are drawn at random"
+    check_same({name: summary(value) for name, value in values.items()}, tp, "the weights or configs", advice)
+
+
+def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    """Leaves out where the model was loaded from, and by what."""
+    settings = {}
+    for name, value in config.items():
+        if not str(name).startswith("_") and name != "transformers_version":
+            settings |= (
+                _settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
+            )
+    return settings
 
 
 def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from flashcomm import _faults
+from flashcomm._compare import expect_equal
 from flashcomm.layers.base import check_plain, check_unhooked, frozen, span_of, split_evenly
 from flashcomm.layers.embedding import VocabParallelEmbedding, index_tokens, look_up
 from flashcomm.layers.linear import ColumnParallelLinear
@@ -84,5 +86,11 @@ class _SplitLookup(nn.Embedding):
     output_sum: Sum
 
     def forward(self, input: Tensor) -> Tensor:
-        partial = look_up(input, self.row_of_token, self.weight)
+        tp, device = self.output_sum._tp, self.weight.device
+        try:
+            partial = look_up(input, self.row_of_token, self.weight)
+            expect_equal(tp, device, [input])
+        except BaseException:
+            _faults.skip_call(tp.name, device)
+            raise
         return self.output_sum(partial, None).view(*input.shape, self.embedding_dim)

@@ -1,0 +1,111 @@
+"""What must be equal on all ranks is compared: a difference is an error on every rank, and never a wrong answer."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import flashcomm
+from ranks import c10d, shm, ucx
+from test_faults import comparing_group
+from test_models import pair
+from tiny_models import CACHE, assert_matches, tiny, token_ids
+
+ops = torch.ops.flashcomm
+EVERY_BACK_END = shm(3) + ucx(3) + c10d(3)
+
+
+@pytest.mark.on(EVERY_BACK_END)
+def test_generate_compares_inputs_and_options(tp):
+    (whole, model), ids, odd = pair("llama", tp), token_ids(1, 9), tp.rank == 2
+    usual = {"input_ids": ids, "max_new_tokens": 3}
+    for name, value in {
+        "input_ids": token_ids(1, 9, seed=1),
+        "attention_mask": torch.ones_like(ids),
+        "max_new_tokens": 4,
+        "repetition_penalty": 1.3,
+        "bad_words_ids": [[np.int64(5)]],
+        CACHE: transformers.DynamicCache(),
+    }.items():
+        with pytest.raises(ValueError, match=f"differ between the ranks: {name} is .* on rank 0, but .* on rank 2"):
+            model.generate(**usual | ({name: value} if odd else {}))
+    with pytest.raises(ValueError, match=r"input_ids is \[1, 9\] of int64 .* but \[1, 8\]"):
+        model.generate(ids[:, odd:], max_new_tokens=3)
+    with pytest.raises(ValueError, match="logits_processor is not given on rank 0"):
+        model.generate(**usual, num_beams=2, logits_processor=[lambda _, scores: -scores] if odd else None)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model.generation_config, "eos_token_id", 2 + odd)
+        with pytest.raises(ValueError, match="eos_token_id is 2 on rank 0, but 3 on rank 2"):
+            model.generate(**usual)
+    # One call, written in two ways.
+    got = model.generate(ids.repeat(1, 2)[:, :9], max_new_tokens=3) if odd else model.generate(**usual)
+    assert torch.equal(got, whole.generate(**usual))
+
+
+@pytest.mark.on(EVERY_BACK_END)
+def test_a_forward_pass_compares_its_inputs(tp):
+    whole, ids, odd = tiny("llama"), token_ids(1, 9), tp.rank == 2
+    model = flashcomm.parallelize(tiny("llama"), comparing_group(tp))
+    cache = model(ids, use_cache=True)[CACHE]
+    cache.crop(-1 - odd)
+    for inputs in (
+        {"input_ids": token_ids(1, 9, seed=odd + 0)},
+        {"input_ids": ids, "attention_mask": (torch.arange(9) >= odd).long()[None]},
+        {"input_ids": ids, CACHE: cache},
+        {"inputs_embeds": torch.full((1, 9, 36), 1.0 + odd)},
+    ):
+        with pytest.raises(RuntimeError, match=r"inputs of rank . and rank 2 differ"):
+            model(**inputs)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("FLASHCOMM_CHECK", str(int(tp.backend == "c10d")))  # a fresh start reads it again
+            assert_matches(model(ids).logits, whole(ids).logits)
+    with pytest.raises(RuntimeError, match=r"inputs of rank . and rank 2 differ"):
+        model.get_input_embeddings()(ids + odd - 1)
+
+
+@pytest.mark.on(EVERY_BACK_END)
+def test_parallelize_compares_weights_and_configs(tp):
+    model = tiny("llama", transformers.AutoModelForSequenceClassification)
+    model.score.weight[-1, -1] += 1e-6 * (tp.rank == 1)
+    with pytest.raises(ValueError, match=r"differ between the ranks: score.weight is .* on rank 0, but .* on rank 1"):
+        flashcomm.parallelize(model, tp.group)
+    assert type(model.model.embed_tokens) is torch.nn.Embedding
+    with pytest.raises(ValueError, match=r"config.rms_norm_eps is 0.1 on rank 0, but 0.2 on rank 2"):
+        flashcomm.parallelize(tiny("llama", rms_norm_eps=0.2 if tp.rank == 2 else 0.1), tp.group)
+
+
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
+@pytest.mark.parametrize("what", ["bias", "bias values", "eps", "residual"])
+def test_an_op_compares_what_all_ranks_hold_whole(tp, what):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FLASHCOMM_CHECK", "1" if what == "residual" else "0")
+        group = comparing_group(tp).group_name
+    x, w, own = torch.ones(512, 4), torch.ones(4, 6), torch.full((6,), 1.0 + tp.rank)
+    calls = {
+        "bias": lambda: ops.mm_all_reduce(x, w, group, bias=None if tp.rank else own),
+        "bias values": lambda: ops.mm_reduce_scatter(x, w, group, 2, bias=own),
+        "eps": lambda: ops.all_reduce_norm(w, w, w[0], group, eps=1e-5 * (1 + tp.rank)),
+        "residual": lambda: ops.all_reduce_norm(w, w * own, w[0], group, eps=1e-5),
+    }
+    with pytest.raises(RuntimeError, match="rank 0 called .*with a bias" if what == "bias" else "rank 1 differ"):
+        calls[what]()
+
+
+@pytest.mark.on(shm(2))
+def test_what_cannot_work_is_refused_by_name(tp):
+    whole, model = pair("llama", tp)
+    with pytest.raises(RuntimeError, match="continuous batching"):
+        model.generate_batch([[3, 4]])
+    for call in (model, model.generate):
+        with pytest.raises(ValueError, match=r"input_ids is \[5\], but must be \[batch, length\]"):
+            call(token_ids(5))
+    assert_matches(model(token_ids(1, 5)).logits, whole(token_ids(1, 5)).logits)
+
+
+def test_a_checksum_sees_every_byte_and_no_stride():
+    digest = ops._digest
+    for size in (1, 63, 64, 65, 200):
+        changed = torch.eye(size, dtype=torch.uint8)
+        assert len({digest(row) for row in changed} | {digest(torch.zeros(size, dtype=torch.uint8))}) == size + 1
+    x = torch.arange(12.0).view(3, 4)
+    assert digest(x.t().contiguous().t()) == digest(x) != digest(x.view(4, 3))
