@@ -7,7 +7,7 @@ from cann import take_calls
 from flashcomm import _ops
 from npu_ranks import fused_among, npu
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.9", reason="npugraph_ex came with torch_npu 2.9")
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="older releases of torch_npu lack npugraph_ex")
 
 
 @pytest.mark.on(npu(2))
