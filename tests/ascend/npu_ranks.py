@@ -11,7 +11,6 @@ from ranks import GroupSpec
 CHIP = {"Ascend910B3": "A2", "Ascend910_9391": "A3", "Ascend950PR_9599": "A5"}.get(
     os.environ.get("STAND_IN_SOC", "Ascend910B3")
 )
-BEFORE_2_11 = torch.__version__ < "2.11"  # torch_npu then has no comm_mode for all-reduce, and sends an A5 to V1
 ENTRIES = {
     "mm_reduce_scatter": "aclnnMatmulReduceScatter",
     "all_gather_mm": "aclnnAllGatherMatmul",
@@ -25,7 +24,7 @@ def entry_for(op, mode, dtype):
         return "aclnnQuantMatmulAllReduceV2", None
     if op == "mm_all_reduce":
         return ENTRIES[op] + ("V3" if mode else ""), mode
-    if mode in ("aiv", "ccu") or (CHIP == "A5" and not BEFORE_2_11):
+    if mode in ("aiv", "ccu") or CHIP == "A5":
         return ENTRIES[op] + "V2", mode or "ai_cpu"
     return ENTRIES[op], None
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import flashcomm
 from cann import take_calls
-from npu_ranks import BEFORE_2_11, CHIP, ENTRIES, fused_among, npu, npu_subgroups
+from npu_ranks import CHIP, ENTRIES, fused_among, npu, npu_subgroups
 from ranks import World
 from reference import Product, randn, share_of
 from test_contract import reducing_operands
@@ -66,10 +66,9 @@ def test_modes_of_all_reduce(tp):
         assert run(tp, "mm_all_reduce", comm_mode="ai_cpu") == "none"
         assert "on the AI CPU only" in run(tp, "mm_all_reduce", comm_mode="aiv")
         return
-    refusal = "takes no comm_mode" if BEFORE_2_11 else "keeps the comm_mode"
-    assert refusal in run(tp, "mm_all_reduce", comm_mode="ccu")
+    assert "keeps the comm_mode" in run(tp, "mm_all_reduce", comm_mode="ccu")
     other = type(tp)("ascend", 4, (0, 1, 2, 3), "npu")
-    assert run(other, "mm_all_reduce", comm_mode="ccu").startswith("this torch_npu" if BEFORE_2_11 else "ccu")
+    assert run(other, "mm_all_reduce", comm_mode="ccu") == "ccu"
 
 
 @pytest.mark.each_chip

@@ -58,7 +58,7 @@ def test_contents(wheel):
 
 @pytest.mark.parametrize("transformers", ["5.5.4", "5.19.0"], ids=["vllm-ascend-0.23", "vllm-ascend-0.35"])
 def test_an_engines_pins_are_kept(wheel, tmp_path, transformers):
-    """pip plans to add flashcomm alone to an environment that has the engine's versions, of which only records exist."""
+    """pip plans to add only flashcomm to an environment that has records of the engine's versions."""
     venv.create(tmp_path)
     release = torch.__version__.partition("+")[0]
     pins = {"torch": f"{release}+cpu", "torch_npu": f"{release}.post4", "transformers": transformers}
