@@ -1,6 +1,7 @@
 """Which layers flashcomm takes, what it does for each, and why it leaves the others."""
 
 import bisect
+import platform
 from collections import Counter
 from typing import Any
 
@@ -161,9 +162,13 @@ class Claim:
             return why
         if self._config.fusion != "auto":
             return "fusion is off" if self._config.fusion == "off" else None
-        if current_platform.is_cpu() and (self._backend == "shm" or layer.params_dtype == torch.float32):
-            return "it is faster here"
-        return None
+        if not current_platform.is_cpu():
+            return None
+        # Only ranks that share memory are sure to have the same instructions, and so to decide alike.
+        is_faster = layer.params_dtype == torch.float32 or (
+            self._backend == "shm" and not _emulates(layer.params_dtype)
+        )
+        return "it is faster here" if is_faster else None
 
 
 def _engine_obstacle(vllm_config: Any) -> str | None:
@@ -172,6 +177,11 @@ def _engine_obstacle(vllm_config: Any) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
     return _ascend.engine_obstacle(vllm_config)
+
+
+def _emulates(dtype: torch.dtype) -> bool:
+    """Whether this CPU lacks instructions for the type, so that widening the weight, as we do, is the faster way."""
+    return dtype == torch.bfloat16 and platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
 
 
 def _extend(module: nn.Module, mixin: type, comm: Comm, **attributes: Any) -> None:

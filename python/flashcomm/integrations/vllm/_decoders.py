@@ -9,7 +9,7 @@ from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.models.utils import PPMissingLayer
 
 # Class names, less "Model" or "DecoderLayer". vLLM 0.35 runs Llama and Qwen2 on transformers' classes.
-_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3Next")
+_FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Qwen3_5")
 _DECODERS = {f"{family}Model" for family in (*_FAMILIES, "Qwen3LLM", "Qwen3MoeLLM")}
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3VL", "Qwen3VLMoe")}
 _PACKAGES = ("vllm.model_executor.models.", "transformers.models.")
