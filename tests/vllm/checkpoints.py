@@ -2,6 +2,7 @@
 
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -56,6 +57,12 @@ def save_model(folder, family):
         noise = 0.1 * randn(*parameter.shape, seed=seed)
         parameter.copy_(parameter + noise if "norm" in name or "ln_" in name else noise)
     model.save_pretrained(folder)
+    return folder
+
+
+def save_tokenizer(folder):
+    words = tokenizers.models.WordLevel({str(index): index for index in range(VOCABULARY)}, unk_token="0")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words)).save_pretrained(folder)
     return folder
 
 

@@ -67,9 +67,9 @@ class Run(NamedTuple):
         return long, len(self.steps) - long
 
 
-def fresh_ranks(switch, size=2, **variables):
+def fresh_ranks(switch, size=2, hosts="", **variables):
     """Processes in which vLLM has yet to load its plug-ins. A `switch` of None leaves FLASHCOMM_VLLM unset."""
-    return World(size, before_init=functools.partial(_prepare, switch, variables), context=_CONTEXT)
+    return World(size, before_init=functools.partial(_prepare, switch, variables), context=_CONTEXT, hosts=hosts)
 
 
 def _prepare(switch, variables, rank):
@@ -77,6 +77,8 @@ def _prepare(switch, variables, rank):
     if switch is not None:
         os.environ["FLASHCOMM_VLLM"] = switch
     os.environ.update({name: str(value) for name, value in variables.items()}, VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    if os.environ["GLOO_SOCKET_IFNAME"] == "eth0":  # on a host of its own
+        os.environ["VLLM_HOST_IP"] = f"10.77.0.{rank + 1}"
     # vLLM's full collections are most of the time that a small engine takes to start.
     gc.collect = gc.unfreeze = lambda *_: 0
     torch.compiler.load_compiled_function = functools.partial(_load_graph, torch.compiler.load_compiled_function)
@@ -91,6 +93,7 @@ def _load_graph(load, *args, **kwargs):
 
 def start(model, **settings):
     from vllm import LLM
+    from vllm.distributed import parallel_state
     from vllm.model_executor.models import registry
     from vllm.v1.engine import core
     from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
@@ -103,6 +106,8 @@ def start(model, **settings):
 
     core.cleanup_dist_env_and_memory = lambda: None  # an engine that ends leaves the process groups for the next
     _running.clear()
+    if parallel_state._EP is None and "experts" in (model / "config.json").read_text():
+        parallel_state.destroy_model_parallel()  # those of a dense model, which has no group for experts
     _running.append(LLM(str(model), distributed_executor_backend="external_launcher", seed=0, **SETTINGS | settings))
     return _running[0]
 
@@ -122,7 +127,7 @@ def generate(model, adapter=None, **settings):
     return run._replace(log=log, replayed=compilation_counter.num_aot_artifacts_loaded > loaded)
 
 
-def serve_prompts(llm, lora=None):
+def serve_prompts(llm, lora=None, scored_prompts=2):
     """Greedy tokens; but in 16 bits the tokens are given, so that all runs score the same text."""
     from vllm import SamplingParams
 
@@ -141,7 +146,7 @@ def serve_prompts(llm, lora=None):
     with collectives() as ops, mock.patch.object(scheduler, "schedule", schedule):
         for index, prompt in enumerate(PROMPTS):
             sampling = SamplingParams(
-                prompt_logprobs=0 if index < 2 else None,  # a request for them passes the prefix cache by
+                prompt_logprobs=0 if index < scored_prompts else None,  # a request for them passes the prefix cache by
                 allowed_token_ids=None if engine.model_config.dtype == torch.float32 else [20 + index],
                 **greedy,
             )

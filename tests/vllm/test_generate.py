@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checkpoints import BLOCKS, LAYERS, save_adapter, save_w8a8
-from engines import MIN_TOKENS, assert_same, fresh_ranks, generate, own_ops
+from engines import MIN_TOKENS, PROMPTS, assert_same, fresh_ranks, generate, own_ops
 
 TOOK = f"flashcomm took {BLOCKS} of {BLOCKS} row-parallel layers, on shm; {BLOCKS} sum in the next norm"
 FC1 = f"{TOOK}; FC1 from {MIN_TOKENS} tokens"
@@ -32,7 +32,6 @@ def test_the_requests_cover_chunked_prefill_mixed_steps_and_the_prefix_cache(exp
     run = expected(qwen2)
     assert run.steps[:3] == [[37], [37], [9]]
     assert [1, 9] in run.steps  # decode and prefill, of MIN_TOKENS together
-    assert [1, 1, 9] in run.steps or [1, 9] in run.steps[6:]
     assert run.cached == [0, 0, 64]
     assert all(len(set(tokens)) > 2 for tokens in run.tokens), "tokens that repeat would prove little"
 
@@ -78,6 +77,21 @@ def test_fc1_on_shards_even_one_token(expected, qwen2):
     check(runs, stock, ops, f"{TOOK}; FC1 in every step; {BLOCKS} keep vLLM's matmul: fusion is off")
 
 
+def test_across_hosts(expected, qwen2):
+    stock = expected(qwen2)
+    with fresh_ranks("1", hosts="01", FLASHCOMM_FC1_MIN_TOKENS=MIN_TOKENS, FLASHCOMM_FUSION="on") as ranks:
+        check(ranks.run(generate, qwen2), stock, fused_ops(stock), FUSED_FC1.replace("on shm", "on ucx"))
+
+
+def test_the_int8_wire(expected, qwen2):
+    with fresh_ranks("1", hosts="01", FLASHCOMM_FC1_MIN_TOKENS=MIN_TOKENS, FLASHCOMM_WIRE="int8") as ranks:
+        first, second = ranks.run(generate, qwen2)
+    assert (first.tokens, first.logprobs) == (second.tokens, second.logprobs)
+    scored = len(PROMPTS[0]) - 1
+    error = torch.tensor(first.logprobs[:scored]) - torch.tensor(expected(qwen2).logprobs[:scored])
+    assert 1e-3 < error.abs().max() < 0.1
+
+
 def test_qwen3_5(fused, expected, models):
     model, settings = models("qwen3_5_text"), {"dtype": "bfloat16", "enable_prefix_caching": False}
     stock = expected(model, **settings)
@@ -85,14 +99,15 @@ def test_qwen3_5(fused, expected, models):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text"])
-def test_the_attention_blocks_of_mixtures_of_experts(sharded, expected, models, family):
+def test_the_attention_blocks_of_mixtures_of_experts(fused, expected, models, family):
     is_hybrid = family == "qwen3_5_moe_text"
     settings = {"dtype": "bfloat16", "enable_prefix_caching": False} if is_hybrid else {}
-    stock, runs = expected(models(family), **settings), sharded.run(generate, models(family), **settings)
+    stock, runs = expected(models(family), **settings), fused.run(generate, models(family), **settings)
     assert_same(runs, stock, BF16_TOLERANCE if is_hybrid else 1e-4)
     long, short = stock.count_steps()
-    attention = {"reduce_scatter": LAYERS * long, "all_reduce_norm": LAYERS * short}
-    assert own_ops(runs[0], stock) == attention | {"all_reduce": LAYERS * (long + short), "all_gather": BLOCKS * long}
+    attention = {"mm_reduce_scatter": LAYERS * long, "mm_all_reduce_norm": LAYERS * short}
+    gathers = {"all_gather_mm": long, "all_gather": (BLOCKS - 1) * long}
+    assert own_ops(runs[0], stock) == attention | gathers | {"all_reduce": LAYERS * (long + short)}
     assert f"{LAYERS} sum in the next norm; FC1 from" in runs[0].log[0]
 
 

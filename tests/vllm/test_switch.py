@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from engines import fresh_ranks
+from engines import fresh_ranks, plugin_log
 
 from ranks import RankError
 
@@ -63,15 +63,28 @@ def test_ray_workers_get_our_variables():
         assert {"FLASHCOMM_VLLM", "FLASHCOMM_BACKEND"} <= ranks.run(_copied_to_ray_workers)[0]
 
 
-def test_when_off_it_imports_nothing_more():
+def _load_into(release):
+    import vllm
+
+    vllm.__version__ = release
+    with plugin_log() as log:
+        return _load_plugins(), log
+
+
+@pytest.mark.parametrize("release", ["0.18.0", "0.320.1", "dev"])
+def test_an_unknown_release_is_left_as_it_is(release):
+    line = f"flashcomm leaves vLLM {release} as it is: it knows only releases 0.32 and 0.35"
+    with fresh_ranks("1", 1) as ranks:
+        assert ranks.run(_load_into, release) == [((False, False), [line])]
+
+
+@pytest.mark.parametrize("switch", ["", '\ufeff"Off"\r'])
+def test_when_off_it_imports_neither_torch_nor_flashcomm(switch):
     script = """
-import sys, flashcomm
-before = set(sys.modules)
-from flashcomm.integrations.vllm import register
-register()
-print(*sorted(set(sys.modules) - before), *{"vllm", "transformers", "torch._dynamo"} & before)
+import sys
+from importlib.metadata import entry_points
+entry_points(group="vllm.general_plugins")["flashcomm"].load()()
+print(*{"flashcomm_vllm", "flashcomm", "torch", "vllm"} & set(sys.modules))
 """
-    output = subprocess.check_output(
-        [sys.executable, "-c", script], env=os.environ | {"FLASHCOMM_VLLM": "0"}, text=True
-    )
-    assert output.split() == ["flashcomm.integrations", "flashcomm.integrations.vllm"]
+    environment = os.environ | {"FLASHCOMM_VLLM": switch}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "flashcomm_vllm\n"
