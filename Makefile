@@ -12,7 +12,8 @@ OLDER_TRANSFORMERS := 5.5.4 5.19.0
 OLDER_TORCH := 2.8.0 2.9.1 2.10.0
 
 .PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
-	test-aarch64 test-sanitizers test-package test-vllm test-formats test-torch test-ascend-2.10 soak bench lint format clean
+	test-aarch64 test-sanitizers test-package test-vllm test-vllm-ascend test-formats test-torch \
+	test-ascend-2.10 soak bench lint format clean
 
 install: build/installed
 
@@ -21,7 +22,8 @@ demo: install
 
 test: test-cpp test-python test-ascend
 
-test-all: test test-python-slow test-ascend-slow test-vllm test-versions test-formats test-package test-aarch64 test-sanitizers
+test-all: test test-python-slow test-ascend-slow test-vllm test-vllm-ascend \
+	test-versions test-formats test-package test-aarch64 test-sanitizers
 
 CONFIGURE = cmake -S . -G Ninja -DFLASHCOMM_TESTS=ON \
 	-DFETCHCONTENT_SOURCE_DIR_GOOGLETEST=$(realpath build/googletest/usr/src/googletest)
@@ -88,6 +90,10 @@ test-sanitizers: $(VENV)/.tools | build/googletest
 # The plug-in in a real vLLM, which gets an environment of its own in build/vllm.
 test-vllm: install $(VENV)/.dev
 	tests/vllm/python -m pytest tests/vllm --timeout 900
+
+# The same in the real vllm-ascend, in build/vllm-ascend, over the stand-in for an A2 and an A3.
+test-vllm-ascend: install $(VENV)/.dev
+	tests/vllm_ascend/python -m pytest tests/vllm_ascend --timeout 900
 
 # Checkpoints that the quantised formats' own packages write.
 test-formats: install $(VENV)/.dev build/formats

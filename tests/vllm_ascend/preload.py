@@ -1,0 +1,23 @@
+"""What the fork server imports for the ranks, because that takes far longer than all else that they do."""
+
+import importlib
+
+import absent  # noqa: F401
+import torch
+
+importlib.import_module("vllm.engine.arg_utils")
+# vllm-ascend patches vLLM before its worker is imported, as it does when vLLM loads the plug-ins.
+importlib.import_module("vllm_ascend")._ensure_global_patch()
+for name in [
+    "vllm_ascend.triton_kernel_overrides",
+    "vllm_ascend.worker.worker",
+    "vllm_ascend.patch.worker",
+    "vllm_ascend.worker.v2.model_runner",
+    "vllm.model_executor.models.qwen3",
+    "vllm.model_executor.models.transformers",
+    "transformers.models.qwen2.modeling_qwen2",
+]:
+    importlib.import_module(name)
+
+# vllm-ascend's own kernels do not load. It falls back to torch_npu's by itself, except for this one.
+torch.ops._C_ascend.npu_gemma_rms_norm = torch.ops.npu.npu_gemma_rms_norm
