@@ -116,7 +116,7 @@ class FastLayer:
     def _add_norm(self, x: Tensor, total: Tensor | None, norm: Any, reader: BlockColumn | None) -> Normed:
         """`x + total`, and its norm as the projection `reader` takes it."""
         bias = norm.added_bias if isinstance(norm, BiasedNorm) else None
-        if reader is None or reader._parameters["weight"].is_floating_point():
+        if reader is None or reader.weight.is_floating_point():
             return Normed(*_add_norm(x, total, *self.norm(norm), bias, False))
         return Normed(*_add_norm(x, total, *self.norm(norm), bias, True, *_input_range(reader)))
 
@@ -214,7 +214,8 @@ def fc1_of(state: ForwardPass) -> tuple[int, ...]:
 def operands_of(layer: BlockColumn | BlockRow) -> tuple[Any, ...]:
     parameters, buffers = layer._parameters, layer._buffers
     if "deq_scale" in buffers:  # static W8A8, whose bias is a float32 buffer
-        return parameters["weight"], layer.bias.to(layer._like.dtype), buffers["deq_scale"], layer.shard_sizes
+        bias: Any = buffers["bias"]
+        return parameters["weight"], bias.to(layer._like.dtype), buffers["deq_scale"], layer.shard_sizes
     return parameters["weight"], parameters.get("bias"), buffers["weight_scale"], layer.shard_sizes
 
 
