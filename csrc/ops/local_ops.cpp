@@ -23,19 +23,21 @@ Tensor checked_local_mm(const Tensor& x, const Tensor& w, Optional bias, Optiona
   return local_mm(ops::operands_of(args));
 }
 
-std::tuple<Tensor, Tensor> checked_quantize(const Tensor& x) {
+// Static with `scale` and `offset`, and otherwise dynamic.
+std::tuple<Tensor, Tensor> checked_quantize(const Tensor& x, Optional scale, Optional offset) {
   check_summand("quantize", x);
+  TORCH_CHECK_VALUE(scale.has_value() == offset.has_value(), "quantize: give both scale and offset, or neither");
   if (x.is_meta()) {
     return {at::empty_symint(x.sym_sizes(), x.options().dtype(at::kChar)),
             at::empty_symint({x.sym_size(0)}, x.options().dtype(at::kFloat))};
   }
   const c10::DeviceGuard on_device(x.device());
-  return quantize(x);
+  return quantize(x, {scale.value_or(Tensor()), offset.value_or(Tensor())});
 }
 
 // A local W8A8 matmul of a floating x, which saves decode a trip through Python.
 Tensor quantize_and_mm(const Tensor& x, const Tensor& w, Optional bias, const Tensor& w_scale) {
-  const auto [values, scale] = checked_quantize(x);
+  const auto [values, scale] = checked_quantize(x, {}, {});
   return checked_local_mm(values, w, bias, scale, w_scale, x.scalar_type());
 }
 
@@ -63,7 +65,7 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
       "_local_mm(Tensor x, Tensor w, Tensor? bias=None, Tensor? x_scale=None, Tensor? w_scale=None, "
       "ScalarType? out_dtype=None) -> Tensor");
   library.def("_quantize_mm(Tensor x, Tensor w, Tensor? bias, Tensor w_scale) -> Tensor");
-  library.def("_quantize(Tensor x) -> (Tensor, Tensor)");
+  library.def("_quantize(Tensor x, Tensor? scale=None, Tensor? offset=None) -> (Tensor, Tensor)");
   library.def(
       "_experts(Tensor x, Tensor? x_scale, Tensor choices, Tensor weights, Tensor gate_up, Tensor? gate_up_scale, "
       "Tensor down, Tensor? down_scale, int first, ScalarType dtype, int total=0) -> Tensor");

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import flashcomm
@@ -28,6 +29,7 @@ from quantized_models import (
 )
 from ranks import c10d, shm
 from saved_models import edit_config, edit_tensors
+from test_generate import SMOLLM
 from tiny_models import CACHE, tiny, token_ids
 
 ALL = "_proj"
@@ -278,6 +280,14 @@ def test_explain_and_check(saved):
     assert (checked.returncode, checked.stdout.count("| ok")) == (0, 2), checked.stdout + checked.stderr
 
 
+@pytest.mark.slow
+def test_bench_leaves_transformers_out(saved):
+    options = ["--tp", "2", "--prompts", "4", "--new-tokens", "2", "--rounds", "1"]
+    result = run_forked("flashcomm", "bench", "model", saved / "static", *options)
+    assert result.returncode == 0, result.stderr
+    assert "transformers is left out" in result.stdout
+
+
 @pytest.mark.on(shm(2))
 def test_explain_counts_the_bytes_that_a_rank_holds(tp, saved):
     for case in ("unmerged", "shared-expert"):
@@ -285,3 +295,13 @@ def test_explain_counts_the_bytes_that_a_rank_holds(tp, saved):
         shard_model(planned, Sharder(group_info(None), Config(), Reader()))
         layouts = [{name: (t.shape, t.dtype) for name, t in each.state_dict().items()} for each in (planned, loaded)]
         assert layouts[0] == layouts[1]
+
+
+@pytest.mark.slow
+def test_the_commands_on_a_real_model(tmp_path):
+    whole = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    write_modelslim(tmp_path, whole, {"0.mlp.down": FLOAT, ALL: DYNAMIC})
+    transformers.AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(tmp_path)
+    prompt = ["--raw", "--prompt", "The capital of France is", "--max-new-tokens", "3"]
+    result = run_forked("flashcomm", "generate", tmp_path, "--tp", "2", *prompt)
+    assert (result.returncode, result.stdout.split()[:1]) == (0, ["Paris."]), result.stdout + result.stderr

@@ -30,8 +30,7 @@ class W8A8Static(Scheme):
 
     def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, Tensor]:
         assert layer is not None
-        steps = x.float() / layer.input_scale + layer.input_offset
-        return steps.round().clamp(-128, 127).to(torch.int8), steps.new_ones(x.shape[0])
+        return _ops.quantize(x, layer.input_scale, layer.input_offset)
 
     def matmul(self, layer: Linear, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         (values, ones), dtype = self.quantize_input(x, layer), _product_type(w, x.dtype)
