@@ -19,7 +19,9 @@ import torch.distributed as dist
 from flashcomm.bench import ops
 from flashcomm.bench.baselines import Baseline
 from flashcomm.bench.report import Report
-from flashcomm.cli import bench, launch
+from flashcomm.cli import bench
+from flashcomm.launcher import run_as_rank
+from flashcomm.launcher.external import find_job
 
 BIN = Path(sys.executable).parent
 
@@ -63,13 +65,13 @@ def main() -> int:
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
     args = parser.parse_args(["ops", *sys.argv[1:]])
-    if args.device != "cpu" or launch.under_torchrun():
+    if args.device != "cpu" or (find_job() and "PEERS_STORE" not in os.environ):
         parser.error("MPICH and DeepSpeed are timed on the CPU, in ranks of this script's own; use flashcomm bench ops")
     ranks = bench.prepare(args)
     if "PEERS_STORE" not in os.environ:
         return run_mpiexec(ranks)
     rank, store = int(os.environ["PMI_RANK"]), os.environ["PEERS_STORE"]
-    launch.work_as_rank(rank, launch.share_cores(ranks), "cpu", store, bench.record, (args, measure))
+    run_as_rank(rank, [torch.device("cpu")] * ranks, dist.FileStore(store, ranks), lambda: bench.record(args, measure))
     return 0
 
 

@@ -29,7 +29,7 @@ def get_requires_for_dynamic_metadata(settings: Mapping[str, Any]) -> list[str]:
 
 def dynamic_metadata(settings: Mapping[str, Any], project: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        "dependencies": [f"torch=={release()}"],
+        "dependencies": [f"torch=={release()}", "cloudpickle>=2"],
         "optional-dependencies": {"ascend": [f"torch_npu=={release()}.*"]},  # post-releases too
     }
 

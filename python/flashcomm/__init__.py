@@ -10,6 +10,7 @@ from flashcomm._ops import warmup
 from flashcomm._rebind import rebind
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
+from flashcomm.launcher import launch
 from flashcomm.layers import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -44,6 +45,7 @@ __all__ = [
     "explain",
     "from_pretrained",
     "gather_sequence",
+    "launch",
     "ops",
     "pad_sequence",
     "parallelize",

@@ -28,6 +28,7 @@ def results(result, file):
         low, high = row["quartiles_seconds"]
         assert 0 < low <= row["median_seconds"] <= high
         assert row["contender"] in result.stdout
+        assert f"time over '{row['reference']}' (below 1 is faster)" in result.stdout
     return rows
 
 
@@ -96,6 +97,7 @@ def test_variants_take_turns_and_the_slowest_rank_counts(tp):
         (["bench", "ops", "--plot", "out.doc"], "must end in .png"),
         (["bench", "model", "{model}", "--prompts", "8K"], "do not fit the model's context"),
         (["tune", "{model}", "--tp", "1"], "nothing to tune"),
+        (["tune", "{model}", "--tokens", "8,8K"], "--tokens has 8192, which does not fit the model's context"),
     ],
 )
 def test_mistakes(arguments, message, model, capsys):

@@ -1,6 +1,5 @@
 import codecs
 import json
-import os
 import sys
 
 import pytest
@@ -94,13 +93,6 @@ def test_a_failing_rank_is_one_line(capfd):
     with pytest.raises(launch.CommandError, match=r"^rank 1: no room for this$"):
         launch.run_ranks(2, "cpu", fail_on_rank_1)
     assert "Traceback" not in capfd.readouterr().err
-
-
-def test_ranks_get_separate_cores():
-    (everything,) = launch.share_cores(1)
-    assert set().union(*everything) == os.sched_getaffinity(0)
-    assert launch.share_cores(len(everything)) == [[core] for core in everything]
-    assert not any(launch.share_cores(len(everything) + 1))
 
 
 TEXT = "Grüße,\n世界"

@@ -25,6 +25,7 @@ class Report:
     def add(self, section: str, case: str, timings: Mapping[str, Timing], reference: str) -> None:
         """Ratios are times over that of the variant named `reference`."""
         _say(f"\n{section}, {case}")
+        _say(f"  {'':<34}{'time':>10}  spread   time over '{reference}' (below 1 is faster)")
         for name, (median, low, high) in timings.items():
             ratio = median / timings[reference].median
             _say(f"  {name:<34}{_duration(median):>10}  +-{(high - low) / 2 / median:4.0%} {ratio:9.2f}x")
@@ -54,7 +55,7 @@ class Report:
             for name, style in styles.items():
                 if own := [row for row in rows if row["contender"] == name]:
                     axes.plot([row["case"] for row in own], [row["ratio"] for row in own], style, label=name)
-            axes.set(title=section, ylabel=f"time over {rows[0]['reference']}")
+            axes.set(title=section, ylabel=f"time over {rows[0]['reference']}\n(lower is faster)")
             axes.set_yscale("log", base=2)
             axes.yaxis.set_major_formatter("{x:g}")
             axes.grid(alpha=0.3)

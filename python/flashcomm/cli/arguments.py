@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from flashcomm._text import read_text
 from flashcomm.config import Config
+from flashcomm.launcher.devices import MOST_RANKS
 
 _Item = TypeVar("_Item")
-MOST_RANKS = 64
 DTYPES = ("float32", "bfloat16", "float16")
 _SETTINGS = {
     "fc1": ("auto|on|off", "shard the prefill by token (default: auto)"),
@@ -67,7 +67,8 @@ def output_file(text: str) -> Path:
 
 
 def add_ranks(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--tp", type=whole_number(1, MOST_RANKS), metavar="N", help="ranks (default: torchrun's, or 2)")
+    about = "ranks (default: those that a launcher started, or 2)"
+    parser.add_argument("--tp", type=whole_number(1, MOST_RANKS), metavar="N", help=about)
     devices = one_of(("cpu", "npu", "cuda"))
     parser.add_argument("--device", type=devices, default="cpu", metavar="cpu|npu|cuda", help="default: cpu")
 

@@ -11,6 +11,7 @@ from flashcomm.bench.report import Report
 from flashcomm.bench.workload import FUSED_OPS
 from flashcomm.cli import arguments, doctor, launch
 from flashcomm.cli.arguments import count, list_of, one_of
+from flashcomm.cli.prompt import context_of
 from flashcomm.models.loading import download, read_config
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
@@ -62,7 +63,7 @@ def prepare(args: argparse.Namespace) -> int:
     if args.plot and importlib.util.find_spec("matplotlib") is None:
         raise ImportError("--plot needs matplotlib: install flashcomm with its [bench] extra")
     if args.kind == "model":
-        limit, longest = read_config(args.model).get_text_config().max_position_embeddings, max(args.prompts)
+        limit, longest = context_of(read_config(args.model)), max(args.prompts)
         if longest + args.new_tokens > limit:
             raise ValueError(f"{longest} + {args.new_tokens} tokens do not fit the model's context of {limit}")
         args.model = str(download(args.model))

@@ -5,7 +5,6 @@ import faulthandler
 import itertools
 import json
 import logging
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm.cli import arguments, check_model, doctor, launch
 from flashcomm.cli.check_cases import Case, Verdict, all_cases, judge
+from flashcomm.launcher.external import find_job
 
 _ROW = "| {:<17} | {:<8} | {:<9} | {:<5} | {:<14} | {:<7} | {}"
 _HANG_SECONDS = 600
@@ -48,11 +48,11 @@ def run(args: argparse.Namespace) -> int:
     if not cases:
         raise launch.CommandError(f"no case on {args.device} has all of: {' '.join(args.only)}")
     ranks = launch.count_ranks(args)
-    if launch.under_torchrun():
+    if find_job():
         failed = launch.run_ranks(ranks, args.device, _check_all, args.device, cases)
     else:
         failed = _check_with_restarts(ranks, args.device, cases)
-    if not launch.under_torchrun() or os.environ["RANK"] == "0":
+    if launch.is_first_rank():
         print(f"\n{len(cases) - failed} of {len(cases)} cases are right. The error is relative to the largest value.")
     return 1 if failed else 0
 

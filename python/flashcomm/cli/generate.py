@@ -1,7 +1,6 @@
-"""Answer a prompt with a model split over several ranks."""
+"""Answer a prompt, or chat, with a model split over several ranks."""
 
 import argparse
-import dataclasses
 import json
 import os
 import sys
@@ -12,126 +11,108 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
-from flashcomm.bench.timing import TokenClock
-from flashcomm.cli import arguments, launch
-from flashcomm.cli.prompt import read_prompt
+from flashcomm.cli import answer, arguments, launch
+from flashcomm.cli.answer import note
+from flashcomm.cli.chat import Chat
+from flashcomm.cli.prompt import Prompter, load_tokenizer, read_prompt
+from flashcomm.launcher.external import find_job
 from flashcomm.models.loading import download, import_transformers, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size", "wire", "overlap", "graph")
+    parser.add_argument("--revision", type=str.strip, metavar="NAME", help="a branch, tag or commit on the hub")
+    arguments.add_plan(parser)
     arguments.add_ranks(parser)
-    prompt = parser.add_mutually_exclusive_group(required=True)
-    prompt.add_argument("--prompt", metavar="TEXT")
+    prompt = parser.add_mutually_exclusive_group()
+    prompt.add_argument("--prompt", metavar="TEXT", help="with no prompt, a terminal gets a chat")
     prompt.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16 text; - for standard input")
+    parser.add_argument("--system", "--system-prompt", metavar="TEXT", help="the system prompt")
     parser.add_argument("--raw", action="store_true", help="do not wrap the prompt in the chat template")
-    most = arguments.whole_number(1, 1 << 30)
-    parser.add_argument("--max-new-tokens", type=most, default=128, metavar="N", help="default: 128")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of streaming the text")
-
-
-@dataclasses.dataclass(frozen=True)
-class _Job:
-    model: str
-    config: flashcomm.Config
-    dtype: str | None
-    device: str
-    prompt_ids: list[int]
-    max_new_tokens: int
-    stream: bool
+    answer.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    ranks = launch.count_ranks(args)
-    report = launch.run_ranks(ranks, args.device, _generate, _prepare(args))
-    if report is None:
+    """Checks all that can be checked before a rank starts, and fetches the model once."""
+    ranks, options = launch.count_ranks(args), answer.options_of(args)
+    keywords = {"config": arguments.config_of(args), "dtype": args.dtype, "device": args.device, "plan": args.plan}
+    is_chat = args.prompt is None and args.prompt_file is None
+    if is_chat:
+        _check_can_chat(args)
+    prompt = "" if is_chat else read_prompt(args.prompt, args.prompt_file)
+    if args.revision and os.path.isdir(args.model):
+        raise ValueError(f"--revision is for a model on the hub, but '{args.model}' is a folder")
+    source = {"revision": args.revision or None, "plan": args.plan}
+    prompter = Prompter(args.model, read_config(args.model, **source), source["revision"], args.system, args.raw)
+    ids = prompter.encode([prompt or "Hello"])
+    if not is_chat:
+        options = answer.with_room(options, len(ids), prompter.limit)
+    folder = str(download(args.model, **source))
+    note(f"Loading {args.model} ...")
+    if is_chat:
+        _chat(folder, keywords | {"tp": ranks}, prompter, options, args.seed)
         return 0
-    if args.json:
-        print(json.dumps(report), flush=True)
-    speed = report["tokens_per_second"]
-    _note(
-        f"{len(report['token_ids'])} tokens on {ranks} rank{'s' * (ranks > 1)} ({report['backend']}): "
-        f"time to first token {report['time_to_first_token_seconds'] * 1e3:.0f} ms"
-        + (f", then {speed:.1f} tokens/s" if speed else "")
-    )
+
+    result = launch.run_ranks(ranks, args.device, _generate, folder, keywords, ids, options, args.seed, not args.json)
+    if result is not None:
+        report, speed = result
+        if args.json:
+            print(json.dumps(report), flush=True)
+        note(f"{len(report['token_ids'])} tokens on {ranks} rank{'s' * (ranks > 1)} ({report['backend']}): {speed}")
     return 0
 
 
-def _note(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0" or not launch.under_torchrun():
-        print(text, file=sys.stderr, flush=True)
-
-
-def _prepare(args: argparse.Namespace) -> _Job:
-    """Checks all that can be checked before a rank starts, and fetches the model once."""
-    config, prompt, model = arguments.config_of(args), read_prompt(args.prompt, args.prompt_file), args.model
-    limit = getattr(read_config(model).get_text_config(), "max_position_embeddings", None) or sys.maxsize
-    ids = _tokenize(model, prompt, args.raw, limit)
-    if len(ids) + args.max_new_tokens > limit:
-        _note(f"The model's context of {limit} tokens leaves room for only {limit - len(ids)} new ones.")
-    folder, room = download(model), min(args.max_new_tokens, limit - len(ids))
-    _note(f"Loading {args.model} ...")
-    return _Job(str(folder), config, args.dtype, args.device, ids, room, not args.json)
-
-
-def _load_tokenizer(model: str) -> Any:
-    transformers = import_transformers()
-    transformers.logging.set_verbosity_error()
-    return transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-
-
-def _tokenize(model: str, prompt: str, raw: bool, limit: int) -> list[int]:
-    tokenizer = _load_tokenizer(model)
-    if len(prompt) > limit and len(prompt) > limit * max(map(len, tokenizer.get_vocab())):
-        raise ValueError(
-            f"the prompt has {len(prompt)} characters, far more than the model's context of {limit} tokens"
-        )
-    if raw or not tokenizer.chat_template:
-        ids = tokenizer(prompt)["input_ids"]
+def _check_can_chat(args: argparse.Namespace) -> None:
+    if job := find_job():
+        why = f"under {job.launcher} there is no chat"
+    elif sys.stdin is None or not sys.stdin.isatty():
+        why = "a chat needs a terminal"
+    elif args.json:
+        why = "a chat has no --json"
     else:
-        chat = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-    if not ids:
-        raise ValueError(f"the prompt has no tokens; does '{model}' come with a tokenizer?")
-    if len(ids) >= limit:
-        raise ValueError(f"the prompt has {len(ids)} tokens, but the model's context holds {limit}, with the answer")
-    return ids
+        return
+    raise ValueError(f"give --prompt TEXT, or --prompt-file FILE with - for standard input; {why}")
 
 
-def _generate(job: _Job) -> dict[str, Any] | None:
-    transformers, speaks = import_transformers(), dist.get_rank() == 0
-    transformers.logging.set_verbosity_error()
+def _chat(folder: str, keywords: dict[str, Any], prompter: Prompter, options: dict[str, Any], seed: int | None) -> None:
+    """This process is rank 0, so that it can read the terminal."""
+    try:
+        model = flashcomm.from_pretrained(folder, **keywords)
+        if seed is not None:
+            torch.manual_seed(seed)
+        Chat(model, prompter, options).run()
+    except RuntimeError as error:
+        raise launch.CommandError(launch.one_line(error)) from error
+
+
+def _generate(
+    folder: str, keywords: dict[str, Any], ids: list[int], options: dict[str, Any], seed: int | None, stream: bool
+) -> tuple[dict[str, Any], str] | None:
+    """On rank 0, the report and the speed in words."""
+    tokenizer = load_tokenizer(folder) if dist.get_rank() == 0 else None
+    import_transformers().logging.set_verbosity_error()
     started = time.perf_counter()
-    model = flashcomm.from_pretrained(job.model, config=job.config, dtype=job.dtype, device=job.device)
-    if not model.can_generate():
-        raise ValueError(f"the checkpoint is a {type(model).__name__}, which cannot generate text")
-    tokenizer = _load_tokenizer(job.model) if speaks else None
+    model = flashcomm.from_pretrained(folder, **keywords)
     flashcomm.warmup()
-    loaded = time.perf_counter()
-    if speaks:
-        _note(f"Loaded in {loaded - started:.1f} s.")
-
-    printer = None
-    if tokenizer and job.stream:
-        sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
-        printer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    clock = TokenClock(printer)
-    ids = torch.tensor([job.prompt_ids], device=model.device)
-    with torch.inference_mode():
-        options = {"max_new_tokens": job.max_new_tokens, "do_sample": False, "num_beams": 1, "streamer": clock}
-        new_ids = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, ids.shape[1] :].tolist()
+    load_seconds = time.perf_counter() - started
+    if tokenizer is not None:
+        note(f"Loaded in {load_seconds:.1f} s.")
+    if seed is not None:
+        torch.manual_seed(seed)
+    reply = answer.answer(model, ids, options, tokenizer if stream else None)
     if tokenizer is None:
         return None
 
-    explanation = flashcomm.explain(model, ids.shape)
+    explanation = flashcomm.explain(model, (1, len(ids)))
     return {
-        "text": tokenizer.decode(new_ids, skip_special_tokens=True),
-        "token_ids": new_ids,
-        "prompt_tokens": ids.shape[1],
+        "text": tokenizer.decode(reply.token_ids, skip_special_tokens=True),
+        "token_ids": reply.token_ids,
+        "prompt_tokens": len(ids),
         "tp": dist.get_world_size(),
         "backend": next(iter(explanation.routes.values())).backend,
         "fc1": explanation.context is not None and explanation.context.enabled,
-        "load_seconds": loaded - started,
-        "time_to_first_token_seconds": clock.to_first_token,
-        "tokens_per_second": 1 / clock.per_token if clock.per_token else None,
-    }
+        "load_seconds": load_seconds,
+        "time_to_first_token_seconds": reply.clock.to_first_token,
+        "tokens_per_second": 1 / reply.clock.per_token if reply.clock.per_token else None,
+    }, reply.speed

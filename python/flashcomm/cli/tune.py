@@ -12,6 +12,7 @@ from flashcomm._group import current_device
 from flashcomm._hardware import device_name
 from flashcomm.bench.tune import measure
 from flashcomm.cli import arguments, launch
+from flashcomm.cli.prompt import context_of
 from flashcomm.models.loading import download, read_config
 
 
@@ -29,8 +30,11 @@ def run(args: argparse.Namespace) -> int:
     ranks, args.config = launch.count_ranks(args), arguments.config_of(args)
     if ranks == 1:
         raise ValueError("one rank sends nothing, so there is nothing to tune")
-    args.tokens = args.tokens or [1, 8, 32, 128, 512, *([] if args.device == "cpu" else [2048, 8192])]
-    read_config(args.model)
+    limit = context_of(read_config(args.model))
+    if args.tokens and max(args.tokens) > limit:
+        raise ValueError(f"--tokens has {max(args.tokens)}, which does not fit the model's context of {limit}")
+    usual = [1, 8, 32, 128, 512, *([] if args.device == "cpu" else [2048, 8192])]
+    args.tokens = args.tokens or sorted({min(tokens, limit) for tokens in usual})
     args.model = str(download(args.model))
     launch.run_ranks(ranks, args.device, _tune, args)
     return 0

@@ -16,6 +16,12 @@ USUAL_PLAN: Plan = {
 }
 
 
+GIVE_A_PLAN = (
+    "choose a type that docs/supported.md lists, or write a plan as docs/models.md shows, pass it as plan= or "
+    "--plan FILE, and test it with flashcomm check MODEL --plan FILE"
+)
+
+
 @dataclass(frozen=True)
 class Family:
     plan: Plan = field(default_factory=dict)  # overrides the config's
@@ -76,11 +82,10 @@ def check_supported(config: Any, name: str, has_plan: bool = False) -> None:
     model_type = getattr(config, "model_type", "")
     title = f"{name} (model type '{model_type}')" if model_type else name
     if reason := family_of(config).refused:
-        raise ValueError(f"flashcomm does not support {title}: {reason}")
+        raise ValueError(f"flashcomm does not support {title}: {reason}; run it on one device, with transformers")
     if not (has_plan or own_plan(config) or is_swept(config)):
         raise ValueError(
-            f"flashcomm does not support {title}, for which transformers has no tensor-parallel plan; "
-            "give one of your own as plan=, as docs/models.md shows"
+            f"flashcomm does not support {title}, for which transformers has no tensor-parallel plan; " + GIVE_A_PLAN
         )
     if scheme := _quantization_scheme(config) or _quantization_scheme(text_config_of(config)):
         raise ValueError(

@@ -64,7 +64,8 @@ class Survey:
             self.no_fc1 = self.no_fc1 or "it has blocks outside its stack of layers"
         if all(isinstance(style, (Whole, Vocabulary)) for style in self.styles.values()):
             reasons = [f"{name} stays {s.description}" for name, s in self.styles.items() if isinstance(s, Whole)]
-            raise ValueError(f"flashcomm can split no block of this {self.title}: {'; '.join(reasons[:2]) or _NO_ROW}")
+            why = "; ".join(reasons[:2]) or _NO_ROW
+            raise ValueError(f"flashcomm can split no block of this {self.title}: {why}; {families.GIVE_A_PLAN}")
 
     def _check_model(self) -> None:
         if any(isinstance(module, ParallelLayer) for module in self._names):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
+from flashcomm.launcher import must_start_ranks
 from flashcomm.models.families import check_supported
 from flashcomm.models.loading.checkpoint import open_checkpoint
 from flashcomm.models.loading.formats import Format, take_format
@@ -32,6 +34,7 @@ def from_pretrained(
     group: GroupLike = None,
     config: Config | None = None,
     *,
+    tp: int | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     plan: Plan | None = None,
@@ -46,6 +49,8 @@ def from_pretrained(
         name_or_path: A model or a LoRA adapter, on the Hugging Face hub or in a folder.
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
+        tp: The number of ranks, in place of `group`. Unless this process is one of that many already, it starts the
+            others itself, and the model is used like any other: by this process alone.
         dtype: float32, bfloat16 or float16; the default is the checkpoint's.
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
         plan: Entries that add to the model's own plan, or override it, as for `parallelize`.
@@ -53,7 +58,27 @@ def from_pretrained(
         **keywords: transformers' `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`,
             `attn_implementation`, `torch_dtype` and so on, and values that override the model's config.
     """
-    tp, config = group_info(group), config_or_default(config)
+    config, keywords = config_or_default(config), keywords | {"dtype": dtype, "plan": plan, "adapter": adapter}
+    load = partial(_load, name_or_path, config=config, **keywords)
+    if must_start_ranks(tp, group, device or "cpu"):
+        import_transformers()
+        from flashcomm.models.mirror import load_on_new_ranks
+
+        return load_on_new_ranks(load, partial(read_config, name_or_path, **keywords), tp, device or "cpu")
+    return load(group=group, device=device)
+
+
+def _load(
+    name_or_path: str | os.PathLike[str],
+    group: GroupLike,
+    config: Config,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    plan: Plan | None,
+    adapter: str | os.PathLike[str] | None,
+    **keywords: Any,
+) -> Any:
+    tp = group_info(group)
     target = current_device(device or tp.device_type)
     check_ranks_agree(tp, config)
 

@@ -1,0 +1,154 @@
+"""Turns rank 0's share of a model into one that the caller can use alone."""
+
+import functools
+import inspect
+import logging
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from flashcomm.layers.base import ParallelLayer
+from flashcomm.models.fast.layer import any_real
+from flashcomm.models.mirror.borrowed import fewer_threads
+from flashcomm.models.mirror.leader import Leader
+from flashcomm.models.report import decoder_in
+
+_REPEATED = ("half", "float", "bfloat16", "set_attn_implementation")
+_REFUSED = ("load_state_dict", "generate_batch", "init_continuous_batching", "load_adapter", "add_adapter")
+_USE_LAUNCH = "use flashcomm.launch to run your own code on every rank"
+_NO_GRAPH = f"only rank 0 runs generate; {_USE_LAUNCH}"
+
+
+def install(model: Any, leader: Leader) -> None:
+    """Every call of a module that communicates is then made on all ranks. The rest runs on rank 0 alone."""
+    decoder, names = decoder_in(model), {module: name for name, module in model.named_modules()}
+    inside = {module for layer in decoder._layers for module in layer.modules()}
+    repeated = [decoder, *(m for m in names if isinstance(m, ParallelLayer) and m not in inside)]
+    if any(child is decoder for child in model.children()):
+        repeated.append(model)  # one message for a step, in place of the decoder's and the head's
+    watch = _Watch(leader, model, decoder, names[decoder])
+
+    def repeat(name: str, method: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if leader.is_in_call:
+            return own(*args, **kwargs)
+        if home.type != "cpu":
+            _check_ids(kwargs.get("input_ids", args[0] if args else None), vocabulary)
+        watch.before_call()
+        return leader.call(name, method, own, args, kwargs)
+
+    def on_fewer_threads(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with fewer_threads(leader.threads):
+            return own(*args, **kwargs)
+
+    def only_in_call(name: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not leader.is_in_call:
+            raise RuntimeError(f"{name} cannot be called by itself, since other ranks hold parts of it; {_USE_LAUNCH}")
+        return own(*args, **kwargs)
+
+    def only_to_dtype(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        if device is not None and (device.type, device.index or 0) != (home.type, home.index or 0):
+            advice = "pass device= to from_pretrained, or device=model.device to a pipeline"
+            raise RuntimeError(f"this model's ranks cannot move from {home} to {device}; {advice}")
+        return own() if dtype is None else repeat("", "to", own, dtype)
+
+    home = decoder._first_parallel[0]._like.device
+    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", sys.maxsize)
+    for module in repeated:
+        _Method.wrap(module, "forward", torch.compiler.disable(functools.partial(repeat, names[module], "forward")))
+    for module in inside:
+        if isinstance(module, ParallelLayer):
+            _Method.wrap(module, "_run", functools.partial(only_in_call, names[module]))
+    for method in _REPEATED:
+        _Method.wrap(model, method, functools.partial(repeat, "", method))
+    for method in _REFUSED:
+        _Method.wrap(model, method, functools.partial(_refuse, method))
+    _Method.wrap(model, "to", only_to_dtype)
+    _Method.wrap(model, "generate", on_fewer_threads)
+    vars(model).pop("_flashcomm_lockstep", None)  # `generate` has no other rank's to keep in step with
+    if decoder._first_parallel[0]._config.graph == "on":
+        logging.getLogger("flashcomm").warning("generate decodes eagerly, and not as a graph: %s", _NO_GRAPH)
+    weakref.finalize(decoder, leader.close)
+
+
+def _check_ids(ids: Any, vocabulary: int) -> None:
+    """On an accelerator, a lookup outside the embedding leaves the device unusable for the rest of the process."""
+    if isinstance(ids, Tensor) and ids.dtype in (torch.int32, torch.int64):
+        on_host = ids.cpu()
+        if wrong := on_host[(on_host < 0) | (on_host >= vocabulary)][:1].tolist():
+            raise IndexError(f"token id {wrong[0]} is outside the model's vocabulary of {vocabulary}")
+
+
+def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(f"{method} would run on rank 0 alone; {_USE_LAUNCH}")
+
+
+class _Method:
+    """Replaces a method of one module, which keeps its class. It makes no reference cycle, so `del model` works."""
+
+    def __init__(self, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+        self._module, self._name, self._wrapper = weakref.ref(module), name, wrapper
+        self.__name__, self.__doc__ = name, getattr(module, name).__doc__
+        self.__signature__ = inspect.signature(getattr(module, name))  # transformers reads it
+
+    @classmethod
+    def wrap(cls, module: nn.Module, name: str, wrapper: Callable[..., Any]) -> None:
+        """`wrapper` gets the module's own method, and then the arguments."""
+        if hasattr(module, name):
+            setattr(module, name, cls(module, name, wrapper))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (module := self._module()) is None:
+            raise RuntimeError(f"the model of this {self._name} has been deleted; keep a reference to it")
+        return self._wrapper(functools.partial(getattr(type(module), self._name), module), *args, **kwargs)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("this model cannot be copied or pickled, since other processes hold parts of it")
+
+
+class _Watch:
+    """Looks for changes to rank 0's model that the other ranks must know of."""
+
+    def __init__(self, leader: Leader, model: Any, decoder: Any, decoder_name: str) -> None:
+        self._leader, self._model = leader, weakref.ref(model)
+        configs = {"": model.config} | ({} if decoder.config is model.config else {decoder_name: decoder.config})
+        self._configs = {name: (vars(config), dict(vars(config))) for name, config in configs.items()}
+        self._hooks_seen = RemovableHandle.next_id
+
+    def before_call(self) -> None:
+        for name, (now, known) in self._configs.items():
+            if now != known:
+                changed = {key: value for key, value in now.items() if key not in known or known[key] != value}
+                self._leader.tell("configure", name, changed)
+                known.clear()
+                known.update(now)
+        if self._hooks_seen != RemovableHandle.next_id and (model := self._model()) is not None:
+            self._hooks_seen = RemovableHandle.next_id
+            for name, module in model.named_modules():
+                for hooks in (module._forward_pre_hooks, module._forward_hooks):
+                    for key, hook in hooks.items():
+                        if any_real({key: hook}) and not isinstance(hook, _ReadOnlyHook):
+                            hooks[key] = _ReadOnlyHook(hook, name, self._leader)
+
+
+class _ReadOnlyHook:
+    """Only rank 0 has the caller's hooks. One that changed a value within a call would make the ranks differ."""
+
+    def __init__(self, hook: Callable[..., Any], name: str, leader: Leader) -> None:
+        self._hook, self._name, self._leader = hook, name, leader
+
+    def __call__(self, module: nn.Module, *values: Any) -> Any:
+        if not self._leader.is_in_call:
+            return self._hook(module, *values)
+        tensors = [value for value in torch.utils._pytree.tree_leaves(values) if isinstance(value, Tensor)]
+        before = [tensor.clone() for tensor in tensors]
+        result = self._hook(module, *values)
+        is_same = (torch.allclose(now, old, 0, 0, equal_nan=True) for now, old in zip(tensors, before, strict=True))
+        if (result is not None and result is not values[-1]) or not all(is_same):
+            raise RuntimeError(f"a hook on {self._name} changed a value on rank 0 alone; {_USE_LAUNCH}")
+        return result
