@@ -18,9 +18,10 @@ import flashcomm
 from counts import REPLAY, Recorder
 from flashcomm import Config
 from flashcomm.models.graphs import generate as graph_generate
+from flashcomm.models.graphs.obstacles import MODEL_TYPES
 from npu_ranks import fused_among, npu
 from ranks import World
-from tiny_models import CACHE, assert_matches, tiny, token_ids
+from tiny_models import CACHE, PUBLISHED, assert_matches, tiny, token_ids
 
 BEGIN = "aclmdlRICaptureBegin"
 # What picks a token greedily, pads finished sequences, judges stopping, and shares the tokens and the verdicts.
@@ -32,6 +33,7 @@ SAMPLING = {
     ),
     *("aclnn" + op for op in ("EqTensor", "EqScalar", "BitwiseNot", "BitwiseOrTensor", "BitwiseAndTensor")),
 }
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 64, "scale": 0.03}
 
 
@@ -57,7 +59,7 @@ def record(model, tp, **options):
 
 def check(whole, model, tp, **options):
     """Compares tokens and logits with transformers' on the CPU, and gives the numbers of captures and of replays."""
-    options |= {"return_dict_in_generate": True, "output_logits": True}
+    options |= WITH_LOGITS
     expected, (got, recorder) = whole.generate(**options), record(model, tp, **options)
     assert got.sequences.tolist() == expected.sequences.tolist()
     assert_matches(torch.stack(got.logits), torch.stack(expected.logits))
@@ -75,6 +77,7 @@ def says(tp, reason):
 
 
 @pytest.mark.on(npu(3))
+@mock.patch.object(graph_generate, "_LENGTH_UNIT", 16)
 def test_calls_of_other_sizes_reuse_the_graph_or_capture_anew(tp):
     whole, model = pair(config=Config(graph="on", fc1="on"))
     assert check(whole, model, tp, **prompt()) == (1, 3)  # after the prefill and one eager step
@@ -82,8 +85,8 @@ def test_calls_of_other_sizes_reuse_the_graph_or_capture_anew(tp):
     assert check(whole, model, tp, input_ids=token_ids(2, 9), max_new_tokens=3, prefill_chunk_size=4) == (0, 2)
     assert check(whole, model, tp, **prompt(batch=1, length=1, new=1)) == (0, 0)
     assert check(whole, model, tp, **prompt(batch=1, length=1, new=4)) == (1, 2)
-    assert check(whole, model, tp, **prompt(batch=1, length=253, new=4)) == (0, 3)  # fills the cache
-    assert check(whole, model, tp, **prompt(batch=1, length=254, new=4)) == (1, 2)
+    assert check(whole, model, tp, **prompt(batch=1, length=13, new=4)) == (0, 3)  # fills the cache
+    assert check(whole, model, tp, **prompt(batch=1, length=14, new=4)) == (1, 2)
 
 
 @pytest.mark.on(npu(2))
@@ -261,16 +264,43 @@ def test_fc1s_fused_prefill_stays_outside_the_graph(tp):
     whole = tiny("qwen3", eos_token_id=None, num_key_value_heads=2, **WIDE).half().float()
     config = Config(graph="on", fc1_min_tokens=8, fusion="on")
     model = flashcomm.parallelize(copy.deepcopy(whole).half(), config=config).npu()
-    got, recorder = record(model, tp, **prompt(new=4), return_dict_in_generate=True, output_logits=True)
-    expected = whole.generate(**prompt(new=4), return_dict_in_generate=True, output_logits=True)
+    got, recorder = record(model, tp, **prompt(new=4), **WITH_LOGITS)
+    expected = whole.generate(**prompt(new=4), **WITH_LOGITS)
     assert got.sequences.tolist() == expected.sequences.tolist()
     assert_matches(torch.stack(got.logits), torch.stack(expected.logits), tolerance=5e-3)
     assert any("ReduceScatter" in call["entry"] for call in fused_among(recorder.segments[0]))
     assert {call["entry"] for call in fused_among(recorder.graph)} == {"aclnnMatmulAllReduce"}
 
 
+@pytest.mark.on(npu(3))
+@pytest.mark.parametrize("ep_size", [1, 3])
+def test_each_replay_routes_its_own_tokens_to_experts(tp, ep_size):
+    whole, model = pair("qwen3_moe", Config(graph="on", fc1="on", ep_size=ep_size))
+    assert check(whole, model, tp, **prompt(batch=3)) == (1, 3)
+
+
+@pytest.mark.each_chip
 @pytest.mark.on(npu(2))
-@pytest.mark.parametrize("family", ["qwen3"])
+def test_w8a8_replays_what_it_computes_eagerly(tp):
+    whole, options = tiny("qwen3_moe", eos_token_id=None, scale=0.1).half(), {**prompt(), **WITH_LOGITS}
+    eager, captured = (
+        flashcomm.parallelize(copy.deepcopy(whole), config=Config(quantization="w8a8_dynamic", graph=graph)).npu()
+        for graph in ("off", "on")
+    )
+    (expected, _), (got, recorder) = record(eager, tp, **options), record(captured, tp, **options)
+    assert recorder.counts(-1).launches[REPLAY] == 1
+    assert torch.equal(torch.stack(got.logits).cpu(), torch.stack(expected.logits).cpu())
+
+
+@pytest.mark.slow
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("family", sorted(MODEL_TYPES & PUBLISHED.keys()))
+def test_other_families(tp, family):
+    assert check(*pair(family), tp, **prompt()) == (1, 3)
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"])
 def test_a_step_is_one_synchronization_the_replay_and_sampling(tp, family):
     whole, model = pair(family)
     _, recorder = record(model, tp, **prompt(), eos_token_id=1)

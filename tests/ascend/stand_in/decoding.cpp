@@ -1,4 +1,4 @@
-// What plain transformers needs to generate: for its static cache, sampling, beam search and grouped experts.
+// What plain transformers needs to generate: for its static cache, sampling, beam search, experts and GPT-2's norm.
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -82,6 +82,40 @@ void index_put(const Tensor& self, const std::vector<Tensor>& indices, const Ten
   index_copy(self, 0, indices[0], values.expand(rows));
 }
 
+void scatter_value(const Tensor& self, int64_t dim, const Tensor& index, Scalar value, int64_t reduction) {
+  const int64_t length = self.size(dim);
+  const int64_t chosen = index.size(dim);
+  if (reduction != 0 || index.count() / chosen != self.count() / length) {
+    unimplemented("aclnnInplaceScatterValue with a reduction or into some lines only");
+  }
+  const Values places = index.move_to_end(dim).read();
+  Values values = self.move_to_end(dim).read();
+  for (int64_t i = 0; i < std::ssize(places); ++i) {
+    const auto place = static_cast<int64_t>(places[i]);
+    require(0 <= place && place < length, "an index is out of range");
+    values[i / chosen * length + place] = value.value;
+  }
+  self.move_to_end(dim).write(values);
+}
+
+// The last two results serve only training.
+void layer_norm(const Tensor& self, const Shape& normalized, const Tensor& weight, const Tensor& bias, double eps,
+                const Tensor& out, const void* /*mean*/, const void* /*inverse_deviation*/) {
+  const auto length = static_cast<size_t>(product(normalized));
+  const Values scale = weight.read();
+  const Values shift = bias.read();
+  Values values = self.read();
+  for (size_t start = 0; start < values.size(); start += length) {
+    const std::span line = std::span(values).subspan(start, length);
+    const double mean = std::reduce(line.begin(), line.end()) / static_cast<double>(length);
+    for (double& value : line) value -= mean;
+    const double variance =
+        std::inner_product(line.begin(), line.end(), line.begin(), 0.0) / static_cast<double>(length);
+    for (size_t i = 0; i < length; ++i) line[i] = line[i] / std::sqrt(variance + eps) * scale[i] + shift[i];
+  }
+  out.write(values);
+}
+
 // A function of the seed and the offset, as the real one is, though not the same function.
 void multinomial(const Tensor& self, int64_t samples, bool /*replacement*/, uint64_t seed, uint64_t offset,
                  const Tensor& out) {
@@ -104,6 +138,8 @@ ACLNN_OP(Scatter, &scatter_lines)
 ACLNN_OP(LogSoftmax, &log_softmax)
 ACLNN_OP(Histc, &histogram)
 ACLNN_OP(IndexPutImpl, &index_put)
+ACLNN_OP(InplaceScatterValue, &scatter_value)
+ACLNN_OP(LayerNorm, &layer_norm)
 ACLNN_OP(Multinomial, &multinomial)
 
 }  // namespace stand_in

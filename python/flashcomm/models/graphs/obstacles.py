@@ -17,7 +17,7 @@ from flashcomm.models.graphs.device import device_obstacle
 MODEL_TYPES = {
     *("llama", "mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "granite", "olmo2"),
     *("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "gemma2", "gemma3_text", "glm4", "glm4_moe"),
-    *("deepseek_v3", "gpt_oss", "smollm3", "gpt2"),
+    *("deepseek_v3", "smollm3", "gpt2"),
 }
 CACHE_KEYWORDS = ("cache", "past_key_values")  # transformers has renamed it
 _PROMPT_KEYWORDS = {

@@ -80,5 +80,5 @@ def _static_cache(config: Any, length: int) -> Any:
     cache = StaticCache(config=config.get_text_config(decoder=True), max_cache_len=length)
     for index, layer in enumerate(cache.layers):
         if isinstance(layer, StaticSlidingWindowLayer):
-            cache.layers[index] = StaticLayer(max_cache_len=length)  # type: ignore[no-untyped-call]
+            cache.layers[index] = StaticLayer(max_cache_len=length)
     return cache
