@@ -163,7 +163,7 @@ def test_a_model_is_left_as_it_was_and_takes_its_graph_with_it(tp):
 
     with pytest.raises(KeyError, match="a processor's"):
         record(model, tp, **prompt(), logits_processor=[fail])
-    assert check(whole, model, tp, **prompt(new=3)) == (1, 1)
+    assert check(whole, model, tp, **prompt(new=3)) == (0, 2)  # the error was held until the step was over
     assert set(vars(model)) == attributes
     assert check(whole, pickle.loads(pickle.dumps(model)), tp, **prompt(new=3)) == (1, 1)
     step = weakref.ref(graph_generate._kept[model].step)
@@ -290,6 +290,14 @@ def test_w8a8_replays_what_it_computes_eagerly(tp):
     (expected, _), (got, recorder) = record(eager, tp, **options), record(captured, tp, **options)
     assert recorder.counts(-1).launches[REPLAY] == 1
     assert torch.equal(torch.stack(got.logits).cpu(), torch.stack(expected.logits).cpu())
+
+
+@pytest.mark.on(npu(2))
+def test_experts_that_read_back_run_eagerly(tp):
+    """torch_npu's grouped matmul has no W8A8 with a float32 result."""
+    eager, model = (pair("qwen3_moe", Config(quantization="w8a8_dynamic", graph=graph))[1] for graph in ("off", "on"))
+    with says(tp, "the step reads back"):
+        assert record(model, tp, **prompt())[0].tolist() == record(eager, tp, **prompt())[0].tolist()
 
 
 @pytest.mark.slow

@@ -70,7 +70,8 @@ class DecodeStep:
         for index, layer in enumerate(self.cache.layers):
             if isinstance(layer, StaticLayer):
                 length = int(layer.get_seq_length())
-                cache.update(layer.keys[:, :, :length].clone(), layer.values[:, :, :length].clone(), index)
+                states: tuple[Any, Any] = layer.keys, layer.values
+                cache.update(*(each[:, :, :length].clone() for each in states), index)
             else:
                 cache.layers[index] = copy.deepcopy(layer)
 
