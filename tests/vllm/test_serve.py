@@ -30,7 +30,7 @@ def server(model, log):
             command, env=os.environ | variables, stdout=output, stderr=output, start_new_session=True
         )
         try:
-            transport = httpx.HTTPTransport(uds=f"{folder}/socket")
+            transport = httpx.HTTPTransport(uds=f"{folder}/socket", retries=5)  # it listens just after it logs
             with httpx.Client(transport=transport, base_url="http://localhost", timeout=300, trust_env=False) as client:
                 yield process, client
         finally:

@@ -31,7 +31,7 @@ class Claim:
 
     def __init__(self, model: nn.Module, vllm_config: Any, config: Config) -> None:
         self._vllm_config, self._config, self._tp = vllm_config, config, get_tp_group()
-        self._rows = [module for module in model.modules() if isinstance(module, linear.RowParallelLinear)]
+        self._rows: list[Any] = [row for row in model.modules() if isinstance(row, linear.RowParallelLinear)]
         self._left = {row: why for row in self._rows if (why := _engine_obstacle(vllm_config) or self._obstacle(row))}
         self._decoder, self._fc1 = self._pair(model)
         self._paired = set(self._decoder.rows if self._decoder else ())

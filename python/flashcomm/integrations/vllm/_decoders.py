@@ -41,7 +41,7 @@ class Decoder(NamedTuple):
 
     @property
     def norms(self) -> list[nn.Module]:
-        return [block.norm for block in self.blocks] + [self.final_norm] * (self.final_norm is not None)
+        return [block.norm for block in self.blocks] + ([] if self.final_norm is None else [self.final_norm])
 
     @property
     def rows(self) -> list[Any]:
