@@ -11,7 +11,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -91,25 +91,43 @@ def matmuls_alone(model: Any) -> Run:
 
 
 @contextlib.contextmanager
-def llama_cpp(source: Path, folder: Path, timer: Timer) -> Iterator[Callable[[str, int, int], tuple[float, float]]]:
-    """Rank 0 asks a process of llama.cpp for times, while the other rank sleeps."""
-    cores = set().union(*timer.gather(os.sched_getaffinity(0)))
-    if dist.get_rank() != 0:
-        yield lambda *request: (0, 0)
-        return
+def peer_process(source: Path, cores: set[int], *args: str) -> Iterator[subprocess.Popen[str]]:
+    """llama_cpp_peer.py, once it has said that it is ready."""
     paths = os.pathsep.join(str(source / name) for name in (".", "site", "vendor/llama.cpp/gguf-py"))
     environment = os.environ | {"PYTHONPATH": paths, "LLAMA_CPP_LIB_PATH": str(source / "build/bin")}
     environment.pop("OMP_NUM_THREADS", None)
     script = Path(__file__).with_name("llama_cpp_peer.py")
-    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, str(script), str(folder), "2"]
+    command = ["taskset", "-c", ",".join(map(str, cores)), sys.executable, str(script), *args]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True) as peer:
         if peer.stdout is None or not peer.stdout.readline():
             raise RuntimeError("llama.cpp did not start")
-        answers = peer.stdout
+        try:
+            yield peer
+        finally:
+            peer.kill()
+
+
+@contextlib.contextmanager
+def llama_cpp(
+    source: Path, folder: Path, timer: Timer, servers: Sequence[str] = ()
+) -> Iterator[Callable[[str, int, int], tuple[float, float]]]:
+    """Rank 0 asks a process of llama.cpp for times, while the other rank sleeps.
+
+    With `servers`, the ranks' addresses, each rank runs an RPC server on its own core, and the tensors are split.
+    """
+    own_cores, endpoints = os.sched_getaffinity(0), [f"{address}:29700" for address in servers]
+    with contextlib.ExitStack() as stack:
+        if servers:
+            stack.enter_context(peer_process(source, own_cores, "serve", endpoints[dist.get_rank()]))
+        cores = set().union(*timer.gather(own_cores))
+        if dist.get_rank() != 0:
+            yield lambda *request: (0, 0)
+            return
+        peer: Any = stack.enter_context(peer_process(source, own_cores if servers else cores, str(folder), *endpoints))
 
         def ask(kind: str, prompt: int, new: int) -> tuple[float, float]:
             print(kind, prompt, new, file=peer.stdin, flush=True)
-            prefill, step = map(float, answers.readline().split())
+            prefill, step = map(float, peer.stdout.readline().split())
             return prefill, step
 
         yield ask

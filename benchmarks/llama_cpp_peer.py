@@ -1,14 +1,18 @@
 """llama.cpp as a peer of `decode.py`, in a process of its own. `make bench` builds it.
 
-    python benchmarks/llama_cpp_peer.py FOLDER THREADS
+    python benchmarks/llama_cpp_peer.py FOLDER [ENDPOINT...]
+    python benchmarks/llama_cpp_peer.py serve ENDPOINT
 
 It writes random GGUF models of the shape in FOLDER/config.json, and prints a line when they are loaded. For each line
 "TYPE PROMPT NEW_TOKENS" on its input it then prints the seconds of the prefill, and of a decode step. Like
-llama-bench, it times the model alone: the tokens are given, and nothing is sampled.
+llama-bench, it times the model alone: the tokens are given, and nothing is sampled. It has a thread for each core
+that it may use. With endpoints it loads only Q8_0, and splits each tensor among those RPC servers. A server accepts
+anyone's commands, so run it only inside a network namespace.
 """
 
 import ctypes
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,7 +23,7 @@ import llama_cpp as llama
 import numpy as np
 
 TYPES = {"F16": None, "Q8_0": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama.LLAMA_FTYPE_MOSTLY_Q4_0}
-CONTEXT = 1024
+CONTEXT, THREADS = 1024, len(os.sched_getaffinity(0))
 
 
 def write_random_model(path: Path, config: dict[str, Any]) -> None:
@@ -51,21 +55,40 @@ def write_random_model(path: Path, config: dict[str, Any]) -> None:
     writer.close()
 
 
-def load(folder: Path, kind: str, threads: int) -> Any:
+def stored(folder: Path, kind: str) -> Path:
     path, partial = folder / f"{kind}.gguf", folder / "partial.gguf"
     if not path.exists():
         if TYPES[kind] is None:
             write_random_model(partial, json.loads((folder / "config.json").read_text()))
         else:
             options = llama.llama_model_quantize_default_params()
-            options.ftype, options.nthread = TYPES[kind], threads
-            if llama.llama_model_quantize(bytes(folder / "F16.gguf"), bytes(partial), ctypes.byref(options)):
+            options.ftype, options.nthread = TYPES[kind], THREADS
+            if llama.llama_model_quantize(bytes(stored(folder, "F16")), bytes(partial), ctypes.byref(options)):
                 raise RuntimeError(f"llama.cpp could not quantise to {kind}")
         partial.rename(path)
-    options = llama.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = CONTEXT, threads, threads
-    model = llama.llama_model_load_from_file(bytes(path), llama.llama_model_default_params())
-    return llama.llama_init_from_model(model, options)
+    return path
+
+
+def load(path: Path, is_split: bool) -> Any:
+    placement, options = llama.llama_model_default_params(), llama.llama_context_default_params()
+    options.n_ctx, options.n_threads, options.n_threads_batch = CONTEXT, THREADS, THREADS
+    if is_split:
+        placement.split_mode = llama.LLAMA_SPLIT_MODE_TENSOR
+    return llama.llama_init_from_model(llama.llama_model_load_from_file(bytes(path), placement), options)
+
+
+def ggml(name: str, *args: Any) -> ctypes.c_void_p:
+    """Calls a function that the Python bindings leave out."""
+    function = getattr(llama.llama_cpp._lib, "ggml_backend_" + name)
+    function.restype = ctypes.c_void_p
+    return ctypes.c_void_p(function(*args))
+
+
+def serve(endpoint: str) -> None:
+    print("ready", flush=True)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # it logs every connection
+    cpu, one = ggml("dev_by_name", b"CPU"), ctypes.c_size_t(1)
+    ggml("rpc_start_server", endpoint.encode(), None, ctypes.c_size_t(THREADS), one, ctypes.byref(cpu))
 
 
 def seconds_of(context: Any, tokens: int) -> float:
@@ -80,7 +103,12 @@ def seconds_of(context: Any, tokens: int) -> float:
 def main() -> None:
     llama._logger.set_verbose(False)
     llama.llama_backend_init()
-    contexts = {kind: load(Path(sys.argv[1]), kind, int(sys.argv[2])) for kind in TYPES}
+    folder, *endpoints = sys.argv[1:]
+    if folder == "serve":
+        return serve(*endpoints)
+    for endpoint in endpoints:
+        ggml("register", ggml("rpc_add_server", endpoint.encode()))
+    contexts = {kind: load(stored(Path(folder), kind), bool(endpoints)) for kind in (["Q8_0"] if endpoints else TYPES)}
     print("ready", flush=True)
     for line in sys.stdin:
         kind, prompt, new_tokens = line.split()

@@ -65,14 +65,14 @@ def time_generate(ids: Tensor, new_tokens: int, name: str, get_model: Any) -> tu
     return clock.to_first_token, clock.per_token
 
 
-def with_routes(model: Any, fc1: str, fusion: str) -> Variant:
-    """A variant whose `run` returns the model to time: the same weights, with these two settings changed."""
+def with_settings(model: Any, **settings: str) -> Variant:
+    """A variant whose `run` returns the model to time: the same weights, with these fields of its config changed."""
 
     @contextlib.contextmanager
     def switched() -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, ParallelLayer):
-                module._config = dataclasses.replace(module._config, fc1=fc1, fusion=fusion)
+                module._config = dataclasses.replace(module._config, **settings)
         yield
 
     return Variant(lambda: model, switched)
@@ -84,11 +84,18 @@ def _ours(args: argparse.Namespace) -> dict[str, Variant]:
         return flashcomm.from_pretrained(args.model, config=config, dtype=args.dtype, device=args.device)
 
     model, switches = load(None), itertools.product(("off", "on"), repeat=2)
-    variants = {f"FC1 {fc1}, fusion {fusion}": with_routes(model, fc1, fusion) for fc1, fusion in switches}
-    variants["auto"] = with_routes(model, "auto", "auto")
+    variants = {
+        f"FC1 {fc1}, fusion {fusion}": with_settings(model, fc1=fc1, fusion=fusion, overlap="off")
+        for fc1, fusion in switches
+    }
+    variants["overlap, fusion on"] = with_settings(model, fc1="off", fusion="on", overlap="on")
+    variants["auto"] = with_settings(model, fc1="auto", fusion="auto", overlap=args.config.overlap)
     if args.config.quantization:
         model = load(args.config.quantization)
-        variants |= {f"W8A8, FC1 {fc1}, fusion on": with_routes(model, fc1, "on") for fc1 in ("off", "on")}
+        variants |= {
+            f"W8A8, FC1 {fc1}, fusion on": with_settings(model, fc1=fc1, fusion="on", overlap="off")
+            for fc1 in ("off", "on")
+        }
     return variants
 
 

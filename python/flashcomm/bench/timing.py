@@ -49,7 +49,7 @@ class Timer:
     def compare(self, title: str, variants: Mapping[str, Variant]) -> dict[str, Timing]:
         """The time of one call of each."""
         repeats = {name: self._repeats(variant) for name, variant in variants.items()}
-        samples = self.interleave(title, variants, lambda name, run: (self._seconds(run, repeats[name]),))
+        samples = self.interleave(title, variants, lambda name, run: (self.seconds(run, repeats[name]),))
         return {name: timings[0] for name, timings in samples.items()}
 
     def interleave(
@@ -73,12 +73,12 @@ class Timer:
         repeats = 1
         with variant.setting():
             for _ in range(3):  # a short batch overestimates, because the ranks start it at different times
-                repeats = max(int(_BATCH_SECONDS / max(self.gather(self._seconds(variant.run, repeats)))), 1)
+                repeats = max(int(_BATCH_SECONDS / max(self.gather(self.seconds(variant.run, repeats)))), 1)
                 if repeats == 1:
                     break
         return repeats
 
-    def _seconds(self, run: Callable[[], Any], repeats: int) -> float:
+    def seconds(self, run: Callable[[], Any], repeats: int) -> float:
         run()  # lines the ranks up, and wakes the caches that the last variant emptied
         self._synchronize()
         start = time.perf_counter()
