@@ -39,7 +39,9 @@ add_library(flashcomm_core STATIC
   csrc/common/settings.cpp
   csrc/common/tuning.cpp
   csrc/common/version.cpp
-  csrc/kernels/kernels.cpp)
+  csrc/kernels/kernels.cpp
+  csrc/profile/json.cpp
+  csrc/profile/profile.cpp)
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
 target_include_directories(flashcomm_core PUBLIC csrc)

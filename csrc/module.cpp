@@ -15,14 +15,20 @@ void run_signal_handlers() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+using flashcomm::Thresholds;
+using Key = std::tuple<std::string, std::string, int64_t>;
+
 // `profile` is a flashcomm.profile.Profile, or None.
 flashcomm::Tuning tuning_of(const py::handle& profile) {
   if (profile.is_none()) return {};
   const auto text = [](const py::handle& value) { return value.cast<std::string>(); };
-  flashcomm::Tuning tuning{profile.attr("fc1_min_tokens").cast<std::optional<int64_t>>().value_or(INT64_MAX)};
+  const auto threshold = [&](const char* name) {
+    return profile.attr(name).cast<std::optional<int64_t>>().value_or(Thresholds::kNever);
+  };
+  flashcomm::Tuning tuning{threshold("fc1_min_tokens"), threshold("overlap_min_tokens")};
   for (const py::handle route : profile.attr("routes")) {
-    flashcomm::TunedRoute& tuned = tuning.routes.emplace_back(
-        tuned_route(text(route.attr("op")), text(route.attr("dtype")), text(route.attr("comm_mode"))));
+    flashcomm::TunedRoute& tuned = tuning.routes.emplace_back(tuned_route(
+        text(route.attr("op")), text(route.attr("dtype")), text(route.attr("comm_mode")), text(route.attr("wire"))));
     tuned.k = route.attr("k").cast<int64_t>();
     tuned.n = route.attr("n").cast<int64_t>();
     tuned.tokens = route.attr("tokens").cast<int64_t>();
@@ -32,8 +38,29 @@ flashcomm::Tuning tuning_of(const py::handle& profile) {
   return tuning;
 }
 
+// The other way: the fields of that class, and of its routes, as tuples.
+py::object fields_of(const std::optional<flashcomm::Profile>& profile) {
+  if (!profile) return py::none();
+  const auto& [key, tuning] = *profile;
+  const auto threshold = [](int64_t tokens) {
+    return tokens == Thresholds::kNever ? std::nullopt : std::optional(tokens);
+  };
+  py::list routes;
+  for (const flashcomm::TunedRoute& route : tuning.routes) {
+    const auto [op, dtype, comm_mode, wire] = words_of(route);
+    routes.append(
+        py::make_tuple(op, dtype, route.k, route.n, route.tokens, route.fused, comm_mode, route.chunks, wire));
+  }
+  return py::make_tuple(key.hardware, key.backend, key.group_size, threshold(tuning.fc1_min_tokens), routes,
+                        threshold(tuning.overlap_min_tokens));
+}
+
+flashcomm::ProfileKey key_of(const Key& key) {
+  return {std::get<0>(key), std::get<1>(key), std::get<2>(key)};
+}
+
 // The functions are never released, because the library keeps its hooks until after the interpreter has gone.
-void set_hooks(py::function warn, py::function load_profile, py::function shared_settings, std::string ucx_package) {
+void set_hooks(py::function warn, py::function device_name, py::function shared_settings, std::string ucx_package) {
   set_host({
       .warn =
           [warn = warn.release()](const std::string& message) {
@@ -41,10 +68,10 @@ void set_hooks(py::function warn, py::function load_profile, py::function shared
             warn(message);
           },
       .run_signal_handlers = run_signal_handlers,
-      .load_tuning =
-          [load_profile = load_profile.release()](const std::string& backend, int size, const std::string& device) {
+      .device_name =
+          [device_name = device_name.release()](const std::string& device) {
             const py::gil_scoped_acquire gil;
-            return tuning_of(load_profile(backend, size, device));
+            return device_name(device).cast<std::string>();
           },
       .settings =
           [shared_settings = shared_settings.release()] {
@@ -73,14 +100,23 @@ PYBIND11_MODULE(_C, module) {
       PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
     }
   });
-  module.def("set_hooks", set_hooks, "Passes down how to warn, and where set-up gets its profile and settings.");
+  module.def("set_hooks", set_hooks, "Passes down how to warn, and where set-up gets names and settings.");
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
   module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
   module.def("begin_request", begin_request, py::call_guard<py::gil_scoped_release>());
   module.def("abandon_request", abandon_request, py::call_guard<py::gil_scoped_release>());
   module.def("retune", follow_profile, "Makes a group follow another profile, or none.");
-  module.def("tuned_fc1_min_tokens", tuned_fc1_min_tokens, py::call_guard<py::gil_scoped_release>(),
-             "Of a group that is set up; see common/tuning.h.");
+  module.def("thresholds", [](const std::string& group, const std::string& device) {
+    const auto [fc1, overlap, reach, crosses_links] = thresholds(group, device);
+    return py::make_tuple(fc1, overlap, reach, crosses_links);
+  });
+  module.def("cpu_name", cpu_name);
+  module.def("default_profile_path",
+             [](const Key& key) { return py::bytes(flashcomm::bindings::default_profile_path(key_of(key))); });
+  module.def("profile_path",
+             [](const Key& key) { return py::bytes(flashcomm::bindings::profile_path(key_of(key)).value_or("")); });
+  module.def("read_profile", [](const std::string& path) { return fields_of(read_profile(path)); });
+  module.def("load_profile", [](const Key& key) { return fields_of(flashcomm::bindings::load_profile(key_of(key))); });
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
 }

@@ -29,15 +29,39 @@ void retune(const std::string& group, const std::string& device, Tuning tuning) 
   resolve_group(group, at::Device(device))->retune(std::move(tuning));
 }
 
-int64_t tuned_fc1_min_tokens(const std::string& group, const std::string& device) {
+Thresholds thresholds(const std::string& group, const std::string& device) {
   const auto found = find_group(group, at::Device(device).type());
-  return found ? found->tuned_fc1_min_tokens() : Tuning::kUntuned;
+  return found ? found->thresholds() : Thresholds{};
 }
 
-TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode) {
-  TunedRoute route{.op = parse_op(op), .comm_mode = parse_comm_mode(comm_mode)};
+TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode, const std::string& wire) {
+  TunedRoute route{.op = parse_op(op), .comm_mode = parse_comm_mode(comm_mode), .wire = parse_wire(wire)};
   dtype.copy(route.dtype, sizeof route.dtype - 1);
   return route;
+}
+
+std::array<std::string, 4> words_of(const TunedRoute& route) {
+  return {name_of(route.op), route.dtype, name_of(route.comm_mode), name_of(route.wire)};
+}
+
+std::string cpu_name() {
+  return flashcomm::cpu_name();
+}
+
+std::string default_profile_path(const ProfileKey& key) {
+  return flashcomm::default_profile_path(key);
+}
+
+std::optional<std::string> profile_path(const ProfileKey& key) {
+  return flashcomm::profile_path(key);
+}
+
+Profile read_profile(const std::string& path) {
+  return flashcomm::read_profile(path);
+}
+
+std::optional<Profile> load_profile(const ProfileKey& key) {
+  return flashcomm::load_profile(key);
 }
 
 std::vector<std::string> cpu_kernels() {

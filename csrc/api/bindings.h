@@ -1,11 +1,14 @@
 // What the Python module needs of the library. These are exported, but are no part of the public interface.
 #pragma once
 
+#include <array>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/host.h"
 #include "flashcomm/export.h"
+#include "profile/profile.h"
 
 namespace flashcomm::bindings {
 
@@ -19,10 +22,19 @@ FLASHCOMM_API void begin_request(const std::string& group, const std::string& de
 FLASHCOMM_API void abandon_request(const std::string& group, const std::string& device, const std::string& error,
                                    bool may_wait);
 FLASHCOMM_API void retune(const std::string& group, const std::string& device, Tuning tuning);
-FLASHCOMM_API int64_t tuned_fc1_min_tokens(const std::string& group, const std::string& device);
+FLASHCOMM_API Thresholds thresholds(const std::string& group, const std::string& device);
 
 // A route with only its words filled in.
-FLASHCOMM_API TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode);
+FLASHCOMM_API TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode, const std::string& wire);
+// Those words.
+FLASHCOMM_API std::array<std::string, 4> words_of(const TunedRoute& route);
+
+// As in profile/profile.h.
+FLASHCOMM_API std::string cpu_name();
+FLASHCOMM_API std::string default_profile_path(const ProfileKey& key);
+FLASHCOMM_API std::optional<std::string> profile_path(const ProfileKey& key);
+FLASHCOMM_API Profile read_profile(const std::string& path);
+FLASHCOMM_API std::optional<Profile> load_profile(const ProfileKey& key);
 
 FLASHCOMM_API std::vector<std::string> cpu_kernels();
 FLASHCOMM_API const char* ascend_generation(const std::string& soc_name);

@@ -50,10 +50,10 @@ void CommunicatorState::skip(const std::string& error) {
   group_for(device_or_default({})).skip(error);
 }
 
-int64_t CommunicatorState::tuned_fc1_min_tokens(at::DeviceType type) {
+Thresholds CommunicatorState::thresholds(at::DeviceType type) {
   const std::scoped_lock lock(mutex_);
   const auto found = groups_.find(type);
-  return found != groups_.end() ? found->second.tuned_fc1_min_tokens() : Tuning::kUntuned;
+  return found != groups_.end() ? found->second.thresholds() : Thresholds{};
 }
 
 Communicator::Communicator(c10d::ProcessGroup& group) : state_(std::make_shared<CommunicatorState>(group)) {}

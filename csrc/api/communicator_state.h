@@ -22,7 +22,7 @@ class CommunicatorState {
   Group& group_for(at::Device device);
   // Counts a call that was refused before its group was known, against the group of the default device.
   void skip(const std::string& error);
-  int64_t tuned_fc1_min_tokens(at::DeviceType type);
+  Thresholds thresholds(at::DeviceType type);
 
  private:
   friend class Communicator;

@@ -45,10 +45,12 @@ Decision decide(int64_t tokens, const Communicator& group, const ContextOptions&
   if (group.size() == 1) return {false, "one rank has nothing to shard"};
   if (config.fc1_min_tokens) return from_threshold(tokens, *config.fc1_min_tokens, "fc1_min_tokens");
   if (options.cp_size > 1) return {false, "auto leaves FC1 off under context parallelism"};
-  const int64_t tuned = CommunicatorState::of(group).tuned_fc1_min_tokens(device);
-  if (tuned == INT64_MAX) return {false, "the tuned profile found no length at which FC1 gains"};
-  if (tuned == Tuning::kNoGain) return {false, "it gains nothing where the ranks share memory"};
-  if (tuned >= 0) return from_threshold(tokens, tuned, "the tuned profile");
+  const Thresholds known = CommunicatorState::of(group).thresholds(device);
+  if (known.fc1 >= 0 && tokens <= known.reach) {
+    if (known.fc1 == Thresholds::kNever) return {false, "the tuned profile found no length at which FC1 gains"};
+    return from_threshold(tokens, known.fc1, "the tuned profile");
+  }
+  if (!known.crosses_links) return {false, "it gains nothing where the ranks share memory"};
   return from_threshold(tokens, device == at::kCPU ? kCpuMinTokens : kDeviceMinTokens, "the default");
 }
 

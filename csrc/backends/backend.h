@@ -34,8 +34,8 @@ class Backend {
   virtual void connect(bool /*check_calls*/) {}
   // Set-up that the first call would otherwise do. Collective.
   virtual void warm_up() {}
-  // Whether sharding a prefill by token can gain anything here.
-  virtual bool gains_from_fc1() const { return true; }
+  // Whether sending takes long enough for FC1 or overlap to gain anything.
+  virtual bool crosses_links() const { return true; }
   // Whether `begin` has the ranks compare their signatures.
   virtual bool compares_calls() const { return false; }
   // Precedes `run`.

@@ -16,6 +16,8 @@ struct Vendor {
   bool (*owns)(c10d::Backend& backend);
   // Throws, before any rank is involved, if set-up cannot run now.
   void (*check_ready_for_set_up)();
+  // Such as "Ascend910B3", as torch calls the current device.
+  std::string (*chip_name)();
   // Talks to no other rank.
   std::unique_ptr<Backend> (*make_backend)(const Transport& transport, at::Device device);
 };

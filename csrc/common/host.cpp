@@ -13,7 +13,7 @@ Host& host() {
   static Host& instance = *new Host{
       .warn = [](const std::string& message) { std::cerr << "flashcomm: " + message + "\n"; },
       .run_signal_handlers = [] {},
-      .load_tuning = [](const std::string&, int, const std::string&) { return Tuning{}; },
+      .device_name = [](const std::string& device) { return device; },
       .settings = [] { return Settings{}; },
   };
   return instance;

@@ -5,7 +5,6 @@
 #include <string>
 
 #include "common/handshake.h"
-#include "common/tuning.h"
 
 namespace flashcomm {
 
@@ -14,8 +13,8 @@ struct Host {
   std::function<void(const std::string& message)> warn;
   // Called now and then during a long wait of the main thread; throws to end it. The default does nothing.
   std::function<void()> run_signal_handlers;
-  // The profile for a group, asked of its rank 0 at set-up. The default has none.
-  std::function<Tuning(const std::string& backend, int group_size, const std::string& device)> load_tuning;
+  // The model of a device such as "cuda:0", which has no vendor's back end to ask. The default is the text it is given.
+  std::function<std::string(const std::string& device)> device_name;
   // The host's own settings that all ranks must share. The default has none.
   std::function<Settings()> settings;
   // The folder of the Python package libucx. By default it is looked for beside flashcomm's.

@@ -1,4 +1,4 @@
-// What `flashcomm tune` measured for one group, as plain data. Python reads the profile's file.
+// What `flashcomm tune` measured for one group, as plain data. profile/profile.h reads it from its file.
 #pragma once
 
 #include <cstdint>
@@ -17,17 +17,29 @@ struct TunedRoute {
   bool fused = false;
   CommMode comm_mode = CommMode::kAuto;
   int32_t chunks = 0;
+  Wire wire = Wire::kExact;
+};
+
+// What `auto` knows of a group when it decides how a whole prefill runs.
+struct Thresholds {
+  static constexpr int64_t kUntuned = -1, kNever = INT64_MAX;
+
+  int64_t fc1 = kUntuned;  // the tokens from which each gains
+  int64_t overlap = kUntuned;
+  int64_t reach = kNever;  // the tokens beyond which those two say nothing
+  bool crosses_links = true;
 };
 
 struct Tuning {
-  static constexpr int64_t kUntuned = -1;
-  static constexpr int64_t kNoGain = -2;  // untuned, on a back end where FC1 gains nothing
-
-  int64_t fc1_min_tokens = kUntuned;
+  int64_t fc1_min_tokens = Thresholds::kUntuned;
+  int64_t overlap_min_tokens = Thresholds::kUntuned;
   std::vector<TunedRoute> routes = {};
 
-  // Settles what `call` leaves to auto, by the measurement of its matmul and collective, type and row length that is
-  // nearest in size. Returns whether there was one.
+  // The most tokens of which the measurements tell anything.
+  int64_t reach() const;
+
+  // Settles what `call` leaves to auto, by the measurement of its matmul and collective, type, wire and row length that
+  // is nearest in size. Returns false if there is none, or if the call is far outside their range.
   bool apply(Call& call, std::string_view dtype) const;
 };
 

@@ -296,10 +296,10 @@ Explanation Group::explain(Call call, const Operands& operands) const {
   return {choice.backend->name(), choice.reason, route};
 }
 
-int64_t Group::tuned_fc1_min_tokens() const {
+Thresholds Group::thresholds() const {
   const std::scoped_lock lock(mutex_);
-  const int64_t tuned = choice_.tuning.fc1_min_tokens;
-  return tuned == Tuning::kUntuned && choice_.backend && !choice_.backend->gains_from_fc1() ? Tuning::kNoGain : tuned;
+  const Tuning& tuning = choice_.tuning;
+  return {tuning.fc1_min_tokens, tuning.overlap_min_tokens, tuning.reach(), !choice_.backend || choice_.backend->crosses_links()};
 }
 
 void Group::retune(Tuning tuning) {

@@ -49,7 +49,7 @@ class Group {
   // Not collective.
   std::string backend_name() const;
   Explanation explain(Call call, const Operands& operands) const;
-  int64_t tuned_fc1_min_tokens() const;
+  Thresholds thresholds() const;
   // Replaces the tuning. All ranks must pass the same, between the same two calls.
   void retune(Tuning tuning);
   // For a group whose process group is destroyed: frees the back end, which tells the peers that this rank has left.

@@ -13,6 +13,7 @@
 #include "group/first_failure.h"
 #include "group/shm_setup.h"
 #include "group/ucx_setup.h"
+#include "profile/profile.h"
 
 namespace flashcomm {
 namespace {
@@ -115,13 +116,18 @@ Choice choose_backend(Rendezvous& ranks, at::Device device) {
           "all ranks share memory"};
 }
 
+Tuning own_tuning(const Transport& transport, const char* backend, at::Device device) {
+  const Vendor* vendor = vendor_for(transport, device);
+  const std::string hardware = device.is_cpu() ? cpu_name() : vendor != nullptr ? vendor->chip_name() : host().device_name(device.str());
+  return load_profile({hardware, backend, transport.size()}).value_or(Profile{}).tuning;
+}
+
 Tuning broadcast_tuning(Rendezvous& ranks, const char* backend, at::Device device) {
-  const Transport& transport = ranks.transport();
-  Tuning tuning = transport.rank() == 0 ? host().load_tuning(backend, transport.size(), device.str()) : Tuning{};
-  const auto [threshold, routes] =
-      ranks.all_gather_value(std::array{tuning.fc1_min_tokens, std::ssize(tuning.routes)})[0];
+  Tuning tuning = ranks.transport().rank() == 0 ? own_tuning(ranks.transport(), backend, device) : Tuning{};
+  const auto [fc1, overlap, routes] =
+      ranks.all_gather_value(std::array{tuning.fc1_min_tokens, tuning.overlap_min_tokens, std::ssize(tuning.routes)})[0];
   tuning.routes.resize(routes);
-  return {threshold, ranks.broadcast(tuning.routes)};
+  return {fc1, overlap, ranks.broadcast(tuning.routes)};
 }
 
 }  // namespace

@@ -33,8 +33,9 @@ std::string first_system_error(Rendezvous& ranks, const Step& step) {
 
 std::unique_ptr<shm::Channel> join(const Transport& transport, const std::vector<int>& members, shm::Segment segment) {
   const auto position = static_cast<int>(std::ranges::find(members, transport.rank()) - members.begin());
-  return std::make_unique<shm::Channel>(std::make_shared<shm::Segment>(std::move(segment)), position, members.size(),
-                                        [&transport] { return transport.timeout(); });
+  return std::make_unique<shm::Channel>(
+      std::make_shared<shm::Segment>(std::move(segment)), position, members.size(),
+      [&transport] { return transport.timeout(); }, members);
 }
 
 // The file never has a name, so no way of ending the ranks can leave it behind.

@@ -9,7 +9,6 @@ import torch
 import flashcomm
 from flashcomm._build import TORCH_VERSION
 from flashcomm.config import shared_settings
-from flashcomm.profile import load_for
 
 _running = str(torch.__version__).partition("+")[0]
 if _running != TORCH_VERSION:
@@ -20,14 +19,21 @@ if _running != TORCH_VERSION:
 
 from flashcomm import _C  # noqa: E402
 
+
+def device_name(device: torch.device | str) -> str:
+    """A name that tells one model of chip from another."""
+    device = torch.device(device)
+    return _C.cpu_name() if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device.index))
+
+
 _ucx = importlib.util.find_spec("libucx")
 _C.set_hooks(
     lambda message: logging.getLogger("flashcomm").warning("%s", message),
-    load_for,
+    device_name,
     lambda: [("flashcomm's version", flashcomm.__version__), *shared_settings()],
     str(Path(_ucx.origin).parent) if _ucx and _ucx.origin else "",
 )
 
 cmake_prefix_path = str(Path(_C.__file__).parent / "share" / "cmake")
 
-__all__ = ["TORCH_VERSION", "_C", "cmake_prefix_path"]
+__all__ = ["TORCH_VERSION", "_C", "cmake_prefix_path", "device_name"]

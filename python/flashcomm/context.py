@@ -17,7 +17,7 @@ _CPU_MIN_TOKENS = 256
 # xLLM's gate on Ascend (flash_comm1_context.cpp at 3906f5a91). No other accelerator has been measured.
 _DEVICE_MIN_TOKENS = 8192
 _DEVICE_ALIGN = 16
-_NEVER, _NO_GAIN = (1 << 63) - 1, -2  # in place of a tuned threshold
+_NEVER = (1 << 63) - 1  # in place of a tuned threshold
 
 
 class FC1Context(NamedTuple):
@@ -97,13 +97,13 @@ def _decide(
         return _from_threshold(tokens, config.fc1_min_tokens, "fc1_min_tokens")
     if cp_size > 1:
         return False, "auto leaves FC1 off under context parallelism"
-    tuned = _tuned_min_tokens(group.name, device_type)
-    if tuned == _NEVER:
-        return False, "the tuned profile found no length at which FC1 gains"
-    if tuned == _NO_GAIN:
+    known = thresholds_for(group.name, device_type)
+    if known.fc1 >= 0 and (known.reach == _NEVER or tokens <= known.reach):
+        if known.fc1 == _NEVER:
+            return False, "the tuned profile found no length at which FC1 gains"
+        return _from_threshold(tokens, known.fc1, "the tuned profile")
+    if not known.crosses_links:
         return False, "it gains nothing where the ranks share memory"
-    if tuned >= 0:
-        return _from_threshold(tokens, tuned, "the tuned profile")
     return _from_threshold(tokens, default_min_tokens(device_type), "the default")
 
 
@@ -118,9 +118,22 @@ def _from_threshold(tokens: int, threshold: int, source: str) -> tuple[bool, str
     return True, f"the prefill has {threshold} tokens or more ({source})"
 
 
+class Thresholds(NamedTuple):
+    """What `auto` knows of a group; see csrc/common/tuning.h."""
+
+    fc1: int
+    overlap: int
+    reach: int
+    crosses_links: bool
+
+
+def thresholds_for(group_name: str, device_type: str) -> Thresholds:
+    return Thresholds(*_thresholds(group_name, device_type))
+
+
 @constant_when_traced
-def _tuned_min_tokens(group_name: str, device_type: str) -> int:
-    return _C.tuned_fc1_min_tokens(group_name, device_type)
+def _thresholds(group_name: str, device_type: str) -> tuple[int, int, int, bool]:
+    return _C.thresholds(group_name, device_type)
 
 
 def pad_sequence(x: Tensor, ctx: FC1Context) -> Tensor:

@@ -43,6 +43,8 @@ class Explanation:
     context: FC1Context | None = None  # for a model
     blocks: dict[str, str] = field(default_factory=dict)  # how each block of a model is split, or why it stays whole
     layers: dict[str, str] = field(default_factory=dict)  # whether each decoder layer takes the fast route, or why not
+    overlap: bool = False  # whether a model's pass is cut into parts
+    overlap_reason: str = ""
 
     def __str__(self) -> str:
         lines = list(dict.fromkeys(f"back end {r.backend}: {r.backend_reason}" for r in self.routes.values()))
@@ -50,6 +52,8 @@ class Explanation:
             return "\n".join(lines + [str(route) for route in self.routes.values()])
         ctx = self.context
         lines.append(f"FC1 {'on' if ctx.enabled else 'off'} for tokens of shape {list(ctx.shape)}: {ctx.reason}")
+        if self.overlap_reason:
+            lines.append(f"overlap {'on' if self.overlap else 'off'}: {self.overlap_reason}")
         alike = Counter((name.rpartition(".")[2] or "layer", route) for name, route in self.routes.items())
         lines += [f"{count} x {name}: {route}" for (name, route), count in alike.items()]
         return "\n".join(lines + summarize(self.blocks) + summarize(self.layers))
@@ -92,6 +96,7 @@ def _explain_module(
     if first is None:
         raise ValueError(f"this {type(module).__name__} has no parallel layer; call flashcomm.parallelize on it first")
     decoder, device = find_decoder(module), first._like.device
+    overlap, why = False, ""
     if isinstance(tokens, FC1Context):
         ctx = tokens
     else:
@@ -101,19 +106,27 @@ def _explain_module(
             ctx = build_context(tokens, first._tp, is_prefill=is_prefill, config=first._config, device=device)
         else:
             ctx = decoder.context_for(tokens, is_prefill, device)
+            overlap, why = decoder.overlap_for(ctx.shape if is_prefill else (1,), device.type)
+            ctx = without_fc1(ctx, "a pass that is cut into parts does not use it") if overlap else ctx
 
-    calls = planned_calls(module, ctx)
-    routes = {name: _route(call.op, call.x, call.w, layer._tp.name, **call.keywords) for name, layer, call in calls}
+    routes = {}
+    for name, layer, (op, x, w, keywords) in planned_calls(module, ctx):
+        routes[name] = _route(op, x, w, layer._tp.name, deferred=overlap and op == "mm_all_reduce", **keywords)
     if decoder is None:
         return Explanation(routes, ctx)
-    return Explanation(routes, ctx, describe_blocks(module), describe_fast_route(module, device.type))
+    return Explanation(routes, ctx, describe_blocks(module), describe_fast_route(module, device.type), overlap, why)
+
+
+def without_fc1(ctx: FC1Context, reason: str) -> FC1Context:
+    tokens = ctx.num_tokens
+    return ctx._replace(enabled=False, reason=reason, padded_tokens=tokens, local_tokens=tokens, pad_size=0)
 
 
 def planned_calls(module: nn.Module, ctx: FC1Context) -> Iterator[tuple[str, ParallelLayer, PlannedCall]]:
     """The op that each parallel layer of a module would call, with the layer and its name."""
     decoder = find_decoder(module)
     # A model's embedding, and whatever else lies outside its layers, sees all tokens.
-    whole = ctx._replace(enabled=False, padded_tokens=ctx.num_tokens, local_tokens=ctx.num_tokens, pad_size=0)
+    whole = without_fc1(ctx, ctx.reason)
     in_layers = {inner for layer in module.modules() if isinstance(layer, Layer) for inner in layer.modules()}
     for name, layer in _parallel_layers(module, ""):
         if call := layer._planned_call(ctx if decoder is None or layer in in_layers else whole):

@@ -17,7 +17,16 @@ int outcome(Call call, std::string_view dtype = "float32") {
 TEST(Tuning, TakesTheNearestMeasurement) {
   EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 7, .cols = 64, .all_shards = 512}), 2);
   EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 9, .cols = 64, .all_shards = 512}), 0);
-  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 1, .cols = 64, .all_shards = 4000}), 16);
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 40, .cols = 64, .all_shards = 4000}), 16);
+}
+
+TEST(Tuning, IsSilentFarOutsideTheMeasuredRange) {
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 128, .cols = 64, .all_shards = 512}), 0);
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 129, .cols = 64, .all_shards = 512}), -1);
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 1, .cols = 64, .all_shards = 4000}), -1);
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 64, .cols = 64, .all_shards = 9000}), -1);
+  EXPECT_EQ(outcome({.op = Op::kMmAllReduce, .tokens = 64, .cols = 64, .wire = Wire::kInt8}), -1);
+  EXPECT_EQ(kTuning.reach(), 128);
 }
 
 TEST(Tuning, AMatmulWithANormFollowsThatWithout) {

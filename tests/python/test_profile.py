@@ -11,10 +11,12 @@ import torch.distributed as dist
 
 import flashcomm
 from flashcomm import Config, build_context, profile
-from flashcomm._hardware import device_name
-from flashcomm.bench.tune import best_threshold
+from flashcomm._native import device_name
+from flashcomm.bench.timing import Timing
+from flashcomm.bench.tune import best_threshold, clear_ratio
 from flashcomm.profile import Profile, TunedRoute
-from ranks import c10d, shm
+from ranks import c10d, shm, ucx
+from tiny_models import tiny
 
 VERSION_1 = Path(__file__).parent / "data/profile-v1.json"  # as released: never edit it
 
@@ -125,11 +127,34 @@ def test_a_profile_that_never_wants_fc1_and_one_that_is_damaged(tp, tmp_path):
     assert "the ranks share memory" in build_context(300, group_following("{", tp, tmp_path)).reason  # the default
 
 
-def test_fc1s_threshold_is_where_it_gains_most():
-    assert best_threshold({8: 1.2, 32: 1.01, 128: 0.9, 512: 1.01}, 256) == 128
-    assert best_threshold({8: 0.99, 512: 1.1}, None) is None
-    assert best_threshold({8: 0.99, 512: 0.995}, 256) == 513  # nothing is known of longer prompts
-    assert best_threshold({}, 256) == 256
+def test_a_threshold_is_where_it_gains_most():
+    assert best_threshold({8: 1.2, 32: 1, 128: 0.9, 512: 1}, 256) == 128
+    assert best_threshold({8: 0.95, 512: 1.1}, None) is None
+    assert best_threshold({8: 1, 512: 1.1}, 256) == 513  # nothing is known of longer prompts
+    assert best_threshold({8: 1, 512: 1}, 256) == best_threshold({}, 256) == 256
+
+
+def test_a_gain_within_the_noise_is_none():
+    reference = Timing(1, 0.95, 1.05)
+    assert clear_ratio(Timing(0.8, 0.7, 0.9), reference) == 0.8
+    assert clear_ratio(Timing(0.8, 0.7, 0.96), reference) == 1
+    assert clear_ratio(Timing(0.99, 0.99, 0.99), Timing(1, 1, 1)) == 1
+    assert clear_ratio(Timing(1.2, 1.1, 1.3), reference) == 1.2
+
+
+@pytest.mark.on(shm(2) + ucx(2))
+def test_beyond_the_measured_range_the_defaults_apply(tp, tmp_path):
+    entry = {"op": "mm_all_reduce", "dtype": "float32", "k": 576, "n": 576, "tokens": 8, "fused": False}
+    routes = [entry | {"comm_mode": "auto", "chunks": 0}]
+    text = for_this_machine(backend=tp.backend, routes=routes, fc1_min_tokens=4, overlap_min_tokens=12)
+    group = group_following(text, tp, tmp_path)
+    for tokens, is_tuned in [(16, True), (32768, False)]:
+        x, w = torch.empty(tokens, 288), torch.empty(288, 576)
+        route = flashcomm.explain("mm_all_reduce", x, w, group).routes["mm_all_reduce"]
+        assert (route.fused, "tuned profile" in route.reason) == (not is_tuned, is_tuned)
+        assert ("tuned profile" in build_context(tokens, group).reason) == is_tuned
+    model = flashcomm.parallelize(tiny("llama"), group)
+    assert [flashcomm.explain(model, (1, tokens)).overlap for tokens in (11, 12, 17)] == [False, True, False]
 
 
 def test_tune_replaces_only_a_profile(tmp_path):

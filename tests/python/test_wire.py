@@ -1,15 +1,18 @@
 """wire="int8": partial results travel quantised. Each test runs on all ranks of each group."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flashcomm
 from ranks import c10d, on_hosts, shm, ucx
 from reference import DTYPES, randn, share_of
+from test_quantization import SMOLLM
 
 LINKS = c10d(2, 3) + ucx(2, 3) + on_hosts("011", "01021")
 # 8 bits leave an error of about 0.55% of a block's RMS, at each of one or two steps, and bfloat16 its own.
@@ -142,3 +145,25 @@ def test_a_layer_takes_the_wire_from_its_config(tp, fc1):
     got = flashcomm.gather_sequence(layer(x[:, 32 * tp.rank :][:, :32], ctx), ctx)
     assert 0.002 < errors_of(got, linear(x).double()).max() < LIMIT
     assert [route.wire for route in flashcomm.explain(layer, ctx).routes.values()] == ["int8"]
+
+
+@pytest.fixture(scope="module")
+def text_and_log_probabilities(tmp_path_factory):
+    """A file with 512 tokens, and what transformers' own unsharded SmolLM2 predicts after each."""
+    text = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
+    ids = transformers.AutoTokenizer.from_pretrained(SMOLLM)(text, return_tensors="pt")["input_ids"][:, :512]
+    with torch.no_grad():
+        logits = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)(ids).logits
+    torch.save((ids, logits[0].log_softmax(-1)), path := tmp_path_factory.mktemp("smollm") / "expected.pt")
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.on(ucx(2, 4))
+def test_smollm2s_kl_divergence(tp, text_and_log_probabilities):
+    ids, expected = torch.load(text_and_log_probabilities)
+    model = flashcomm.from_pretrained(SMOLLM, tp.group, flashcomm.Config(wire="int8"), dtype=torch.float32)
+    got = model(ids).logits[0].log_softmax(-1)
+    kl = torch.nn.functional.kl_div(got, expected, reduction="batchmean", log_target=True).item()
+    print(f"KL on {tp.size} ranks: {kl:.5f}")
+    assert 1e-5 < kl <= 1e-3

@@ -116,6 +116,12 @@ Route AscendBackend::choose_route(const Call& call, const Operands& operands) co
   return decide(call, operands).route;
 }
 
+// vllm-ascend's int8_all_reduce.py (0.35.0rc1) gained on an A2, and lost at every size on an A3.
+const char* AscendBackend::wire_obstacle(const Call& call, const Operands& operands) const {
+  if (platform_.chip != ascend::Chip::kA2) return "only an A2's links are known to be slow enough for it to gain";
+  return C10dBackend::wire_obstacle(call, operands);
+}
+
 Route AscendBackend::commit_route(const Call& call, const Operands& operands) {
   if (!has_matmul(call.op) || call.fusion == Fusion::kOff) return route(call, operands);
   ascend::Decision decision = decide(call, operands);

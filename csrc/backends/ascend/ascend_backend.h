@@ -29,6 +29,7 @@ class AscendBackend final : public C10dBackend {
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
+  const char* wire_obstacle(const Call& call, const Operands& operands) const override;
 
   ascend::Decision decide(const Call& call, const Operands& operands) const;
   void claim_ai_cpu();

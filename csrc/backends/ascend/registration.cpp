@@ -15,6 +15,7 @@ constexpr Vendor kVendor{
     .reason = "the tensors are on an NPU, in an HCCL group",
     .owns = [](c10d::Backend& backend) { return as_hccl(backend) != nullptr; },
     .check_ready_for_set_up = AscendBackend::check_not_capturing,
+    .chip_name = soc_name,
     .make_backend = [](const Transport& transport, at::Device device) -> std::unique_ptr<Backend> {
       return std::make_unique<AscendBackend>(transport, device);
     },

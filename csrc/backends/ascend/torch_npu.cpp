@@ -42,11 +42,15 @@ bool all_reduce_takes_mode() {
 
 }  // namespace
 
+std::string soc_name() {
+  const char* name = require<const char*()>("libascendcl.so", "aclrtGetSocName")();
+  return name != nullptr ? name : "";
+}
+
 Platform local_platform() {
-  const char* soc = require<const char*()>("libascendcl.so", "aclrtGetSocName")();
   auto* version_of = require<GetCannVersion>("libtorch_npu.so", kGetCannVersion);
   const std::string toolkit = version_of("CANN"), ops = version_of("ops_transformer");
-  return {.chip = chip_named(soc != nullptr ? soc : ""),
+  return {.chip = chip_named(soc_name()),
           .toolkit = parse_version(toolkit),
           .ops_transformer = parse_version(ops.empty() ? toolkit : ops),
           .hccl_buffer_mb = hccl_buffer_mb(),

@@ -18,6 +18,7 @@ class Backend;
 namespace flashcomm::ascend {
 
 Platform local_platform();
+std::string soc_name();
 Location location_of(int device_index);
 Links link_between(int device_index, int other_index);
 

@@ -73,7 +73,7 @@ size_t Channel::segment_bytes(int size, int64_t capacity) {
   return ceil_div(header, kPage) * kPage + 2 * capacity * size;
 }
 
-Channel::Channel(std::shared_ptr<const Segment> segment, int rank, int size, Timeout timeout)
+Channel::Channel(std::shared_ptr<const Segment> segment, int rank, int size, Timeout timeout, std::vector<int> names)
     : segment_(std::move(segment)),
       rank_(rank),
       size_(size),
@@ -81,7 +81,8 @@ Channel::Channel(std::shared_ptr<const Segment> segment, int rank, int size, Tim
       shared_(reinterpret_cast<Shared*>(segment_->data())),
       mailboxes_(reinterpret_cast<Mailbox*>(shared_ + 1)),
       areas_(segment_->data() + segment_bytes(size, 0)),
-      timeout_(std::move(timeout)) {
+      timeout_(std::move(timeout)),
+      names_(std::move(names)) {
   mailboxes_[rank_].process = process_id();
   segment_->lock_rank(rank_);
 }
@@ -149,13 +150,13 @@ void Channel::wait_for(int peer) {
 std::string Channel::failure_of(int peer) const {
   const Mailbox& theirs = mailboxes_[peer];
   const auto gone = [&](const char* how) {
-    return "rank " + std::to_string(peer) + how + (has_published(peer) ? " during " : " before ") +
+    return "rank " + std::to_string(name(peer)) + how + (has_published(peer) ? " during " : " before ") +
            describe(signature_);
   };
   if (theirs.left.load(std::memory_order_acquire)) return gone(" left the group");
   if (theirs.process != process_id() && !segment_->is_rank_locked(peer)) return gone(" died or exited");
   if (theirs.skipped_call.load(std::memory_order_acquire) >= signature_.number)
-    return describe_refusal(peer, signature_, skipped_error_of(peer));
+    return describe_refusal(name(peer), signature_, skipped_error_of(peer));
   return {};
 }
 
@@ -169,7 +170,7 @@ void Channel::check_peer(int peer, Clock::duration waited) {
     if (!failure.empty() && !(has_published(other) && has_published(peer))) fail(failure);
   }
   if (const auto timeout = timeout_(); std::chrono::floor<std::chrono::milliseconds>(waited) >= timeout) {
-    fail("timed out after " + std::to_string(timeout.count()) + " ms waiting for rank " + std::to_string(peer) +
+    fail("timed out after " + std::to_string(timeout.count()) + " ms waiting for rank " + std::to_string(name(peer)) +
          " to join " + describe(signature_));
   }
   check_interrupt();
@@ -180,10 +181,10 @@ void Channel::compare_calls() {
   for (int peer = 1; peer < size_; ++peer) {
     const Signature& other = mailboxes_[peer].rounds[round_ % 2].call;
     if (first == other) continue;
-    std::string cause = describe_mismatch(0, first, peer, other);
+    std::string cause = describe_mismatch(name(0), first, name(peer), other);
     const int ahead = first.number > other.number ? 0 : peer;
     if (mailboxes_[ahead].skipped_call.load(std::memory_order_acquire) >= std::min(first.number, other.number)) {
-      cause += "; rank " + std::to_string(ahead) + " had failed: " + skipped_error_of(ahead);
+      cause += "; rank " + std::to_string(name(ahead)) + " had failed: " + skipped_error_of(ahead);
     }
     fail(cause);
   }

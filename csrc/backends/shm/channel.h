@@ -14,6 +14,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "backends/shm/segment.h"
 #include "common/call.h"
@@ -28,7 +29,8 @@ class Channel {
   static size_t segment_bytes(int size, int64_t capacity);
 
   // The segment starts out zeroed. No rank may start a call before all have been constructed.
-  Channel(std::shared_ptr<const Segment> segment, int rank, int size, Timeout timeout);
+  // If the ranks are only some of a group, `names` has their ranks in it, for errors.
+  Channel(std::shared_ptr<const Segment> segment, int rank, int size, Timeout timeout, std::vector<int> names = {});
   Channel(const Channel&) = delete;
   Channel& operator=(const Channel&) = delete;
   ~Channel();
@@ -53,6 +55,7 @@ class Channel {
   struct Shared;
   struct Mailbox;
 
+  int name(int rank) const { return names_.empty() ? rank : names_[rank]; }
   void wait_for(int peer);
   std::string failure_of(int peer) const;
   void check_peer(int peer, std::chrono::steady_clock::duration waited);
@@ -71,6 +74,7 @@ class Channel {
   Mailbox* mailboxes_;
   std::byte* areas_;
   Timeout timeout_;
+  std::vector<int> names_;
 
   Signature signature_;
   uint32_t round_ = 0;  // wraps around

@@ -15,7 +15,7 @@ class ShmBackend final : public Backend {
       : Backend(rank, size), channel_(std::move(channel)) {}
 
   const char* name() const override { return "shm"; }
-  bool gains_from_fc1() const override { return false; }
+  bool crosses_links() const override { return false; }
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { channel_->begin_call(signature); }
   bool has_sent() const override { return channel_->has_sent(); }

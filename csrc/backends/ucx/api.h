@@ -1,5 +1,5 @@
 // The part of UCX's C interface that we call. UCX is loaded at run time and is not needed to build, so its binary
-// interface, which it keeps stable, is declared here. tests/cpp/ucx_abi.cpp holds this against UCX's own headers.
+// interface, which it keeps stable, is declared here. tests/ucx/abi.cpp holds this against UCX's own headers.
 //
 // UCX reads only the fields that a structure's mask names, so each is declared only up to the last that we set.
 #pragma once

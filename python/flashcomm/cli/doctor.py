@@ -5,13 +5,13 @@ import os
 import platform
 import shutil
 from importlib import metadata
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 import flashcomm
-from flashcomm._hardware import cpu_flags, device_name
-from flashcomm._native import _C, TORCH_VERSION
+from flashcomm._native import _C, TORCH_VERSION, device_name
 
 _SETTINGS = ("FLASHCOMM_", "HCCL_BUFFSIZE", "HCCL_DETERMINISTIC", "TASK_QUEUE_ENABLE")
 _FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "asimddp", "bf16")
@@ -45,7 +45,8 @@ def versions() -> dict[str, str]:
         "torch_npu": _version_of("torch_npu"),
         **_npu_versions(),
         "cpu": f"{device_name('cpu')}, {len(os.sched_getaffinity(0))} usable",
-        "cpu features": " ".join(flag for flag in _FEATURES if flag in cpu_flags()) or "none that flashcomm uses",
+        "cpu features": " ".join(flag for flag in _FEATURES if flag in Path("/proc/cpuinfo").read_text().split())
+        or "none that flashcomm uses",
         "cpu kernels": fastest + (f" (also {', '.join(others)})" if others else ""),
         "settings": " ".join(settings) or "defaults",
     }

@@ -17,10 +17,10 @@ from flashcomm.models.report import decoder_in, describe_blocks, describe_fast_r
 from flashcomm.models.requirements import import_transformers
 from flashcomm.models.shard import shard_model
 from flashcomm.models.sharder import Sharder
-from flashcomm.routes import planned_calls
+from flashcomm.routes import planned_calls, without_fc1
 
 _BACKENDS = {
-    "cpu": "shm if the ranks share a host, and otherwise c10d",
+    "cpu": "shm if the ranks share a host, and otherwise ucx or c10d",
     "npu": "ascend",
     "cuda": "c10d",
 }
@@ -59,11 +59,14 @@ def run(args: argparse.Namespace) -> int:
     cases = [(f"a prefill of {args.tokens} tokens", args.tokens), ("a decode step", 1)]
     for title, tokens in cases:
         ctx = decoder.context_for((1, tokens), tokens > 1, args.device)
-        if ctx.enabled and args.device == "cpu" and config.fc1 == "auto" and config.fc1_min_tokens is None:
-            on_shm = ctx._replace(enabled=False, reason="it gains nothing where the ranks share memory")
-            routes += _calls(f"{title} on shm", model, on_shm) + _calls(f"{title} on c10d", model, ctx)
-        else:
-            routes += _calls(title, model, ctx)
+        fc1_is_asked = config.fc1 != "auto" or config.fc1_min_tokens is not None
+        overlap, why = decoder.overlap_for(ctx.shape, args.device)
+        if args.device == "cpu" and (config.overlap == "auto" if overlap else ctx.enabled and not fc1_is_asked):
+            routes += _calls(
+                f"{title} on shm", model, without_fc1(ctx, "it gains nothing where the ranks share memory")
+            )
+            title += " across hosts"
+        routes += _calls(title, model, without_fc1(ctx, f"the pass is cut into parts: {why}") if overlap else ctx)
     _section("Routes", routes + summarize(describe_fast_route(model, args.device)))
     dist.destroy_process_group()
     return 0

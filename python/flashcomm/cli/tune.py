@@ -1,7 +1,6 @@
 """Measure the routes for a model on your devices, and save a profile that auto follows."""
 
 import argparse
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -9,7 +8,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm import profile
 from flashcomm._group import current_device
-from flashcomm._hardware import device_name
+from flashcomm._native import device_name
 from flashcomm.bench.tune import measure
 from flashcomm.cli import arguments, launch
 from flashcomm.cli.prompt import context_of
@@ -17,7 +16,7 @@ from flashcomm.models.loading import download, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    arguments.add_model(parser, "quantization", "ep_size")
+    arguments.add_model(parser, "quantization", "ep_size", "wire")
     arguments.add_ranks(parser)
     arguments.add_rounds(parser, 7)
     tokens = arguments.list_of(arguments.count(1 << 20))
@@ -45,16 +44,13 @@ def _tune(args: argparse.Namespace) -> None:
     flashcomm.warmup(device=device)
     backend = flashcomm.explain("all_reduce", torch.empty(1, 1, device=device)).routes["all_reduce"].backend
     empty = profile.Profile(device_name(device), backend, dist.get_world_size(), None, [])
-    chosen = profile.chosen_path()
-    followed = chosen if isinstance(chosen, Path) else profile.default_path(*empty[:3])
-    path = args.output or followed
+    followed = profile.followed_path(*empty[:3])
+    path = args.output or followed or profile.default_path(*empty[:3])
     if dist.get_rank() == 0:
         profile.check_destination(path)
 
     result = measure(args, empty)
     if dist.get_rank() == 0:
         profile.write(result, path)
-        how = (
-            "auto follows it" if chosen and path == followed else f"set FLASHCOMM_PROFILE={path.resolve()} to follow it"
-        )
+        how = "auto follows it" if path == followed else f"set FLASHCOMM_PROFILE={path.resolve()} to follow it"
         print(f"\nSaved {path}; {how}.", flush=True)

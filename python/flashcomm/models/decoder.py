@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm import _faults
+from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
@@ -14,6 +14,7 @@ from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.moe import ParallelMoE
 from flashcomm.models.extend import extend
 from flashcomm.models.fast.layer import FastLayer, cache_in
+from flashcomm.models.fast.overlap import Overlap, overlap_obstacle, wants_overlap
 from flashcomm.models.fast.route import FastRoute
 from flashcomm.models.fast.stack import Stack
 from flashcomm.models.forward_pass import ForwardPass
@@ -29,6 +30,7 @@ class Report:
     blocks: dict[str, str]  # how each is split, or why it is not, by name
     is_tested: bool
     no_fc1: str  # why FC1 cannot serve it
+    can_overlap: bool  # whether it is of a family that the fast route serves, which is the same on all ranks
 
 
 def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
@@ -40,7 +42,9 @@ def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
     blocks = {name: style.description for name, style in survey.styles.items()}
     blocks |= {name: f"whole: {reason}" for name, reason in survey.whole.items()}
     decoder = extend(decoder, Decoder)
-    decoder._pass, decoder._fast, decoder._report = sharder.state, fast, Report(blocks, survey.is_tested, survey.no_fc1)
+    decoder._pass, decoder._fast = sharder.state, fast
+    can_overlap = survey.is_swept and survey.family.fast and not survey.no_fc1
+    decoder._report = Report(blocks, survey.is_tested, survey.no_fc1, can_overlap)
     decoder._layers = survey.layers
     decoder._has_towers = survey.model.config.get_text_config(decoder=True) is not survey.model.config
     decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
@@ -93,6 +97,8 @@ class Decoder(nn.Module):
             state.output_attentions = bool(kwargs.get("output_attentions") or self.config.output_attentions)
             state.fast = not torch.compiler.is_compiling() and not self._fast.obstacle(self.config, device.type)
             state.may_run_ahead = state.fast and self._calls_every_layer_unseen(kwargs)
+            if self._report.can_overlap and not torch.compiler.is_compiling():
+                state.layers = self._layers
             out = super().forward(*args, **kwargs)
             if state.ctx is not None:
                 self._gather_outputs(out, state.ctx)
@@ -119,6 +125,15 @@ class Decoder(nn.Module):
         if self._shards_router_logits and getattr(out, "router_logits", None):
             out.router_logits = tuple(gather_sequence(logits, ctx).flatten(0, -2) for logits in out.router_logits)
 
+    def overlap_for(self, shape: tuple[int, ...], device_type: str) -> tuple[bool, str]:
+        """Whether a pass over `(batch, length)` tokens would be cut into parts, and why."""
+        (layer,) = self._first_parallel
+        wanted, reason = wants_overlap(shape, layer._tp, layer._config, device_type)
+        if wanted and (not self._report.can_overlap or self._fast.obstacle(self.config, device_type)):
+            return False, "the model is not on the fast route"
+        obstacle = overlap_obstacle(self._layers, layer._config, None) if wanted else ""
+        return wanted and not obstacle, obstacle or reason
+
     def context_for(self, tokens: Any, is_prefill: bool, device: torch.device | str) -> FC1Context:
         """The context that a pass over `tokens` would have."""
         (layer,) = self._first_parallel
@@ -141,7 +156,13 @@ class Layer(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = self._pass
         if state.config is not None and args:
-            state.ctx, state.config = _enabled_context(args[0], state.tp, state.config), None
+            config, state.config = state.config, None
+            if state.layers and args[0].shape[1] > 1 and _all_can_overlap(args[0], kwargs, state, config):
+                state.overlap = Overlap(args[0], state.tp.name)
+            else:
+                state.ctx = _enabled_context(args[0], state.tp, config)
+        if state.overlap is not None:
+            return self._run_in_parts(state.overlap, args, kwargs)
         ctx = state.ctx
         if (ahead := state.ran_ahead) is not None and ahead.layers:
             out = ahead.pop(self._fast, args, kwargs)
@@ -153,6 +174,12 @@ class Layer(nn.Module):
             return out
         return (gather_sequence(out[0], ctx), *out[1:]) if isinstance(out, tuple) else gather_sequence(out, ctx)
 
+    def _run_in_parts(self, overlap: Overlap, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._fast is None or len(args) != 1 or not self._fast.takes(args[0], kwargs):
+            return super().__call__(overlap.join(args[0]), *args[1:], **kwargs)
+        out = overlap.run_layer(self._fast, args[0], kwargs)
+        return overlap.join(out) if self._index in self._pass.gather_after else out
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fast = self._fast if self._pass.fast and not torch.compiler.is_compiling() else None
         if fast is None or len(args) != 1 or not fast.takes(args[0], kwargs):
@@ -161,6 +188,14 @@ class Layer(nn.Module):
             return super().forward(*args, **kwargs)
         out = None if self._stack is None else self._stack(args[0], kwargs)
         return fast(args[0], kwargs) if out is None else out
+
+
+def _all_can_overlap(x: Tensor, kwargs: dict[str, Any], state: ForwardPass, config: Config) -> bool:
+    """Collective if the pass should be cut: that changes its calls, and a hook may be on one rank alone."""
+    if not wants_overlap(tuple(x.shape[:2]), state.tp, config, x.device.type)[0]:
+        return False
+    can = state.may_run_ahead and not overlap_obstacle(state.layers, config, cache_in(kwargs))
+    return bool(_ops.stack_ranks(torch.tensor(can, device=x.device), state.tp).all())
 
 
 def _enabled_context(x: Tensor, tp: GroupInfo, config: Config) -> FC1Context | None:

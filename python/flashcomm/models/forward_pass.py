@@ -1,5 +1,6 @@
 """What the modules of one decoder share while a forward pass runs."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -51,6 +52,8 @@ class ForwardPass:
     def clear(self) -> None:
         self.config: Config | None = None  # set until the first layer has decided on FC1
         self.ctx: FC1Context | None = None  # set while activations are sharded by token
+        self.layers: Sequence[Any] = ()  # if the pass may be cut into parts
+        self.overlap: Any = None  # set while it is
         self.gather_after: tuple[int, ...] = ()  # the layers whose output the decoder needs whole
         self.output_attentions = False
         self.fast = False  # whether layers may take the fast route

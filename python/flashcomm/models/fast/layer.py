@@ -75,34 +75,36 @@ class FastLayer:
     def __call__(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
         if not x.is_cpu:
             return self._run_with_fused_norms(x, kwargs)
-        children, fc1 = self.children, fc1_of(self.state)
-        norm = self.norm(children["input_layernorm"])
-        if self.attention is not None:
-            x = self._attend(x, norm, cache_in(kwargs), kwargs, fc1)
-        else:
-            x = x + self._call_mixer(_rms_norm(x, *norm), kwargs)
-        norm = self.norm(children["post_attention_layernorm"])
+        return self.second_block(self.first_block(x, kwargs))
+
+    def first_block(self, x: Tensor, kwargs: dict[str, Any], deferred: bool = False) -> Tensor:
+        """`x` plus the attention's result, or the recurrent block's. If `deferred`, only its sum, still on its way."""
+        normed, norm = None if x.is_cpu else self._norm_input(x, None), self.norm(self.children["input_layernorm"])
+        if self.attention is None:
+            return x + self._call_mixer(_rms_norm(x, *norm) if normed is None else normed.values, kwargs)
+        return self._attend(x, norm, kwargs, normed, deferred, adds=True)
+
+    def second_block(self, x: Tensor, deferred: bool = False) -> Tensor:
+        """The same for the MLP or the experts."""
+        norm, mlp = self.children["post_attention_layernorm"], self.children["mlp"]
+        normed = None if x.is_cpu else self._norm_for_mlp(x, None)
         if not self.has_mlp:
-            return x + children["mlp"](_rms_norm(x, *norm))
-        return _gated_mlp(x, *norm, *self._mlp_operands(), fc1)
+            return x + mlp(_rms_norm(x, *self.norm(norm)) if normed is None else normed.values)
+        return self._gated_mlp(x, normed, deferred, adds=True)
 
     def _run_with_fused_norms(self, x: Tensor, kwargs: dict[str, Any]) -> Tensor:
         """One kernel adds each block's sum, and norms and quantises the result for the next, even in the next layer."""
-        state, children, fc1 = self.state, self.children, fc1_of(self.state)
+        state, children = self.state, self.children
         ahead, state.normed_ahead = state.normed_ahead, None
         normed = ahead[1] if ahead and ahead[0] is self and ahead[1].x is x else self._norm_input(x, None)
         if self.attention is not None:
-            total = self._attend(x, self.norm(children["input_layernorm"]), cache_in(kwargs), kwargs, fc1, normed)
+            total = self._attend(x, self.norm(children["input_layernorm"]), kwargs, normed, deferred=False, adds=False)
         else:
             total = self._call_mixer(normed.values, kwargs)
-
-        norm, mlp = children["post_attention_layernorm"], children["mlp"]
-        x, values, scale = self._add_norm(x, total, norm, mlp._modules["gate_up_proj"] if self.has_mlp else None)
-        if self.has_mlp:
-            operands = *self.norm(norm), *self._mlp_operands(), fc1
-            total = _gated_mlp(x, *operands, False, False, values, scale, *_input_range(mlp._modules["down_proj"]))
-        else:
-            total = mlp(values)
+        x = (normed := self._norm_for_mlp(x, total)).x
+        total = (
+            self._gated_mlp(x, normed, deferred=False, adds=False) if self.has_mlp else children["mlp"](normed.values)
+        )
 
         if (follower := self._follower(x, kwargs)) is None:
             return x + total.view_as(x)
@@ -112,6 +114,10 @@ class FastLayer:
     def _norm_input(self, x: Tensor, total: Tensor | None) -> Normed:
         qkv = None if self.attention is None else self.attention._modules["qkv_proj"]
         return self._add_norm(x, total, self.children["input_layernorm"], qkv)
+
+    def _norm_for_mlp(self, x: Tensor, total: Tensor | None) -> Normed:
+        gate_up = self.children["mlp"]._modules["gate_up_proj"] if self.has_mlp else None
+        return self._add_norm(x, total, self.children["post_attention_layernorm"], gate_up)
 
     def _add_norm(self, x: Tensor, total: Tensor | None, norm: Any, reader: BlockColumn | None) -> Normed:
         """`x + total`, and its norm as the projection `reader` takes it."""
@@ -137,9 +143,12 @@ class FastLayer:
         inputs = {self._cache_keyword: cache_in(kwargs), "attention_mask": kwargs.get("attention_mask")}
         return self.children["linear_attn"](hidden_states=normed, **inputs)
 
-    def _mlp_operands(self) -> tuple[Any, ...]:
-        modules = self.children["mlp"]._modules
-        return *operands_of(modules["gate_up_proj"]), *operands_of(down := modules["down_proj"]), *group_of(down)
+    def _gated_mlp(self, x: Tensor, normed: Normed | None, deferred: bool, adds: bool) -> Tensor:
+        modules, norm = self.children["mlp"]._modules, self.norm(self.children["post_attention_layernorm"])
+        gate_up, down = modules["gate_up_proj"], modules["down_proj"]
+        operands = *norm, *operands_of(gate_up), *operands_of(down), *group_of(down), fc1_of(self.state)
+        given = () if normed is None else (*normed[1:], *_input_range(down))
+        return _gated_mlp(x, *operands, deferred, adds, *given)
 
     def head_norms(self) -> tuple[Tensor | None, Tensor | None, float]:
         modules = self.attention._modules
@@ -167,18 +176,18 @@ class FastLayer:
         self,
         x: Tensor,
         norm: tuple[Any, ...],
-        cache: Any,
         kwargs: dict[str, Any],
-        fc1: Any,
-        normed: Normed | None = None,
+        normed: Normed | None,
+        deferred: bool,
+        adds: bool,
     ) -> Tensor:
-        """`x` plus the block's sum; or the sum alone, for a caller that does the norms and so gives `normed`."""
-        attention, ctx = self.attention, self.state.ctx
+        """The block's sum, to which it `adds` `x`. A caller that has taken the norm itself gives `normed`."""
+        attention, ctx, cache = self.attention, self.state.ctx, cache_in(kwargs)
         modules, index = attention._modules, attention.layer_idx
         stored = self.plain_cache_layer(cache, x.dtype)
         past = (None, None) if stored is None else (stored.keys, stored.values)
         batch, o_proj = x.shape[0] if ctx is None else ctx.shape[0], modules["o_proj"]
-        comm = *group_of(o_proj), fc1
+        comm = *group_of(o_proj), fc1_of(self.state)
 
         inputs = *kwargs["position_embeddings"], *past, batch, self.layout, *self.head_norms(), *norm
         qkv, given = operands_of(modules["qkv_proj"]), () if normed is None else normed[1:]
@@ -189,15 +198,25 @@ class FastLayer:
             keys, values = cache.update(keys, values, index)
         gated, mask = projected if self.layout[3] else None, kwargs.get("attention_mask")
         inputs = query, keys, values, gated, mask, attention.scaling, self.served
-        return _attention_output(x, *inputs, *operands_of(o_proj), *comm, False, normed is None, *_input_range(o_proj))
+        return _attention_output(x, *inputs, *operands_of(o_proj), *comm, deferred, adds, *_input_range(o_proj))
+
+    def only_appends_to(self, cache: Any) -> bool:
+        """Whether all that the cache's `update` does for this layer is append."""
+        (cache_class, layer_class), index = self._plain_caches, self.attention.layer_idx
+        if type(cache) is not cache_class or cache.offloading or "update" in vars(cache):
+            return False
+        if index >= len(cache.layers):
+            return cache.layer_class_to_replicate is layer_class
+        return type(cache.layers[index]) is layer_class and "update" not in vars(cache.layers[index])
 
     def plain_cache_layer(self, cache: Any, dtype: torch.dtype) -> Any:
-        """The cache's layer if all that its `update` would do is append, which on the CPU we do without a copy."""
-        (cache_class, layer_class), index = self._plain_caches, self.attention.layer_idx
-        if type(cache) is not cache_class or cache.offloading or index >= len(cache.layers) or "update" in vars(cache):
-            return None
-        layer = cache.layers[index]
-        if type(layer) is not layer_class or not layer.is_initialized or "update" in vars(layer):
+        """The cache's layer if we can append to it ourselves, which on the CPU takes no copy."""
+        index = self.attention.layer_idx
+        if (
+            not self.only_appends_to(cache)
+            or index >= len(cache.layers)
+            or not (layer := cache.layers[index]).is_initialized
+        ):
             return None
         keys = layer.keys
         return layer if keys.is_cpu and keys.dim() == 4 and keys.dtype is layer.values.dtype is dtype else None
