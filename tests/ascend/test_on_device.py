@@ -212,12 +212,15 @@ def test_a_w8a8_checkpoint(tp, case, tmp_path):
     def error(logits):
         return (logits.cpu() - expected).norm() / expected.norm()
 
-    for dtype, fc1 in [(torch.float32, "on"), (torch.float16, "on"), (torch.bfloat16, "off")]:
-        model = flashcomm.from_pretrained(folder, config=Config(fc1=fc1), dtype=dtype)
+    whole_prefills = [(torch.float32, Config(fc1="on")), (torch.float16, Config(fc1="on")), (torch.bfloat16, Config())]
+    for dtype, config in [*whole_prefills, (torch.float32, Config(overlap="on"))]:
+        model = flashcomm.from_pretrained(folder, config=config, dtype=dtype)
         assert routes(model) == {"fast route"}
         expected = float64_model(folder, family, model, tp.size, **sizes)(ids).logits
         take_calls()
         fast, seen = model(ids.npu(), **mask).logits, entries(take_calls())
+        if config.overlap == "on":  # two parts, each with its own rotation
+            assert seen["RotaryPositionEmbedding"] == {"llama": 4, "qwen3_5_moe_text": 12}[family]
         if dtype == torch.float32:  # which the fused norms do not take
             assert_same_logits(fast, expected)
             continue

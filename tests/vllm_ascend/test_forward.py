@@ -133,3 +133,19 @@ def test_it_leaves_the_norms_that_vllm_ascend_fuses_with_quantisation(checkpoint
     seen = plugged(checkpoint("qwen3_5_text", save_w8a8), FC1, enforce_eager=True, dtype="bfloat16")
     assert seen.log == [f"{LEFT_ALL}: vllm-ascend fuses this model's norms with quantisation"]
     assert collectives(seen.calls[0]) == {"HcclAllReduce": BLOCKS}
+
+
+def _give_the_mlp_ops_of_its_own():
+    """vllm-ascend does this only across data-parallel ranks. Here its ops get the tensor-parallel group."""
+    from vllm_ascend.ops import linear_op
+
+    linear_op.mlp_tp_enable, linear_op.get_mlp_tp_group = lambda: True, linear_op.get_tp_group
+
+
+def test_it_leaves_a_layer_that_has_an_op_of_vllm_ascends(checkpoint):
+    seen = plugged(checkpoint("qwen3"), FUSED_FC1, before=_give_the_mlp_ops_of_its_own, enforce_eager=True)
+    why = "vllm-ascend runs MLPRowParallelOp"
+    took = f"flashcomm took {LAYERS} of {BLOCKS} row-parallel layers, on ascend"
+    assert seen.log == [f"{took}; no FC1 or fused norm: {why}; left {LAYERS}: {why}"]
+    assert_close(seen.logits, logits(random_model("qwen3")))
+    assert collectives(seen.calls[0])["aclnnMatmulAllReduce"] == LAYERS

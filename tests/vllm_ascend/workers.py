@@ -56,9 +56,11 @@ def playing(soc):
     forkserver._forkserver._stop()  # vllm-ascend takes note of the chip as it is imported
 
 
-def run(model, environment, **settings):
-    """Each rank's run of the batches, in new processes."""
+def run(model, environment, before=None, **settings):
+    """Each rank's run of the batches, in new processes, which first call `before`."""
     with World(2, "hccl", before_init=functools.partial(_prepare, model, environment), context=_CONTEXT) as ranks:
+        if before:
+            ranks.run(before)
         return ranks.run(_run, model, settings)
 
 
