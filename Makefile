@@ -104,9 +104,10 @@ soak: install $(VENV)/.dev
 
 # DeepSpeed comes without its dependencies, one of which is an unpinned torch.
 bench: install build/llama.cpp/built
-	$(EDITABLE) '.[bench]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
+	$(EDITABLE) '.[bench,ucx]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
 	python benchmarks/decode.py --llama-cpp build/llama.cpp --json build/decode.json
+	benchmarks/two_hosts.sh benchmarks/hosts.py --llama-cpp build/llama.cpp --json build/hosts.json
 	python benchmarks/peers.py --json build/ops.json --plot build/ops.png
 	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --rounds 3 --json build/model.json --plot build/model.png
 
@@ -159,7 +160,7 @@ build/llama.cpp/built: | $(VENV)/.tools
 	$(PIP) download --no-deps --no-build-isolation --no-binary :all: --dest $(@D) llama-cpp-python==0.3.36
 	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components=1
 	$(PIP) install --upgrade --target $(@D)/site diskcache
-	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_RPC=ON \
 		-DBUILD_SHARED_LIBS=ON $(patsubst %,-DLLAMA_BUILD_%=OFF,COMMON TESTS TOOLS EXAMPLES SERVER APP)
 	cmake --build $(@D)/build --target llama
 	touch $@

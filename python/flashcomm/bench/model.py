@@ -65,7 +65,7 @@ def time_generate(ids: Tensor, new_tokens: int, name: str, get_model: Any) -> tu
     return clock.to_first_token, clock.per_token
 
 
-def with_settings(model: Any, **settings: str) -> Variant:
+def with_settings(model: Any, **settings: Any) -> Variant:
     """A variant whose `run` returns the model to time: the same weights, with these fields of its config changed."""
 
     @contextlib.contextmanager
