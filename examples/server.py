@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from flask import Flask, Response, abort, request
 from transformers import AutoTokenizer, TextIteratorStreamer
@@ -26,7 +27,7 @@ def generate() -> Response:
     prompt, new_tokens = body.get("prompt"), body.get("max_new_tokens", 128)
     if not isinstance(prompt, str) or not isinstance(new_tokens, int):
         abort(400, "send a prompt as text, and max_new_tokens as a whole number")
-    inputs = tokenizer.apply_chat_template(
+    inputs: Any = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
     )
     if not 0 < new_tokens <= model.config.max_position_embeddings - inputs["input_ids"].shape[1]:

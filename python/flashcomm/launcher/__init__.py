@@ -43,7 +43,7 @@ def launch(function: Callable[..., _Result], *args: Any, tp: int = 2, device: to
     devices.check_size(tp)
     place = devices.devices_for(tp, device), store_file(), uuid.uuid4().hex
     with contextlib.closing(Processes(range(tp), functools.partial(_main, *place, function, args))) as ranks:
-        results = {}
+        results: dict[int, Any] = {}
         while len(results) < tp:
             rank, results[rank] = ranks.inbox.get()
             if isinstance(results[rank], Failure):

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,7 +40,8 @@ class PrivateGroup:
         options = {"timeout": c10d._get_default_timeout(backend), "pg_tag": self.name}
         with _environment(devices.LOOPBACK), devices.selected(self.device):
             # torch's public functions make no group without a default one, which is the caller's to make.
-            group, _ = c10d._new_process_group_helper(self.size, self.rank, [], backend, store, self.name, **options)
+            name: Any = self.name
+            group, _ = c10d._new_process_group_helper(self.size, self.rank, [], backend, store, name, **options)
             c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(self.size)}
             self.group = group
             warmup(group, device=self.device)

@@ -163,7 +163,12 @@ class Processes:
         self.is_inherited, self._processes = True, {}
 
 
-os.register_at_fork(after_in_child=lambda: [processes._disown() for processes in _alive])
+def _disown_all() -> None:
+    for processes in _alive:
+        processes._disown()
+
+
+os.register_at_fork(after_in_child=_disown_all)
 
 
 def serve(messages: int, lifeline: int) -> NoReturn:

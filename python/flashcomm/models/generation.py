@@ -17,8 +17,8 @@ from flashcomm.models.graphs.generate import generate_with_graph
 from flashcomm.models.request import Request, cached_tokens, check_batched, running_request, turn
 
 # The parameters of `generate` that may be given by position.
-_POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn")
-_POSITIONAL += ("synced_gpus", "assistant_model", "streamer", "negative_prompt_ids", "negative_prompt_attention_mask")
+_POSITIONAL = ["inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"]
+_POSITIONAL += ["synced_gpus", "assistant_model", "streamer", "negative_prompt_ids", "negative_prompt_attention_mask"]
 # What may differ between ranks, since each step settles the tokens and when to stop.
 _EACH_RANKS_OWN = {"streamer", "stopping_criteria", "max_time", "tokenizer", "transformers_version"}
 _PROCESSORS = {"logits_processor", "prefix_allowed_tokens_fn"}

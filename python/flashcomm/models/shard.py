@@ -69,7 +69,7 @@ def check_same_model(model: nn.Module, tp: GroupInfo, split: Iterable[str] = ())
 
 def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
     """Leaves out where the model was loaded from, and by what."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in config.items():
         if not str(name).startswith("_") and name != "transformers_version":
             settings |= (
@@ -99,7 +99,7 @@ def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
         _adapt_methods(model, survey.decoder, sharder.tp)
 
 
-def _apply(styles: Iterable[Style], model: nn.Module, sharder: Sharder) -> None:
+def _apply(styles: Iterable[Style], model: Any, sharder: Sharder) -> None:
     sharder.like = sharder.reader.empty(next(model.parameters()), [0])
     if hasattr(model, "config"):
         sharder.hidden_size = getattr(model.config.get_text_config(decoder=True), "hidden_size", sharder.hidden_size)

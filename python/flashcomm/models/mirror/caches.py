@@ -89,7 +89,7 @@ class OtherParts:
 
 
 def _contents_of(layers: list[Any]) -> list[Any]:
-    return list(itertools.chain.from_iterable(map(dict.values, map(vars, layers))))
+    return [value for layer in layers for value in vars(layer).values()]
 
 
 def _unusable(why: str) -> ValueError:
