@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_file
 
 import flashcomm
 from ranks import c10d, shm, ucx
@@ -63,6 +64,13 @@ def test_a_forward_pass_compares_its_inputs(tp):
         model.get_input_embeddings()(ids + odd - 1)
 
 
+@pytest.mark.on(shm(2))
+def test_a_compiled_forward_pass_pairs_with_an_eager_one(tp):
+    (whole, model), ids = pair("llama", tp), token_ids(1, 4)
+    forward = torch.compile(model, fullgraph=True, backend="eager") if tp.rank else model
+    assert_matches(forward(ids, use_cache=False).logits, whole(ids).logits)
+
+
 @pytest.mark.on(EVERY_BACK_END)
 def test_parallelize_compares_weights_and_configs(tp):
     model = tiny("llama", transformers.AutoModelForSequenceClassification)
@@ -72,6 +80,16 @@ def test_parallelize_compares_weights_and_configs(tp):
     assert type(model.model.embed_tokens) is torch.nn.Embedding
     with pytest.raises(ValueError, match=r"config.rms_norm_eps is 0.1 on rank 0, but 0.2 on rank 2"):
         flashcomm.parallelize(tiny("llama", rms_norm_eps=0.2 if tp.rank == 2 else 0.1), tp.group)
+
+
+@pytest.mark.on(shm(2))
+def test_from_pretrained_compares_the_checkpoints(tp, tmp_path):
+    model, folder = tiny("llama", seed=tp.rank), tmp_path / str(tp.rank)
+    folder.mkdir()
+    (folder / "config.json").write_text(model.config.to_json_string())
+    save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match="weights or configs differ between the ranks"):
+        flashcomm.from_pretrained(folder)
 
 
 @pytest.mark.on(shm(2) + ucx(2) + c10d(2))

@@ -44,7 +44,7 @@ void Lockstep::compare(const Report& mine) const {
   for (int rank = 0; rank < std::ssize(reports); ++rank) {
     const Signature &first = reports[0].call, &call = reports[rank].call;
     if (reports[rank].skipped) throw GroupFault(describe_refusal(rank, made->call, reports[rank].error));
-    if (first != call) throw GroupFault(describe_mismatch(0, first, rank, call));
+    if (!first.pairs_with(call)) throw GroupFault(describe_mismatch(0, first, rank, call));
   }
 }
 

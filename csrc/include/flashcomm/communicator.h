@@ -22,8 +22,7 @@ class CommunicatorState;
 // flashcomm's state for a group of ranks that the caller made. The group needs no name and no registration.
 //
 // Make one for each group on every rank, and keep it: its first op, or `warmup`, sets it up. Copies share the state.
-// It serves one thread at a time. Off shm, and without FLASHCOMM_CHECK=1, it refuses a second worker thread while the
-// first lives, so do not call it from a thread pool.
+// Calls that take turns may come from any thread; two at once break the group.
 class FLASHCOMM_API Communicator {
  public:
   // The group or back end must outlive the communicator and its copies.

@@ -24,7 +24,7 @@ from flashcomm.models.loading.settings import generation_config, model_config
 from flashcomm.models.loading.skeletons import fitting_skeleton, skeletons, warn_of_unused
 from flashcomm.models.plan import Plan
 from flashcomm.models.requirements import import_transformers
-from flashcomm.models.shard import check_ranks_agree, shard_model
+from flashcomm.models.shard import check_ranks_agree, check_same_model, shard_model
 from flashcomm.models.sharder import Sharder
 from flashcomm.models.stored import StoredReader
 
@@ -86,10 +86,12 @@ def _load(
         model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
         sharder = Sharder(tp, config, reader)
         shard_model(model, sharder, plan)
+        whole = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
         reader.fill(model)
-        return model, sharder
+        return model, sharder, whole
 
-    model, sharder = _on_all_ranks_or_none(load, tp)
+    model, sharder, whole = _on_all_ranks_or_none(load, tp)
+    check_same_model(model, tp, whole)
     sharder.complete_biases()
     return model
 
