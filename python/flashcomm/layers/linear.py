@@ -68,6 +68,13 @@ def _row_layout(
     return Shard((out_features, in_features), range(out_features), span_of(sizes, tp.rank)), sizes
 
 
+def _as_autocast_takes(y: Tensor) -> Tensor:
+    """Under autocast to one 16-bit type, ops such as `cat` refuse the other, and `nn.Linear` never returns it."""
+    if y.dtype is not torch.float32 and torch.is_autocast_enabled(kind := "cpu" if y.is_cpu else y.device.type):
+        return y.to(torch.get_autocast_dtype(kind))
+    return y
+
+
 class ParallelLinear(LoadableLayer, KeepsScales):
     weight_scale: Tensor | None
     _split_dim: ClassVar[int]  # of the [out, in] weight
@@ -207,6 +214,7 @@ class ColumnLinear(ParallelLinear):
             return self._gather_pieces(x)
         else:
             y, shape = self._local_mm(x, self.bias), x.shape[:-1]
+        y = _as_autocast_takes(y)
         if self.gather_output:
             y = _ops.join_shards(y, 1, self.shard_sizes or [y.shape[1]] * tp.size, tp)
         return y.view(*shape, y.shape[1])
