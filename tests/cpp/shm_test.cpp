@@ -53,7 +53,7 @@ void check_sum(Channel& channel, int64_t tokens, int64_t cols, bool scatter, boo
   };
   const Reduction job{
       tokens, cols, Dtype::kFloat32, produce, compute_bound, kernels::best().sum, bias.data(), {out.data(), cols}};
-  channel.begin_call({.tokens = tokens, .cols = cols, .number = 1});
+  channel.begin_call(Signature{.tokens = tokens, .cols = cols, .number = 1});
   scatter ? reduce_scatter(channel, job, rows) : all_reduce(channel, job);
 
   for (int64_t i = 0; i < rows * cols; ++i) {
@@ -72,7 +72,7 @@ Reduction sum_of(Channel& channel, std::vector<float>& partials, int64_t cols, s
     kernels::best().sum(
         {.first_part = source.from(tile.row, tile.col), .out = to, .rows = tile.rows, .cols = tile.cols});
   };
-  channel.begin_call({.cols = cols, .number = 1});
+  channel.begin_call(Signature{.cols = cols, .number = 1});
   return {.tokens = std::ssize(partials) / cols,
           .cols = cols,
           .produce = copy,
@@ -126,7 +126,7 @@ void check_gather(Channel& channel, int64_t total) {
   const int64_t share = rows_per_rank(total, channel.size(), 8);
   std::vector<std::byte> whole(share * channel.size()), out(total);
   for (size_t i = 0; i < whole.size(); ++i) whole[i] = static_cast<std::byte>(i % 251);
-  channel.begin_call({.op = Op::kAllGather, .tokens = total, .number = 1});
+  channel.begin_call(Signature{.op = Op::kAllGather, .tokens = total, .number = 1});
   all_gather(channel,
              {whole.data() + channel.rank() * share, share, total, copy_step(channel),
               [&](int64_t offset, const std::byte* data, int64_t bytes) { std::memcpy(&out[offset], data, bytes); }});
@@ -192,7 +192,7 @@ TEST(Shm, EveryRankSeesADisagreement) {
 TEST(Shm, ARankThatNeverCallsTimesOut) {
   const auto call = [](Channel& channel) {
     if (channel.rank() == 1) return;
-    channel.begin_call({.number = 1});
+    channel.begin_call(Signature{.number = 1});
     channel.exchange();
   };
   EXPECT_NE(on_ranks(2, call, 50ms)[0].find("timed out after 50 ms waiting for rank 1"), std::string::npos);

@@ -45,7 +45,7 @@ class ThroughCpp(GroupSpec):
 
     @classmethod
     def on(cls, tp, bare):
-        return cls(tp.backend, tp.world_size, tp.members, tp.device, tp.name, tp.group, bare)
+        return cls(tp.backend, tp.world_size, tp.members, tp.device, tp.hosts, tp.name, tp.group, bare)
 
     @property
     def handle(self):

@@ -6,6 +6,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -88,6 +89,7 @@ class World:
 
 
 def prepare_fork():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell makes its background jobs ignore Ctrl-C
     gc.freeze()  # a full collection would copy every page that this process shares with the fork server
     # Under the default policy gloo stalls for milliseconds, with its thread spinning.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

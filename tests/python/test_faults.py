@@ -89,7 +89,9 @@ def test_ranks_that_disagree_all_see_both_calls(tp, odd_call, shown):
     group = comparing_group(tp).group_name
     name, shape, dtype = odd_call if tp.rank == 1 else ("all_reduce", (8, 4), torch.float32)
     x = torch.ones(shape, dtype=dtype, device=tp.device)
-    with pytest.raises(RuntimeError, match=rf"rank 0 called all_reduce\(8 rows, 4 columns, float32.*1 called {shown}"):
+    usual = r"called all_reduce\(8 rows, 4 columns, float32"
+    or_on_ucx = rf"|rank 1 called {shown}.*rank 2 {usual}" * (tp.backend == "ucx")  # whichever two meet first
+    with pytest.raises(RuntimeError, match=rf"rank 0 {usual}.*1 called {shown}{or_on_ucx}"):
         getattr(ops, name)(x, group, *[tp.size][: "scatter" in name])
     one = torch.ones(1, 1, device=tp.device)
     with pytest.raises(RuntimeError, match="group is broken, so create a new one: ranks disagree"):

@@ -293,6 +293,7 @@ class Lora(nn.Module):
 def test_an_unsupported_model_is_refused_by_name_and_unchanged(tp):
     adapted, hooked = tiny("llama"), tiny("llama")
     attention = adapted.model.layers[1].self_attn
+    torch.manual_seed(0)  # or the ranks would be told that their weights differ
     attention.o_proj = Lora(attention.o_proj)
     hooked.model.layers[1].mlp.down_proj.register_forward_hook(lambda module, inputs, output: output * 2)
     repeated, patched, normed = tiny("llama"), tiny("llama"), tiny("llama")

@@ -52,7 +52,7 @@ class ForwardPass:
     def clear(self) -> None:
         self.config: Config | None = None  # set until the first layer has decided on FC1
         self.ctx: FC1Context | None = None  # set while activations are sharded by token
-        self.layers: Sequence[Any] = ()  # if the pass may be cut into parts
+        self.layers: Sequence[Any] = ()  # all of them, if their family is one that the fast route serves
         self.overlap: Any = None  # set while it is
         self.gather_after: tuple[int, ...] = ()  # the layers whose output the decoder needs whole
         self.output_attentions = False

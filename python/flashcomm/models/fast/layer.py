@@ -32,7 +32,7 @@ class FastLayer:
     """
 
     def __init__(self, layer: Any, state: ForwardPass, plain_caches: tuple[Any, Any], is_sdpa: bool) -> None:
-        self.neighbours: tuple[list[Any], int] = [], 0  # the decoder's layers, and this one's place among them
+        self.index = 0  # among the decoder's layers
         self.state, self.children, self._plain_caches = state, layer._modules, plain_caches
         self.own_hooks = layer._forward_pre_hooks, layer._forward_hooks
         # The two kinds of RMSNorm: one scales by its weight, and the other by one more than that.
@@ -128,7 +128,7 @@ class FastLayer:
 
     def _follower(self, x: Tensor, kwargs: dict[str, Any]) -> "FastLayer | None":
         """The next layer, if it is on the fast route and nothing may change this one's output on its way there."""
-        layers, index = self.neighbours
+        layers, index = self.state.layers, self.index
         if not self.state.may_run_ahead or index + 1 >= len(layers) or any_real(self.own_hooks[1]):
             return None
         if any("forward" in layer.__dict__ for layer in layers[index : index + 2]):

@@ -54,12 +54,11 @@ class FastRoute:
         if self.unproved:
             return
         is_sdpa = decoder.config._attn_implementation == "sdpa"
-        layers = list(decoder.layers)
-        for index, layer in enumerate(layers):
+        for index, layer in enumerate(decoder.layers):
             attention = getattr(layer, "self_attn", None)
             if attention is None or hasattr(attention, "qkv_proj"):
                 layer._fast = FastLayer(layer, state, (DynamicCache, DynamicLayer), is_sdpa)
-                layer._fast.neighbours = layers, index
+                layer._fast.index = index
         if self._classes:  # a patch may also be put on the classes that splitting has made
             self._classes += map(PicklableClass, {type(module) for module in decoder.layers.modules()})
             self._code = self._current_code()
