@@ -39,6 +39,7 @@ struct Linear {
 struct Comm {
   string_view group;
   string_view fusion;
+  string_view comm_mode;
   string_view wire;
   at::IntArrayRef fc1;
   bool deferred = false;  // a block returns only its sum, still on its way, for `finish_block`
@@ -50,8 +51,9 @@ struct Comm {
 #define NORMED_SCHEMA "Tensor? normed=None, Tensor? normed_scale=None"
 #define RANGE_SCHEMA "Tensor? input_scale=None, Tensor? input_offset=None"
 #define RANGE_PARAMETERS Optional input_scale = {}, Optional input_offset = {}
-#define COMM_SCHEMA "str group_name, str fusion, str wire, int[] fc1"
-#define COMM_PARAMETERS string_view group, string_view fusion, string_view wire, at::IntArrayRef fc1
+#define COMM_SCHEMA "str group_name, str fusion, str comm_mode, str wire, int[] fc1"
+#define COMM_PARAMETERS \
+  string_view group, string_view fusion, string_view comm_mode, string_view wire, at::IntArrayRef fc1
 
 InputRange range_of(Optional scale, Optional offset) {
   return scale && offset ? InputRange{*scale, *offset} : InputRange();
@@ -72,8 +74,8 @@ Tensor multiply(Input x, const Linear& linear, const Comm& comm, std::optional<O
   const Tensor w = weight.is_cpu()
                        ? cpu::alias(weight, {weight.size(1), weight.size(0)}, {weight.stride(1), weight.stride(0)})
                        : weight.t();
-  const MmArguments args{x.values,           w,           linear.bias, x.scale, linear.scale, x.type,
-                         linear.shard_sizes, comm.fusion, "auto"};
+  const MmArguments args{x.values,           w,           linear.bias,   x.scale, linear.scale, x.type,
+                         linear.shard_sizes, comm.fusion, comm.comm_mode};
   if (!op || comm.group.empty()) {
     check_mm("linear", args);
     return local_mm(ops::operands_of(args));
@@ -190,7 +192,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> attention_inputs(const Tensor& x, con
                                                             Optional normed = {}, Optional normed_scale = {}) {
   const OpScope scope(x);
   const Tensor projected = enter(x, {norm, eps, offset, normed, normed_scale}, {qkv, qkv_bias, qkv_scale, qkv_sizes},
-                                 {group, fusion, wire, fc1});
+                                 {group, fusion, comm_mode, wire, fc1});
   const HeadLayout heads{layout.at(0), layout.at(1), layout.at(2), layout.at(3) != 0};
   const HeadNorms norms{q_norm.value_or(Tensor()), k_norm.value_or(Tensor()), static_cast<float>(head_eps),
                         static_cast<float>(offset)};
@@ -226,14 +228,14 @@ Tensor attention_output(const Tensor& x, const Tensor& query, const Tensor& keys
     mixed = at::sigmoid(gates).reshape(mixed.sizes()).mul_(mixed);
   }
   return leave(x, mixed, {o, o_bias, o_scale, o_sizes, range_of(input_scale, input_offset)},
-               {group, fusion, wire, fc1, deferred}, adds);
+               {group, fusion, comm_mode, wire, fc1, deferred}, adds);
 }
 
 Tensor gated_mlp(const Tensor& x, const Tensor& norm, double eps, double offset, LINEAR(gate_up), LINEAR(down),
                  COMM_PARAMETERS, bool deferred = false, bool adds = true, Optional normed = {},
                  Optional normed_scale = {}, RANGE_PARAMETERS) {
   const OpScope scope(x);
-  const Comm comm{group, fusion, wire, fc1, deferred};
+  const Comm comm{group, fusion, comm_mode, wire, fc1, deferred};
   const Tensor both =
       enter(x, {norm, eps, offset, normed, normed_scale}, {gate_up, gate_up_bias, gate_up_scale, gate_up_sizes}, comm);
   return leave(x, local_swiglu(both), {down, down_bias, down_scale, down_sizes, range_of(input_scale, input_offset)},
@@ -280,12 +282,12 @@ std::vector<Tensor> decoder_layers(const Tensor& x, const Tensor& cos, const Ten
   required(first), own[(first) + 1], own[(first) + 2], shard_sizes.slice((number) * ranks, ranks)
     const auto [query, keys, values, projected] = attention_inputs(
         results[0], cos, sin, own[kKeys], own[kValues], batch, layout, own[kQNorm], own[kKNorm], setting[kHeadEps],
-        required(kNorm), setting[kEps], offset, PROJECTION(kQkv, 0), group, fusion, wire, fc1);
+        required(kNorm), setting[kEps], offset, PROJECTION(kQkv, 0), group, fusion, comm_mode, wire, fc1);
     const Tensor attended =
         attention_output(results[0], query, keys, values, layout.at(3) != 0 ? std::optional(projected) : std::nullopt,
-                         mask, setting[kScale], served, PROJECTION(kO, 1), group, fusion, wire, fc1);
+                         mask, setting[kScale], served, PROJECTION(kO, 1), group, fusion, comm_mode, wire, fc1);
     results[0] = gated_mlp(attended, required(kMlpNorm), setting[kMlpEps], offset, PROJECTION(kGateUp, 2),
-                           PROJECTION(kDown, 3), group, fusion, wire, fc1);
+                           PROJECTION(kDown, 3), group, fusion, comm_mode, wire, fc1);
 #undef PROJECTION
     results.insert(results.end(), {keys, values});
   }

@@ -14,7 +14,7 @@ import flashcomm
 from cann import take_calls
 from flashcomm import Config, ParallelMoE
 from flashcomm.models.trial import relative_error
-from npu_ranks import npu
+from npu_ranks import fused_among, npu
 from quantized_models import DYNAMIC, STATIC, assert_same_logits, float64_model, write_modelslim
 from reference import randn
 from test_moe import block_of, run
@@ -245,6 +245,21 @@ def test_a_hook_that_changes_a_layers_output_in_place_is_heeded(tp):
     ):
         with add_hook(whole.model.layers)(steer), add_hook(model.model.layers)(steer):
             assert_matches(model(ids.npu()).logits, whole(ids).logits)
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize(
+    ("fc1", "comm_mode", "fused"),
+    [("on", "ai_cpu", ["aclnnAllGatherMatmul", "aclnnMatmulReduceScatter"] * 2), ("off", "aiv", [])],
+)
+def test_the_fast_route_heeds_comm_mode(tp, fc1, comm_mode, fused):
+    """On an A2, aiv has the entries that end in V2, and no all-reduce."""
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
+    whole, ids = tiny("llama", scale=0.03, head_dim=64, num_hidden_layers=1, **sizes).half().float(), token_ids(1, 5)
+    model = split(whole, torch.float16, fc1=fc1, fusion="on", comm_mode=comm_mode)
+    take_calls()
+    assert_matches(model(ids.npu()).logits, whole(ids).logits, 5e-3)
+    assert [call["entry"] for call in fused_among(take_calls())] == fused
 
 
 @pytest.mark.on(npu(2))

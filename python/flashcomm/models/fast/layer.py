@@ -243,8 +243,9 @@ def _input_range(layer: BlockColumn | BlockRow) -> tuple[Any, ...]:
     return (buffers["input_scale"], buffers["input_offset"]) if "input_scale" in buffers else ()
 
 
-def group_of(layer: BlockRow) -> tuple[str, str, str]:
-    return layer._tp.name, layer._config.fusion, "exact" if layer._scheme.needs_exact_wire else layer._config.wire
+def group_of(layer: BlockRow) -> tuple[str, str, str, str]:
+    config = layer._config
+    return layer._tp.name, config.fusion, config.comm_mode, "exact" if layer._scheme.needs_exact_wire else config.wire
 
 
 def _links(parent: nn.Module, name: str) -> list[tuple[dict[str, Any], str, nn.Module, PicklableClass]]:
