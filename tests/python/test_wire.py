@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import flashcomm
+from quantized_models import DYNAMIC, STATIC, write_modelslim
 from ranks import c10d, on_hosts, shm, ucx
 from reference import DTYPES, randn, share_of
 from test_quantization import SMOLLM
+from tiny_models import tiny, token_ids
 
 LINKS = c10d(2, 3) + ucx(2, 3) + on_hosts("011", "01021")
 # 8 bits leave an error of about 0.55% of a block's RMS, at each of one or two steps, and bfloat16 its own.
@@ -145,6 +147,19 @@ def test_a_layer_takes_the_wire_from_its_config(tp, fc1):
     got = flashcomm.gather_sequence(layer(x[:, 32 * tp.rank :][:, :32], ctx), ctx)
     assert 0.002 < errors_of(got, linear(x).double()).max() < LIMIT
     assert [route.wire for route in flashcomm.explain(layer, ctx).routes.values()] == ["int8"]
+
+
+@pytest.mark.on(ucx(3))
+@pytest.mark.parametrize(
+    ("static", "is_exact"), [("shared_expert.down", True), (r"\.experts.1.down", True), ("(gate|up)_proj", False)]
+)
+def test_a_sum_with_a_static_w8a8_part_stays_exact(tp, static, is_exact, tmp_path):
+    """Each rank's part holds a large term from the input offset, which only the sum cancels."""
+    family, rules = "qwen3_5_moe_text", {f"{static}|attn": STATIC, "_proj": DYNAMIC}
+    folder, ids = write_modelslim(tmp_path / str(tp.rank), tiny(family), rules), token_ids(2, 9)
+    configs = (flashcomm.Config(fc1="on", ep_size=tp.size, wire=wire) for wire in ("exact", "int8"))
+    exact, asked = (flashcomm.from_pretrained(folder, tp.group, config)(ids).logits for config in configs)
+    assert torch.equal(asked, exact) == is_exact
 
 
 @pytest.fixture(scope="module")

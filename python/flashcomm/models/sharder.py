@@ -1,5 +1,6 @@
 """Cuts one rank's share out of a block's weights, and installs the modules that hold it."""
 
+import dataclasses
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -111,6 +112,7 @@ class Sharder:
         gathering: BlockColumn | None = None,
         masks_input: bool = False,
         outermost: bool = True,
+        exact_wire: bool = False,
     ) -> Any:
         """Makes a block of a module. `gathering` is the projection that alone reads its input, if there is one."""
         input_name = next(iter(inspect.signature(block.forward).parameters))
@@ -121,7 +123,8 @@ class Sharder:
         elif outermost:
             edged.input_gather = Gather(self.like, self.tp, self.config)
         if result == "partial":
-            edged.output_sum = Sum(self.like, self.hidden_size, self.tp, self.config)
+            config = dataclasses.replace(self.config, wire="exact") if exact_wire else self.config
+            edged.output_sum = Sum(self.like, self.hidden_size, self.tp, config)
         return edged
 
     def _column_layer(self, block: nn.Module, shares: Sequence[Mapping[str, Spans]]) -> BlockColumn:

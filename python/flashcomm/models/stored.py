@@ -86,6 +86,13 @@ def can_stack(layers: Sequence[StoredLinear | None]) -> bool:
     return all(layer is not None and layer.scheme is W8A8_DYNAMIC and layer.bias is None for layer in layers)
 
 
+def needs_exact_wire(modules: Sequence[nn.Module]) -> bool:
+    """Whether `wire="int8"` must not round the partial results of these unsplit experts or row-wise projections."""
+    stored = [each for each in map(stored_of, modules) if each is not None]
+    layers = [layer for each in stored for layer in (each.down if isinstance(each, StoredExperts) else [each])]
+    return any(layer.scheme.needs_exact_wire for layer in layers)
+
+
 class StoredReader:
     """Reads shares of stored layers, to the device of `like` and for activations of its type."""
 

@@ -12,7 +12,7 @@ from flashcomm.layers.shares import Reader
 from flashcomm.models.extend import extend
 from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.sharder import Sharder
-from flashcomm.models.stored import StoredExperts, can_stack, stored_of
+from flashcomm.models.stored import StoredExperts, can_stack, needs_exact_wire, stored_of
 from flashcomm.models.styles.base import is_norm
 from flashcomm.models.styles.experts import Experts
 from flashcomm.models.styles.mlp import MLP
@@ -32,6 +32,8 @@ class MoE:
         parts = [getattr(block, experts.name), *(mlp.block for mlp in shared)]
         others = [child for name, child in block.named_children() if name not in _ROUTERS and child not in parts]
         self.sums_once = is_linear and not any(is_norm(child) or list(child.parameters()) for child in others)
+        rows = [getattr(mlp.block, mlp.row) for mlp in shared if self.sums_once]
+        self.exact_wire = needs_exact_wire([parts[0], *rows])
         self.description = experts.description + ("; the shared expert by intermediate feature" if shared else "")
 
     def apply(self, sharder: Sharder) -> None:
@@ -40,8 +42,8 @@ class MoE:
             mlp.split_weights(sharder, reduce=not self.sums_once)
             sharder.add_edges(mlp.block, "summed", outermost=False)
         if not self.sums_once:
-            sharder.add_edges(experts, "partial", outermost=False)
-        sharder.add_edges(self.block, "partial" if self.sums_once else "whole")
+            sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire)
+        sharder.add_edges(self.block, "partial" if self.sums_once else "whole", exact_wire=self.exact_wire)
 
 
 class LooseExperts:
@@ -49,9 +51,10 @@ class LooseExperts:
 
     def __init__(self, experts: Experts) -> None:
         self.experts, self.description = experts, experts.description
+        self.exact_wire = needs_exact_wire([getattr(experts.parent, experts.name)])
 
     def apply(self, sharder: Sharder) -> None:
-        sharder.add_edges(self.experts.split_weights(sharder), "partial", outermost=False)
+        sharder.add_edges(self.experts.split_weights(sharder), "partial", outermost=False, exact_wire=self.exact_wire)
 
 
 class ProvenMoE:
