@@ -6,6 +6,7 @@ import torch
 import flashcomm
 from cann import take_calls
 from flashcomm import Config
+from flashcomm.models.loading import load_unsharded
 from npu_ranks import fused_among, npu
 from quantized_models import (
     DYNAMIC,
@@ -15,6 +16,7 @@ from quantized_models import (
     write_compressed,
     write_modelslim,
 )
+from test_loading_quantized import prefill_and_step
 from tiny_models import tiny, token_ids
 
 # Large enough for the fused ops on two ranks.
@@ -33,6 +35,10 @@ def saved(tmp_path_factory):
     for case, (family, sizes, write, rules, options) in CASES.items():
         write(root / case, tiny(family, **sizes), rules, **options)
     return root
+
+
+def median_error(got, expected):
+    return ((got.cpu() - expected).norm(dim=-1) / expected.norm(dim=-1)).median()
 
 
 def run(tp, folder, ids, fc1, dtype):
@@ -59,12 +65,40 @@ def run(tp, folder, ids, fc1, dtype):
 def test_16_bits_take_the_int8_ops(tp, case, fc1, dtype, saved):
     got, expected, calls = run(tp, saved / case, token_ids(3, 3), fc1, dtype)
     # Rounding to 16 bits sends some values to the next int8 step.
-    assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median() <= 0.04
+    assert median_error(got, expected) <= 0.04
     fused = [call["x_type"] for call in fused_among(calls)]
     assert set(fused) <= {"int8"}
     if case == "static":
         assert len(fused) == (4 if fc1 == "on" else 2)
     assert fc1 == "on" or any(call["entry"].startswith("aclnnQuantMatmul") for call in calls)
+
+
+@pytest.mark.on(npu(2))
+def test_on_the_fast_route_only_a_dynamic_layer_takes_the_int8_wire(tp, saved):
+    config = Config(fc1="on", fusion="off", wire="int8", overlap="off")
+    model = flashcomm.from_pretrained(saved / "static", config=config, dtype=torch.float16)
+    assert set(flashcomm.explain(model).layers.values()) == {"fast route"}
+    ids = token_ids(4, 40).npu()
+    routes = flashcomm.explain(model, ids.shape).routes
+    assert [name.rpartition(".")[2] for name, route in routes.items() if route.wire == "int8"] == ["down_proj"]
+    take_calls()
+    model.model(ids)
+    assert [call["entry"] for call in take_calls()].count("HcclAlltoAll") == 1
+
+
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize(("kind", "fc1"), [(STATIC, "on"), (DYNAMIC, "off")])
+def test_gated_delta_layers_in_a_prefill_and_a_step(tp, kind, fc1, tmp_path):
+    family, ids = "qwen3_5_text", token_ids(7, 4)
+    folder = write_modelslim(tmp_path / str(tp.rank), tiny(family, scale=0.1), {"_proj": kind}, smoothed=True)
+    single, half = (flashcomm.from_pretrained(folder, config=Config(fc1=fc1), dtype=t) for t in ("float32", "float16"))
+    assert set(flashcomm.explain(half).layers.values()) == {"fast route"}
+    assert half.model.layers[0].linear_attn.in_proj.weight.dtype == torch.int8
+    expected = float64_model(folder, family, single, tp.size)(ids).logits
+    assert_same_logits(prefill_and_step(single, ids.npu()), expected)
+    # In 16 bits many values round to the next int8 step. The measure is what that costs the unsharded model on a CPU.
+    on_cpu = median_error(load_unsharded(folder, "float16")(ids).logits, float64_model(folder, family)(ids).logits)
+    assert median_error(prefill_and_step(half, ids.npu()), expected) <= 1.5 * on_cpu <= 0.1
 
 
 @pytest.mark.slow
