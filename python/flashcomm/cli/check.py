@@ -41,8 +41,11 @@ def run(args: argparse.Namespace) -> int:
         if args.only:
             raise launch.CommandError("--only selects among the checks of the ops, so it takes no MODEL")
         return check_model.run(args)
-    if any(value is not None for value in (args.dtype, args.fusion, args.quantization, args.ep_size, args.plan)):
-        raise launch.CommandError("--dtype, --fusion, --quantization, --ep-size and --plan need a MODEL to check")
+    of_a_model = args.dtype, args.fusion, args.quantization, args.ep_size, args.wire, args.plan
+    if any(value is not None for value in of_a_model):
+        raise launch.CommandError(
+            "--dtype, --fusion, --quantization, --ep-size, --wire and --plan need a MODEL to check"
+        )
     flashcomm.Config.from_env()
     cases = [case for case in all_cases(args.device) if {word.lower() for word in args.only} <= set(case.labels)]
     if not cases:
