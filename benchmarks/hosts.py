@@ -77,7 +77,7 @@ def gloo_group() -> Any:
 
 def summing(x: torch.Tensor, group: Any = None, **options: str) -> Variant:
     return Variant(
-        partial(torch.ops.flashcomm.all_reduce.default, x, (group or dist.group.WORLD).group_name, **options)
+        partial(torch.ops.flashcomm.all_reduce.default, x, flashcomm.build_context(0, group).group_name, **options)
     )
 
 
