@@ -97,7 +97,7 @@ def test_on_other_groups(tp, case, saved):
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize("case", ["old", "static-moe", "ct-dynamic"])
+@pytest.mark.parametrize("case", ["old", "static-moe", "shared-expert", "ct-dynamic", "ct-asymmetric"])
 def test_unsharded(case, saved):
     ids = token_ids(7, 4)
     assert_same_logits(

@@ -30,10 +30,9 @@ class Weights:
     """
 
     def __init__(self, checkpoint: Checkpoint, model: Any) -> None:
-        from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-        mapping = get_model_conversion_mapping(model)
+        mapping = _conversion_mapping(model)
         self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         self._prefix, self._state = model.base_model_prefix, model.state_dict(keep_vars=True)
@@ -124,6 +123,18 @@ class Weights:
             raise ValueError(f"{what} has no place in the model")
         if tensor.shape != (shape := self._state[name].shape):
             raise ValueError(f"{what} is {list(tensor.shape)}, but config.json makes it {list(shape)}")
+
+
+def _conversion_mapping(model: Any) -> list[Any]:
+    """transformers 5.5 does not stack Qwen3.5's experts, which quantised checkpoints store one by one."""
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping, get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    mapping = get_model_conversion_mapping(model)
+    has_converters = any(isinstance(entry, WeightConverter) for entry in mapping)
+    if model.config.get_text_config().model_type == "qwen3_5_moe_text" and not has_converters:
+        return [*mapping, *get_checkpoint_conversion_mapping("qwen2_moe")]
+    return mapping
 
 
 class _Source(NamedTuple):
