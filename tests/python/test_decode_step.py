@@ -10,7 +10,6 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 
 import flashcomm
 from flashcomm import Config
@@ -42,8 +41,7 @@ def assert_generates_alike(whole, prompts):
             expected, got = (each.generate(**prompt, **OPTIONS) for each in (whole, model))
             assert torch.equal(got.sequences, expected.sequences)
             assert_matches(torch.stack(got.logits), torch.stack(expected.logits))
-    is_linear = "linear_attention" in (getattr(whole.config.get_text_config(), "layer_types", None) or ())
-    assert len(replays) == (0 if is_linear and transformers.__version__ == "5.5.4" else 4 * len(prompts) - 1)
+    assert len(replays) == 4 * len(prompts) - 1
     return model, got, expected
 
 

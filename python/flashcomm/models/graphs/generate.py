@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.distributed.distributed_c10d import _resolve_process_group
+from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
 
 from flashcomm._group import GroupInfo
 from flashcomm._ops import share_text
@@ -98,6 +99,8 @@ class _Call:
         self._override("_update_model_kwargs_for_generation", self._update_model_kwargs)
         self._override("_valid_auto_compile_criteria", self._is_compiled)
         self._override("get_compiled_call", lambda *_: self._forward)
+        if not _can_prepare_masks(self.model):  # then the prefill makes its own from the padding, as the step does
+            self.overrides.enter_context(patch.object(self.model, "create_masks_for_generate", _padding, create=True))
 
     def _take_step(self, *sizes: Any) -> bool:
         """Takes the kept step if it suits every rank, and otherwise a new one. False if it is known to be no use."""
@@ -153,6 +156,16 @@ class _Call:
         if self.tp.rank == 0 and obstacle not in self.kept.warned:
             self.kept.warned.add(obstacle)
             logging.getLogger("flashcomm").warning("generate decodes eagerly, and not as a graph: %s", obstacle)
+
+
+def _can_prepare_masks(model: Any) -> bool:
+    """For a static cache, `generate` prepares a mask for each type of layer. In 5.5 it fails on linear attention."""
+    layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    return set(layer_types) <= LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.keys()
+
+
+def _padding(attention_mask: Tensor, **_: Any) -> Tensor:
+    return attention_mask
 
 
 def _captured_state(model: Any, tp: GroupInfo) -> list[Any]:

@@ -6,7 +6,6 @@ from typing import Any
 from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin
 from transformers.generation import GenerationMode
-from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
 
 from flashcomm.config import normalize
 from flashcomm.models.extend import is_from_transformers
@@ -38,9 +37,6 @@ def model_obstacle(model: Any) -> str:
         return f"capture has not been tested on {type(model).__name__}"
     if (implementation := model.config._attn_implementation) not in ("sdpa", "eager"):
         return f"the attention implementation is {implementation}, not sdpa or eager"
-    layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
-    if unknown := set(layer_types) - LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING.keys():
-        return f"this release of transformers cannot generate with a static cache for {min(unknown)} layers"
     if type(model)._sample is not GenerationMixin._sample or any(name in vars(model) for name in _LOOP_METHODS):
         return "the model has a decoding loop of its own"
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:

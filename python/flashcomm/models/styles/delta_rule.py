@@ -1,6 +1,8 @@
-"""Hides transformers' chunked gated delta rule from the compiler, which would unroll its loop for every length."""
+"""Makes transformers' gated delta rules fit for the compiler and for a device's graphs."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,21 @@ from flashcomm.models.extend import extend
 _RULE = "torch_chunk_gated_delta_rule"
 
 
+def keep_step_on_device(block: Any) -> None:
+    """In transformers 5.5 the recurrent rule makes its zeros on the host, so each step would wait for a copy."""
+    if rule := getattr(block, "recurrent_gated_delta_rule", None):
+        block.recurrent_gated_delta_rule = partial(_on_device, rule)
+
+
+def _on_device(rule: Callable[..., Any], query: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if query.is_cpu or torch.compiler.is_compiling():
+        return rule(query, *args, **kwargs)
+    with query.device:
+        return rule(query, *args, **kwargs)
+
+
 def hide_from_compiler(block: nn.Module) -> None:
+    """It would unroll the chunked rule's loop for every length."""
     if hasattr(sys.modules[type(block).__module__], _RULE):
         extend(block, _OpaqueRule)
 

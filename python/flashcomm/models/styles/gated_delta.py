@@ -8,7 +8,7 @@ from flashcomm.layers.base import check_plain
 from flashcomm.models.heads import DeltaShare, deal_delta_heads, features
 from flashcomm.models.sharder import Sharder
 from flashcomm.models.styles.base import CannotSplit, check_projection, other_tensors
-from flashcomm.models.styles.delta_rule import hide_from_compiler
+from flashcomm.models.styles.delta_rule import hide_from_compiler, keep_step_on_device
 
 _APART = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 _BY_KEY_HEAD = ("in_proj_qkvz", "in_proj_ba")
@@ -49,6 +49,7 @@ class GatedDelta:
         block.num_k_heads, block.num_v_heads = len(mine.key_heads), len(mine.value_heads)
         block.key_dim, block.value_dim = block.num_k_heads * block.head_k_dim, block.num_v_heads * block.head_v_dim
         hide_from_compiler(block)
+        keep_step_on_device(block)
         sharder.add_edges(block, "summed", gathering=merged, masks_input=True)
 
     def _channels(self, share: DeltaShare) -> list[range]:
