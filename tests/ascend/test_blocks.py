@@ -13,7 +13,7 @@ from npu_ranks import CHIP, ENTRIES, fused_among, npu
 from ranks import World
 from reference import randn
 from test_layers import Block
-from tiny_models import assert_matches, tiny, token_ids
+from tiny_models import CACHE, assert_matches, tiny, token_ids
 
 
 def fused_ops():
@@ -66,10 +66,10 @@ def test_qwen2_against_the_cpu(tp, fc1):
     whole = tiny("qwen2", scale=0.03, **sizes).half().float()
     model = flashcomm.parallelize(copy.deepcopy(whole).half(), config=Config(fc1=fc1, fusion="on")).to("npu")
     ids = token_ids(1, 6)
-    expected, cache = whole(ids).logits, transformers.DynamicCache(config=model.config)
+    expected, cached = whole(ids).logits, {CACHE: transformers.DynamicCache(config=model.config), "use_cache": True}
     take_calls()
-    assert_matches(model(ids[:, :5].npu(), cache=cache, use_cache=True).logits, expected[:, :5], tolerance=5e-3)
-    assert_matches(model(ids[:, 5:].npu(), cache=cache, use_cache=True).logits, expected[:, 5:], tolerance=5e-3)
+    assert_matches(model(ids[:, :5].npu(), **cached).logits, expected[:, :5], tolerance=5e-3)
+    assert_matches(model(ids[:, 5:].npu(), **cached).logits, expected[:, 5:], tolerance=5e-3)
     assert fused_ops() == expected_fused_ops(fc1)
     assert model.generate(ids.npu(), max_new_tokens=2).tolist() == whole.generate(ids, max_new_tokens=2).tolist()
 

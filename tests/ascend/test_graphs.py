@@ -165,7 +165,8 @@ def test_a_model_is_left_as_it_was_and_takes_its_graph_with_it(tp):
         record(model, tp, **prompt(), logits_processor=[fail])
     assert check(whole, model, tp, **prompt(new=3)) == (0, 2)  # the error was held until the step was over
     assert set(vars(model)) == attributes
-    assert check(whole, pickle.loads(pickle.dumps(model)), tp, **prompt(new=3)) == (1, 1)
+    unpickled = pickle.loads(pickle.dumps(model)).npu()  # torch_npu 2.10 unpickles every tensor on the CPU
+    assert check(whole, unpickled, tp, **prompt(new=3)) == (1, 1)
     step = weakref.ref(graph_generate._kept[model].step)
     gc.disable()
     try:

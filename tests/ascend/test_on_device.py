@@ -193,9 +193,9 @@ CHECKPOINTS = {
     "dynamic": ("llama", {}, {"_proj": DYNAMIC}, {"AddRmsNormDynamicQuant": 3}),
     "moe": (
         "qwen3_5_moe_text",
-        {"layer_types": ["full_attention"] * 3},
+        {"num_hidden_layers": 4, "layer_types": ["full_attention"] * 3 + ["linear_attention"]},
         {"mlp.*_proj": DYNAMIC, "1.self_attn": DYNAMIC, "_proj": STATIC},
-        {"AddRmsNormQuant": 1, "AddRmsNormDynamicQuant": 1, "GroupedMatmul": 6},
+        {"AddRmsNormQuant": 1, "AddRmsNormDynamicQuant": 1, "GroupedMatmul": 8},
     ),
 }
 

@@ -59,6 +59,12 @@ ACLNN_OP(TriangularSolve, [](const Tensor& b, const Tensor& a, bool upper, bool 
   copy_of_a.copy_from(a);
 })
 
+ACLNN_OP(Eye, [](int64_t rows, int64_t columns, const Tensor& out) {
+  Values values(rows * columns);
+  for (int64_t i = 0; i < rows && i < columns; ++i) values[i * columns + i] = 1;
+  out.write(values);
+})
+
 ACLNN_OP(Softplus, [](const Tensor& x, Scalar beta, Scalar threshold, const Tensor& out) {
   Values values = x.read();
   for (double& value : values) {
