@@ -83,7 +83,9 @@ def weight_offset(norm: nn.Module) -> float:
 
 
 def _is_named(module: nn.Module, names: set[str]) -> bool:
-    return type(module).__name__ in names and type(module).__module__.startswith(_PACKAGES)
+    # EAGLE's draft models have Llama's class names but another forward, which returns the residual.
+    source = type(module).__module__
+    return type(module).__name__ in names and source.startswith(_PACKAGES) and "eagle" not in source
 
 
 def _child(module: nn.Module, *names: str) -> nn.Module:
@@ -99,6 +101,8 @@ def _first_child(module: nn.Module, *names: str) -> str | None:
 def _blocks_of(layer: nn.Module) -> list[Block]:
     if not _is_named(layer, _LAYERS):
         raise UnknownShape(f"{type(layer).__name__} is not a known layer")
+    if "forward" in vars(layer):  # it would hide the forward of a subclass of ours
+        raise UnknownShape("a layer's forward is wrapped, as for offloading")
     attention, mlp = _child(layer, "self_attn", "linear_attn"), _child(layer, "mlp", "block_sparse_moe")
     output = _first_child(attention, "o_proj", "out_proj")
     down = _first_child(mlp, "down_proj")
