@@ -36,6 +36,8 @@ class Backend {
   virtual void warm_up() {}
   // Whether sending takes long enough for FC1 or overlap to gain anything.
   virtual bool crosses_links() const { return true; }
+  // While a device graph is being captured, nothing is sent yet.
+  virtual bool is_capturing() const { return false; }
   // Whether `begin` has the ranks compare their signatures.
   virtual bool compares_calls() const { return false; }
   // Precedes `run`.

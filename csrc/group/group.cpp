@@ -151,11 +151,16 @@ void Group::break_with(const std::string& cause, std::optional<uint64_t> first) 
   if (first && choice_.backend) choice_.backend->abort(*first, cause);
 }
 
+// A call that is only being captured does not count, since a capture may fail midway on one rank alone.
+uint64_t Group::count_call() {
+  return choice_.backend && choice_.backend->is_capturing() ? calls_ : ++calls_;
+}
+
 Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
   const ExclusiveUse exclusive(*this);
   const c10::DeviceGuard on_device(operands.x.device());
   Backend& backend = this->backend();
-  Signature signature{.number = ++calls_};
+  Signature signature{.number = count_call()};
   Call call;
   Route route;
   try {
@@ -228,7 +233,7 @@ void Group::skip(const std::string& error, bool may_wait) noexcept {
     if (broken_) return;
     const c10::DeviceGuard on_device(device_);
     if (may_wait) backend();
-    ++calls_;
+    count_call();
     skip_last_call(error, may_wait);
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the caller has the first error to raise
   }
@@ -299,7 +304,8 @@ Explanation Group::explain(Call call, const Operands& operands) const {
 Thresholds Group::thresholds() const {
   const std::scoped_lock lock(mutex_);
   const Tuning& tuning = choice_.tuning;
-  return {tuning.fc1_min_tokens, tuning.overlap_min_tokens, tuning.reach(), !choice_.backend || choice_.backend->crosses_links()};
+  return {tuning.fc1_min_tokens, tuning.overlap_min_tokens, tuning.reach(),
+          !choice_.backend || choice_.backend->crosses_links()};
 }
 
 void Group::retune(Tuning tuning) {

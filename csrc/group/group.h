@@ -62,6 +62,7 @@ class Group {
 
   Backend& backend();
   void set_up();
+  uint64_t count_call();
   void start_afresh();
   void rendezvous(c10::function_ref<void(Rendezvous&)> body);
   void connect(Rendezvous& ranks);

@@ -48,9 +48,6 @@ class C10dBackend : public Backend {
   // A chunk must take longer to send than a collective takes to start, and fusing must have enough of them to pay.
   virtual int64_t chunk_bytes() const { return int64_t{256} << 10; }
   virtual int64_t min_fused_chunks() const { return 4; }
-  // While a device graph is being captured, the host cannot read what the ranks send.
-  virtual bool is_capturing() const { return false; }
-
   // Adds `bias`, if defined, to the real rows of this rank's result.
   void add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const;
 

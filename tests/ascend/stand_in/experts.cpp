@@ -85,7 +85,7 @@ void check_scales(const Tensor& x, const Tensor& w, const OptionalTensor& w_scal
   if (!is_16_bit(out.type)) unimplemented("a grouped matmul to integers");
   require(w_scale && w_scale->type == (out.type == Type::kHalf ? Type::kFloat : Type::kBfloat16),
           "scale must be fp32 for an fp16 output, and bf16 for a bf16 one (PyGM)");
-  require(w_scale->shape == Shape{w.size(0), w.size(2)}, "scale must be [E, N] (GM5)");
+  require(w_scale && w_scale->shape == Shape{w.size(0), w.size(2)}, "scale must be [E, N] (GM5)");
   require(!x_scale || (x_scale->type == Type::kFloat && x_scale->shape == Shape{x.size(0)}),
           "per_token_scale must be fp32 [M] (PyGM, GM5)");
 }
@@ -130,8 +130,9 @@ Plan grouped_matmul(const Tensors& xs, const Tensors& weights, const OptionalTen
   require(groups_type == kRunningSums || w.size(0) > 1, "a list of counts must have more than one (PyGM)");
   require(!bias || x.type != Type::kInt8 || bias->type == Type::kInt32, "the bias for int8 must be int32 (PyGM)");
   check_scales(x, w, w_scale, x_scale, out);
-  return {describe_matmul(x, w, bias.has_value()),
-          [=, groups = *groups] { multiply_groups(x, w, w_scale, x_scale, bias, groups.read(), groups_type, out); }};
+  return {describe_matmul(x, w, bias.has_value()), [=, counts = groups.value_or(Tensor{})] {
+            multiply_groups(x, w, w_scale, x_scale, bias, counts.read(), groups_type, out);
+          }};
 }
 
 // The A2's and A3's kernel does not read a row whose weight is zero (TUK). The A5's is that of another op (TU), which
