@@ -5,6 +5,7 @@
 
 #include "common/rows.h"
 #include "common/settings.h"
+#include "compute/device_kernels.h"
 #include "group/registry.h"
 #include "ops/ops.h"
 
@@ -179,11 +180,13 @@ void implement(torch::Library& library) {
 
 std::vector<std::string> explain_add_rms_norm(const Tensor& x) {
   check_summable("add_rms_norm", x);
+  const bool fused = x.is_cpu() || device_kernels(x.device().type()) != nullptr;
+  const char* reason = fused ? "one kernel adds and norms each row" : "on this device it is composed of ATen ops";
   return {"local",
           "the op talks to no other rank",
-          x.is_cpu() ? "fused" : "unfused",
+          fused ? "fused" : "unfused",
           name_of(CommMode::kNone),
-          x.is_cpu() ? "one kernel adds and norms each row" : "off the CPU it is composed of ATen ops",
+          reason,
           name_of(Wire::kExact),
           ""};
 }

@@ -22,7 +22,8 @@ def written(tmp_path_factory):
     paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python"), str(ROOT / "build/formats")]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [sys.executable, Path(__file__).with_name("write.py"), folder]
-    result = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    # msModelSlim leaves a file in its working directory.
+    result = subprocess.run(command, env=variables, cwd=folder, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-3000:]
     return folder
 

@@ -1,5 +1,6 @@
 """Row-parallel layers of every kind, loaded by a real engine as part of its model, against float64."""
 
+import functools
 import itertools
 import os
 import types
@@ -164,6 +165,27 @@ def test_an_unknown_norm_runs_as_it_is(stock, sharded, qwen2):
     assert_same(runs, want[0])
     assert own_ops(runs[0], want[0]) == {"all_reduce": 4 * len(want[0].steps)}
     assert "; no FC1 or fused norm: Doubling is not a known norm;" in runs[0].log[0]
+
+
+def _generate_with_wrapped_layers(qwen2):
+    """vLLM's offloaders store a function on each layer as the model is built. They need a device."""
+    from vllm.model_executor.offloader.base import NoopOffloader
+
+    def wrap_modules(_offloader, layers, **_):
+        layers = list(layers)
+        for layer in layers:
+            layer.forward = functools.partial(layer.forward)
+        return layers
+
+    with mock.patch.object(NoopOffloader, "wrap_modules", wrap_modules):
+        return generate(qwen2)
+
+
+def test_layers_that_an_offloader_wraps_keep_their_norms(sharded, expected, qwen2):
+    stock, runs = expected(qwen2), sharded.run(_generate_with_wrapped_layers, qwen2)
+    assert_same(runs, stock)
+    assert own_ops(runs[0], stock) == {"all_reduce": 4 * len(stock.steps)}
+    assert "; no FC1 or fused norm: a layer's forward is wrapped, as for offloading;" in runs[0].log[0]
 
 
 def _check_engine_obstacle(qwen2, environment, settings):

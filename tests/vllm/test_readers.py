@@ -1,5 +1,7 @@
 """Whatever else reads the residual stream gets whole rows, while FC1 stays on."""
 
+from unittest import mock
+
 import pytest
 import torch
 from checkpoints import BLOCKS, HIDDEN, save_eagle3, save_tokenizer
@@ -26,16 +28,25 @@ def test_pipeline_stages(expected, models):
 
 
 def _speculate(model, draft, **settings):
-    """The hidden states that the model hands to its draft model, and the run."""
+    """The hidden states that the model hands to its draft model, those that the draft model returns, and the run."""
+    from vllm.model_executor.models.llama_eagle3 import Eagle3LlamaForCausalLM as Draft
+
     speculation = {"method": "eagle3", "model": str(draft), "num_speculative_tokens": 2}
-    llm, states = start(model, speculative_config=speculation, **settings), []
+    llm, states, drafts = start(model, speculative_config=speculation, **settings), [], []
 
     def record(_module, _args, output):
         states.append(torch.cat(output[1], 1))
 
+    def record_draft(*args, forward=Draft.forward, **kwargs):
+        output = forward(*args, **kwargs)
+        assert isinstance(output[1], torch.Tensor), "a device's graph can return only tensors"
+        drafts.append(output[1].clone())
+        return output
+
     llm.apply_model(lambda model: model.register_forward_hook(record))
-    run = serve_prompts(llm)
-    return torch.cat(states).tolist(), run
+    with mock.patch.object(Draft, "forward", record_draft):
+        run = serve_prompts(llm)
+    return torch.cat(states).tolist(), torch.cat(drafts).tolist(), run
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +59,12 @@ def speculation(stock, models, tmp_path_factory):
     ("implementation", "mode"), [("vllm", "eager"), ("transformers", "eager"), ("vllm", "compiled")]
 )
 def test_the_hidden_states_of_speculative_decoding(sharded, speculation, implementation, mode):
-    paths, (want, stock) = speculation
-    for states, run in sharded.run(_speculate, *paths, model_impl=implementation, enforce_eager=mode == "eager"):
+    paths, (want, want_drafts, stock) = speculation
+    settings = {"model_impl": implementation, "enforce_eager": mode == "eager"}
+    for states, drafts, run in sharded.run(_speculate, *paths, **settings):
         assert len(states[0]) == 2 * HIDDEN
         torch.testing.assert_close(torch.tensor(states), torch.tensor(want), atol=1e-3, rtol=1e-4)
+        torch.testing.assert_close(torch.tensor(drafts), torch.tensor(want_drafts), atol=1e-3, rtol=1e-4)
         assert_same([run], stock)
         assert run.ops["flashcomm::reduce_scatter"] >= BLOCKS // 2 * run.count_steps()[0] > 0
 

@@ -2,7 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include <optional>
+#include <memory>
 
 #include "backends/backend.h"
 #include "backends/c10d/lockstep.h"
@@ -19,7 +19,7 @@ class C10dBackend : public Backend {
       : Backend(transport.rank(), transport.size()), transport_(transport), device_(device) {}
 
   const char* name() const override { return "c10d"; }
-  void connect(bool check_calls) override { lockstep_.emplace(transport_, device_, check_calls); }
+  void connect(bool check_calls) override { lockstep_ = std::make_unique<Lockstep>(transport_, device_, check_calls); }
   bool compares_calls() const override { return lockstep_->compares_calls() && !is_capturing(); }
   void begin(const Signature& signature) override { lockstep_->begin(signature, compares_calls()); }
   bool has_sent() const override { return lockstep_->has_sent(); }
@@ -67,7 +67,7 @@ class C10dBackend : public Backend {
 
   const Transport& transport_;
   at::Device device_;
-  std::optional<Lockstep> lockstep_;
+  std::unique_ptr<Lockstep> lockstep_;
   Pipeline pipeline_;
 };
 

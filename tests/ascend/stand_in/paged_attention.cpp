@@ -127,7 +127,7 @@ ACLNN_OP(FusedInferAttentionScoreV3,
             const std::string& layout, int64_t key_heads, int64_t sparse_mode, int64_t, int64_t, int64_t, bool, int64_t,
             int64_t, const Tensor& out, Unread) {
            const bool causal = sparse_mode == kCausalFromBottomRight;
-           if (layout != "TND" || k.at(0).type != q.type || !(causal || (sparse_mode == kNoMask && !mask))) {
+           if (layout != "TND" || k.at(0).type != q.type || (!causal && (sparse_mode != kNoMask || mask))) {
              unimplemented("attention with a layout other than TND, a quantised cache or a mask that is not causal");
            }
            attend_packed(q, k.at(0), v.at(0), query_ends, key_lengths, block_table, key_heads, scale, causal, out);
