@@ -1,10 +1,12 @@
 """A prefill that is cut into parts equals transformers' own, which is not."""
 
+import contextlib
 import copy
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 
 import flashcomm
@@ -63,6 +65,18 @@ def test_four_parts_with_sums_of_two_steps(tp, wire):
     error = (got - expected).norm() / expected.norm()
     assert error < 1e-4 if wire == "exact" else 1e-4 < error < 0.1
     assert all(torch.equal(got, theirs) for theirs in map(torch.tensor, tp.gather(got.tolist())))
+
+
+@pytest.mark.on(ucx(3) + c10d(3))
+def test_an_error_with_sums_on_their_way_reaches_all_ranks_and_the_next_pass_is_right(tp):
+    whole = tiny("llama", hidden_size=576, initializer_range=0.02)
+    model = flashcomm.parallelize(copy.deepcopy(whole), dist.new_group(), Config(overlap="on"))
+    ids = token_ids(1, 80)  # enough for sums of two steps
+    failing = mock.patch.object(overlap, "_finish_block", side_effect=MemoryError("no room"))
+    with failing if tp.rank == 2 else contextlib.nullcontext(), pytest.raises(Exception, match="no room"):
+        model(ids)
+    got, expected = model(ids).logits, whole(ids).logits
+    assert (got - expected).norm() / expected.norm() < 1e-4
 
 
 @pytest.mark.on(ucx(2))
