@@ -204,3 +204,22 @@ def test_a_rank_may_exit_while_its_last_bytes_are_on_a_slow_link():
         world.network.at_switch("tc qdisc add dev port1 root tbf rate 20mbit burst 16k latency 2s")
         world.start(sum_and_exit)
         assert world.results([1], timeout=60) == [True]
+
+
+def sum_late_and_then_wait_elsewhere():
+    os.environ["FLASHCOMM_UCX"] = "system"
+    shaping = "/usr/sbin/tc qdisc add dev eth0 root tbf rate 100mbit burst 16k latency 50ms"
+    subprocess.run(shaping.split(), check=True)
+    Path("/proc/sys/net/ipv4/tcp_wmem").write_text("4096 16384 16384")  # of this host's namespace
+    for kilobytes in (30, 60, 120):
+        assert backend_of(group := dist.new_group(timeout=datetime.timedelta(seconds=30))) == "ucx"
+        time.sleep(0.2 * dist.get_rank())  # so rank 1 has all that it needs before its own bytes have left
+        assert ops.all_reduce(torch.ones(kilobytes, 256), group.group_name).eq(2).all()
+        dist.barrier()
+
+
+@pytest.mark.slow
+def test_a_call_leaves_no_bytes_behind_when_the_socket_is_full():
+    """Left to itself, Debian's UCX 1.13 copies what it sends."""
+    with World(2, hosts="01") as world:
+        world.run(sum_late_and_then_wait_elsewhere)

@@ -56,6 +56,9 @@ Settings defaults_for(const std::string& interface, bool is_extra) {
       {"UCX_TCP_BRIDGE_ENABLE", "y"},
       {"UCX_TCP_CONN_NB", "y"},  // so that a firewall cannot hold set-up
       {"UCX_TCP_TX_SEG_SIZE", "64K"},
+      // A send that UCX copies counts as done while its end may still wait in UCX for room in the socket. Nothing would
+      // move that end once the call has returned, and the peer would wait for it.
+      {"UCX_ZCOPY_THRESH", "1"},
       {"UCX_WARN_UNUSED_ENV_VARS", "n"},
       // The program's signals and standard output stay its own.
       {"UCX_HANDLE_ERRORS", "none"},
