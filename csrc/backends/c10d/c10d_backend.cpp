@@ -93,7 +93,7 @@ at::Tensor C10dBackend::own_reduce(const Call& call, const Route& route, const O
   }
   const auto produce = [&](int64_t rows, int64_t col, int64_t cols) -> at::Tensor {
     // A device's all-reduce works in place.
-    const at::Tensor x = columns(rows, col, cols);
+    at::Tensor x = columns(rows, col, cols);
     if (scatters(call.op) || operands.out.is_same(operands.x)) return x;
     return result_for(call, operands).copy_(x);
   };
