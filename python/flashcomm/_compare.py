@@ -13,13 +13,14 @@ from flashcomm._group import GroupInfo, current_device
 
 _digest = torch.ops.flashcomm._digest.default
 _expect_equal = torch.ops.flashcomm._expect_equal.default
+_PLAIN = (Tensor, torch.nn.Parameter)
 _SHOWN = 120  # characters of a value in an error
 
 
 def expect_equal(tp: GroupInfo, device: torch.device, tensors: list[Tensor], note: int = 0) -> None:
     """Has the group's next call compare `tensors` and `note` too, where that costs no round trip or synchronisation."""
     if tp.size > 1 and not torch.compiler.is_compiling() and device.type != "meta":
-        _expect_equal([tensor for tensor in tensors if type(tensor) is Tensor], note, tp.name, device)
+        _expect_equal([tensor for tensor in tensors if type(tensor) in _PLAIN], note, tp.name, device)
 
 
 def summary(value: Any) -> str:

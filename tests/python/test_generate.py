@@ -111,3 +111,13 @@ def test_a_token_costs_one_exchange_beside_the_models_own(tp):
     model = pair("llama", tp, "off", eos_token_id=None)[1]
     few, more = (count_collectives(partial(model.generate, token_ids(1, 3), max_new_tokens=n)) for n in (2, 5))
     assert (more - few)["all_gather"] == 3 * 2  # the logits, and the token with its verdict
+
+
+@pytest.mark.on(shm(2))
+def test_a_class_with_a_generate_of_its_own(tp):
+    whole, model = tiny("llama"), tiny("llama")
+    base = type(model)
+    model.__class__ = type(base.__name__, (base,), {"generate": lambda *args, **kwargs: base.generate(*args, **kwargs)})
+    ids = token_ids(2, 7)
+    tokens = flashcomm.parallelize(model).generate(ids, max_new_tokens=3)
+    assert torch.equal(tokens, whole.generate(ids, max_new_tokens=3))

@@ -67,6 +67,8 @@ def test_it_is_an_ordinary_model(model, whole):
     assert_matches(model.forward(IDS[:, ::2], return_dict=False)[0], whole(IDS[:, ::2]).logits)
     hidden = model.model(inputs_embeds=model.get_input_embeddings()(IDS)).last_hidden_state
     assert_matches(model.lm_head(hidden), expected.logits)
+    learned = torch.nn.Parameter(whole.get_input_embeddings()(IDS))
+    assert_matches(model(inputs_embeds=learned).logits, expected.logits)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         assert_matches(model(IDS).logits, expected.logits, 0.1)
     assert flashcomm.explain(model).layers["model.layers.0"] == "fast route"
@@ -117,8 +119,11 @@ def test_a_cache_is_carried_between_calls(model, whole):
 def test_what_would_leave_the_other_ranks_behind_is_refused(model, whole):
     edited = model(IDS)[CACHE]
     edited.layers[1].keys = edited.layers[1].keys * 2
+    written = model(IDS)[CACHE]
+    written.layers[1].values[:, :, 2] = 0
     for cache, why in [
         (edited, "was edited"),
+        (written, "was edited"),
         (copy.deepcopy(edited), "edited by hand"),
         (whole(IDS)[CACHE], "this model did not fill it"),
         (copy.copy(model(IDS)[CACHE]), "shallow copy"),
@@ -135,6 +140,56 @@ def test_what_would_leave_the_other_ranks_behind_is_refused(model, whole):
         with pytest.raises((RuntimeError, TypeError), match=why):
             mistake()
     assert_generates_alike(model, whole)
+
+
+def test_a_replaced_part_is_refused_until_it_is_put_back(model, whole, monkeypatch):
+    layer = model.model.layers[1]
+    norm = layer.input_layernorm
+    for holder, name, value in [
+        (layer, "mlp", whole.model.layers[1].mlp),
+        (norm, "weight", torch.nn.Parameter(norm.weight * 2)),
+        (model, "lm_head", whole.lm_head),
+    ]:
+        own = getattr(holder, name)
+        setattr(holder, name, value)
+        with pytest.raises(RuntimeError, match=f"{name} was replaced"):
+            model.generate(IDS, **GREEDY)
+        setattr(holder, name, own)
+    with monkeypatch.context() as patch:
+        patch.setitem(vars(norm), "forward", lambda x: x)
+        with pytest.raises(RuntimeError, match=r"model\.layers\.1\.input_layernorm\.forward was replaced"):
+            model.model(IDS)
+    assert_generates_alike(model.cpu(), whole)
+
+
+def write_into_weights(folder):
+    with torch.inference_mode():
+        model = flashcomm.from_pretrained(folder, tp=2)
+    attention = model.model.layers[1].self_attn
+    # Each comes before the last in the model, since the error names the first.
+    for write, name in [
+        (lambda: model.lm_head.weight.data.mul_(2), "lm_head.weight"),
+        (lambda: setattr(model.model.norm.weight, "data", torch.zeros(36)), "model.norm.weight"),
+        (lambda: attention.k_proj.weight[0].zero_(), "model.layers.1.self_attn.qkv_proj.weight"),
+    ]:
+        write()
+        with pytest.raises(RuntimeError, match="was written to on rank 0 alone"):
+            model.bfloat16()
+        with pytest.raises(RuntimeError, match=f"^{name} was"):
+            model(IDS)
+
+
+def test_a_write_into_a_weight_is_refused(folder):
+    in_new_process(write_into_weights, folder)
+
+
+def chain_calls(folder):
+    tokens = flashcomm.from_pretrained(folder, tp=2).to("cpu").float().generate(IDS, **GREEDY)
+    assert torch.equal(tokens, tiny("llama").generate(IDS, **GREEDY))
+
+
+def test_calls_chain_on_a_model_that_no_variable_holds(folder):
+    in_new_process(chain_calls, folder)
 
 
 def test_a_hook_may_look_but_not_change(model, whole):

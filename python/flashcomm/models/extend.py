@@ -5,6 +5,7 @@ Unlike a function stored on the instance, a subclass makes no reference cycle, s
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -15,6 +16,18 @@ def extend(module: nn.Module, mixin: type, *, below: bool = False) -> Any:
     base: type = type(module)
     module.__class__ = _subclass(base, mixin, below)
     return module
+
+
+def intercept(kind: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """For a model, which must keep its class. `wrapper` gets the instance, its own method, and then the arguments."""
+    own = vars(kind).get(name)
+
+    @functools.wraps(getattr(kind, name))
+    def method(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = getattr(super(kind, model), name) if own is None else own.__get__(model)
+        return wrapper(model, original, *args, **kwargs)
+
+    setattr(kind, name, method)
 
 
 def original_class(module: nn.Module) -> type:

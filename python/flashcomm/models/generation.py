@@ -13,6 +13,7 @@ from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 from flashcomm import _ops
 from flashcomm._compare import fingerprint, first_difference, summary
 from flashcomm._group import GroupInfo
+from flashcomm.models.extend import intercept
 from flashcomm.models.graphs.generate import generate_with_graph
 from flashcomm.models.request import Request, cached_tokens, check_batched, running_request, turn
 
@@ -46,22 +47,15 @@ class _Lockstep:
 
 @functools.cache
 def _wrap_methods(kind: Any) -> None:
-    def wrap(name: str, wrapper: Any) -> None:
-        own = vars(kind).get(name)
+    def in_step(wrapper: Any, model: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        lockstep = vars(model).get("_flashcomm_lockstep")
+        if lockstep is None or lockstep.kind is not kind:
+            return original(*args, **kwargs)
+        return wrapper(partial(original, *args, **kwargs), model, lockstep.tp)
 
-        @functools.wraps(getattr(kind, name))
-        def method(model: Any, *args: Any, **kwargs: Any) -> Any:
-            original = getattr(super(kind, model), name) if own is None else partial(own, model)
-            lockstep = vars(model).get("_flashcomm_lockstep")
-            if lockstep is None or lockstep.kind is not kind:
-                return original(*args, **kwargs)
-            return wrapper(partial(original, *args, **kwargs), model, lockstep.tp)
-
-        setattr(kind, name, method)
-
-    wrap("generate", _generate)
-    wrap("_get_stopping_criteria", _stopping_criteria)
-    wrap("_get_logits_processor", _logits_processor)
+    intercept(kind, "generate", partial(in_step, _generate))
+    intercept(kind, "_get_stopping_criteria", partial(in_step, _stopping_criteria))
+    intercept(kind, "_get_logits_processor", partial(in_step, _logits_processor))
 
 
 def _generate(original: "partial[Any]", model: Any, tp: GroupInfo) -> Any:

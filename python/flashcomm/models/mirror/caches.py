@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 import torch
 from transformers import Cache
 
+from flashcomm.models.mirror.weights import Writes
+
 METHODS = (
     "activate_past_recording",
     "batch_repeat_interleave",
@@ -28,7 +30,7 @@ class OtherParts:
     def __init__(self, cache: Cache, number: int, tell: Callable[..., None]) -> None:
         self.number, self.tell = number, tell
         self._cache: Callable[[], Any] = weakref.ref(cache)
-        self._contents: list[Any] | None = None  # as the ranks last had it in common; None after a failed call
+        self._contents: _Contents | None = None  # as the ranks last had it in common; None after a failed call
         weakref.finalize(cache, tell, "drop_cache", number).atexit = False
 
     @classmethod
@@ -57,13 +59,10 @@ class OtherParts:
         self._contents = None
 
     def end_call(self) -> None:
-        self._contents = _contents_of(self._cache().layers)
+        self._contents = _Contents(self._cache().layers)
 
     def _is_intact(self) -> bool:
-        if self._contents is None:
-            return False
-        now = _contents_of(self._cache().layers)
-        return len(now) == len(self._contents) and all(map(operator.is_, now, self._contents))
+        return self._contents is not None and self._contents.are_still_in(self._cache().layers)
 
     def _repeat(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         cache, was_intact = self._cache(), self._is_intact()
@@ -80,7 +79,7 @@ class OtherParts:
         copy = OtherParts(memo[id(self._cache())], new_number(), self.tell)
         if self._is_intact():
             # `deepcopy` has copied the layers by now, since they were stored on the cache before this object was.
-            copy._contents = _contents_of(memo[id(self._cache().layers)])
+            copy._contents = _Contents(memo[id(self._cache().layers)])
         self.tell("copy_cache", self.number, copy.number, torch.is_inference_mode_enabled())
         return copy
 
@@ -88,8 +87,21 @@ class OtherParts:
         raise TypeError("this cache cannot be saved: it holds only rank 0's heads, and other processes hold the rest")
 
 
-def _contents_of(layers: list[Any]) -> list[Any]:
-    return [value for layer in layers for value in vars(layer).values()]
+class _Contents:
+    def __init__(self, layers: list[Any]) -> None:
+        self._values = _values_in(layers)
+        self._writes = Writes(value for value in self._values if type(value) is torch.Tensor)
+
+    def are_still_in(self, layers: list[Any]) -> bool:
+        now = _values_in(layers)
+        is_same = len(now) == len(self._values) and all(map(operator.is_, now, self._values))
+        return is_same and self._writes.first() is None
+
+
+def _values_in(layers: list[Any]) -> list[Any]:
+    """A recurrent layer keeps its states in dicts."""
+    values = [value for layer in layers for value in vars(layer).values()]
+    return values + [state for value in values if type(value) is dict for state in value.values()]
 
 
 def _unusable(why: str) -> ValueError:

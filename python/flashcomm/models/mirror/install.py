@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from flashcomm.layers.base import ParallelLayer
+from flashcomm.models.extend import intercept
 from flashcomm.models.fast.layer import any_real
 from flashcomm.models.mirror.borrowed import fewer_threads
 from flashcomm.models.mirror.leader import Leader
+from flashcomm.models.mirror.weights import Snapshot
 from flashcomm.models.report import decoder_in
 
 _REPEATED = ("half", "float", "bfloat16", "set_attn_implementation")
@@ -31,15 +33,15 @@ def install(model: Any, leader: Leader) -> None:
     repeated = [decoder, *(m for m in names if isinstance(m, ParallelLayer) and m not in inside)]
     if any(child is decoder for child in model.children()):
         repeated.append(model)  # one message for a step, in place of the decoder's and the head's
-    watch = _Watch(leader, model, decoder, names[decoder])
 
     def repeat(name: str, method: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if leader.is_in_call:
             return own(*args, **kwargs)
         if home.type != "cpu":
             _check_ids(kwargs.get("input_ids", args[0] if args else None), vocabulary)
-        watch.before_call()
-        return leader.call(name, method, own, args, kwargs)
+        if method == "forward":
+            return leader.call(name, method, own, args, kwargs, functools.partial(watch.before_call, name))
+        return leader.call(name, method, functools.partial(watch.change_weights, own), args, kwargs, watch.before_call)
 
     def on_fewer_threads(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with fewer_threads(leader.threads):
@@ -65,14 +67,15 @@ def install(model: Any, leader: Leader) -> None:
         if isinstance(module, ParallelLayer):
             _Method.wrap(module, "_run", functools.partial(only_in_call, names[module]))
     for method in _REPEATED:
-        _Method.wrap(model, method, functools.partial(repeat, "", method))
+        _wrap_on_class(model, method, functools.partial(repeat, "", method))
     for method in _REFUSED:
         _Method.wrap(model, method, functools.partial(_refuse, method))
-    _Method.wrap(model, "to", only_to_dtype)
-    _Method.wrap(model, "generate", on_fewer_threads)
+    _wrap_on_class(model, "to", only_to_dtype)
+    _wrap_on_class(model, "generate", on_fewer_threads)
     vars(model).pop("_flashcomm_lockstep", None)  # `generate` has no other rank's to keep in step with
     if decoder._first_parallel[0]._config.graph == "on":
         logging.getLogger("flashcomm").warning("generate decodes eagerly, and not as a graph: %s", _NO_GRAPH)
+    watch = _Watch(leader, model, decoder, names[decoder], {names[module]: module for module in repeated})
     weakref.finalize(decoder, leader.close)
 
 
@@ -86,6 +89,22 @@ def _check_ids(ids: Any, vocabulary: int) -> None:
 
 def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(f"{method} would run on rank 0 alone; {_USE_LAUNCH}")
+
+
+def _wrap_on_class(model: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Unlike a `_Method`, it keeps the model alive for the call, as `from_pretrained(...).to(...)` needs."""
+    if hasattr(model, name):
+        vars(model).setdefault("_flashcomm_wrappers", {})[name] = wrapper
+        _look_for_wrappers(model.__class__, name)
+
+
+@functools.cache
+def _look_for_wrappers(kind: type, name: str) -> None:
+    def call(model: Any, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        wrapper = vars(model).get("_flashcomm_wrappers", {}).get(name) if type(model) is kind else None
+        return own(*args, **kwargs) if wrapper is None else wrapper(own, *args, **kwargs)
+
+    intercept(kind, name, call)
 
 
 class _Method:
@@ -114,13 +133,29 @@ class _Method:
 class _Watch:
     """Looks for changes to rank 0's model that the other ranks must know of."""
 
-    def __init__(self, leader: Leader, model: Any, decoder: Any, decoder_name: str) -> None:
+    def __init__(self, leader: Leader, model: Any, decoder: Any, decoder_name: str, repeated: dict[str, Any]) -> None:
         self._leader, self._model = leader, weakref.ref(model)
         configs = {"": model.config} | ({} if decoder.config is model.config else {decoder_name: decoder.config})
         self._configs = {name: (vars(config), dict(vars(config))) for name, config in configs.items()}
         self._hooks_seen = RemovableHandle.next_id
+        self._repeated = weakref.WeakValueDictionary(repeated)
+        self._take_snapshots()
 
-    def before_call(self) -> None:
+    def _take_snapshots(self) -> None:
+        for name, module in self._repeated.items():
+            module._flashcomm_snapshot = Snapshot(module, name)
+
+    def change_weights(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """With a method that all ranks call."""
+        result = method(*args, **kwargs)
+        self._take_snapshots()
+        return result
+
+    def before_call(self, called: str | None = None) -> None:
+        """`called` names a module, if the call runs no other."""
+        for module in self._repeated.values() if called is None else [self._repeated[called]]:
+            if change := module._flashcomm_snapshot.change():
+                raise RuntimeError(f"{change} on rank 0 alone, so the ranks no longer hold one model; {_USE_LAUNCH}")
         for name, (now, known) in self._configs.items():
             if now != known:
                 changed = {key: value for key, value in now.items() if key not in known or known[key] != value}

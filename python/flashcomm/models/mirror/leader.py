@@ -48,7 +48,8 @@ class Leader:
     def load(self) -> Any:
         self._regroup(timeout=None)
         self.tell("load")
-        with fewer_threads(self.threads), devices.selected(self._member.device):
+        # torch would not count the writes to weights that were made in inference mode.
+        with fewer_threads(self.threads), devices.selected(self._member.device), torch.inference_mode(False):
             try:
                 return self._load(group=self._member.group, device=self._member.device)
             except RuntimeError as error:
@@ -56,13 +57,16 @@ class Leader:
                     self._recover(error)
                 raise
 
-    def call(self, module: str, method: str, own: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Calls `own` here, and a method of a module of the model on the other ranks. Threads take turns."""
+    def call(
+        self, module: str, method: str, own: Callable[..., Any], args: Any, kwargs: Any, check: Callable[[], None]
+    ) -> Any:
+        """After `check`, calls `own` here, and a method of a module on the other ranks. Threads take turns."""
         if self._others.is_inherited:
             raise RuntimeError("this model's ranks belong to the process that loaded it; load it after the fork")
         with fewer_threads(self.threads), self._lock, ctrl_c_held_back(), devices.selected(self._member.device):
             if self._ended:
                 raise self._ended()
+            check()
             if not (self._member.is_joined and self._others.inbox.empty()):
                 self._regroup()
             number = new_number()
