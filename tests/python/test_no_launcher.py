@@ -156,10 +156,17 @@ def test_a_replaced_part_is_refused_until_it_is_put_back(model, whole, monkeypat
             model.generate(IDS, **GREEDY)
         setattr(holder, name, own)
     with monkeypatch.context() as patch:
-        patch.setitem(vars(norm), "forward", lambda x: x)
+        patch_midway = [lambda ids, scores: patch.setitem(vars(norm), "forward", lambda x: x) or scores]
+        with pytest.raises(RuntimeError, match="forward was replaced"):
+            model.generate(IDS, max_new_tokens=1, logits_processor=patch_midway)
         with pytest.raises(RuntimeError, match=r"model\.layers\.1\.input_layernorm\.forward was replaced"):
             model.model(IDS)
     assert_generates_alike(model.cpu(), whole)
+
+
+def test_ids_with_no_batch_dimension_are_named(model):
+    with pytest.raises(ValueError, match=r"must be \[batch, length\]"):
+        model.generate(IDS[0], **GREEDY)
 
 
 def write_into_weights(folder):

@@ -1,11 +1,13 @@
 """Turns rank 0's share of a model into one that the caller can use alone."""
 
+import contextlib
 import functools
 import inspect
 import logging
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +21,7 @@ from flashcomm.models.mirror.borrowed import fewer_threads
 from flashcomm.models.mirror.leader import Leader
 from flashcomm.models.mirror.weights import Snapshot
 from flashcomm.models.report import decoder_in
+from flashcomm.models.request import check_batched
 
 _REPEATED = ("half", "float", "bfloat16", "set_attn_implementation")
 _REFUSED = ("load_state_dict", "generate_batch", "init_continuous_batching", "load_adapter", "add_adapter")
@@ -43,8 +46,9 @@ def install(model: Any, leader: Leader) -> None:
             return leader.call(name, method, own, args, kwargs, functools.partial(watch.before_call, name))
         return leader.call(name, method, functools.partial(watch.change_weights, own), args, kwargs, watch.before_call)
 
-    def on_fewer_threads(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with fewer_threads(leader.threads):
+    def generate(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        check_batched(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")))
+        with fewer_threads(leader.threads), watch.generating():
             return own(*args, **kwargs)
 
     def only_in_call(name: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -71,7 +75,7 @@ def install(model: Any, leader: Leader) -> None:
     for method in _REFUSED:
         _Method.wrap(model, method, functools.partial(_refuse, method))
     _wrap_on_class(model, "to", only_to_dtype)
-    _wrap_on_class(model, "generate", on_fewer_threads)
+    _wrap_on_class(model, "generate", generate)
     vars(model).pop("_flashcomm_lockstep", None)  # `generate` has no other rank's to keep in step with
     if decoder._first_parallel[0]._config.graph == "on":
         logging.getLogger("flashcomm").warning("generate decodes eagerly, and not as a graph: %s", _NO_GRAPH)
@@ -139,6 +143,7 @@ class _Watch:
         self._configs = {name: (vars(config), dict(vars(config))) for name, config in configs.items()}
         self._hooks_seen = RemovableHandle.next_id
         self._repeated = weakref.WeakValueDictionary(repeated)
+        self._thread = threading.local()
         self._take_snapshots()
 
     def _take_snapshots(self) -> None:
@@ -151,11 +156,30 @@ class _Watch:
         self._take_snapshots()
         return result
 
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Looks at the weights before the first step and after the last. At each, it would slow a small model by 2%."""
+        outer, checked = getattr(self._thread, "checked", None), set[str]()
+        self._thread.checked = checked
+        try:
+            yield
+        finally:
+            self._thread.checked = outer
+        self._check_weights(checked)
+
+    def _check_weights(self, names: Iterable[str]) -> None:
+        for name in names:
+            if change := self._repeated[name]._flashcomm_snapshot.change():
+                raise RuntimeError(f"{change} on rank 0 alone, so the ranks no longer hold one model; {_USE_LAUNCH}")
+
     def before_call(self, called: str | None = None) -> None:
         """`called` names a module, if the call runs no other."""
-        for module in self._repeated.values() if called is None else [self._repeated[called]]:
-            if change := module._flashcomm_snapshot.change():
-                raise RuntimeError(f"{change} on rank 0 alone, so the ranks no longer hold one model; {_USE_LAUNCH}")
+        checked = getattr(self._thread, "checked", None)
+        if called is None or checked is None:
+            self._check_weights(self._repeated if called is None else [called])
+        elif called not in checked:
+            self._check_weights([called])
+            checked.add(called)
         for name, (now, known) in self._configs.items():
             if now != known:
                 changed = {key: value for key, value in now.items() if key not in known or known[key] != value}

@@ -56,7 +56,7 @@ class Snapshot:
         self._unpatched = {name: vars(m) for name, m in modules.items() if m is not root and "forward" not in vars(m)}
 
     def change(self) -> str:
-        """What has changed, or nothing. It runs at every step."""
+        """What has changed, or nothing."""
         for name, attributes in self._unpatched.items():
             if "forward" in attributes:
                 return f"{name}.forward was replaced"
