@@ -146,13 +146,15 @@ void implement(torch::Library& library) {
                [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS, Size size, string_view wire) {
                  return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, {group, size, wire});
                });
-  library.impl("all_gather_mm", [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS,
-                                   Size size) {
-    return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, {.group = group, .size = size, .tokens = std::move(tokens)});
-  });
+  // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
+  library.impl("all_gather_mm",
+               [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS, Size size) {
+                 return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, {.group = group, .size = size, .tokens = tokens});
+               });
   library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens, Size size) {
-    return Kernel::collective(Op::kAllGather, x, {.group = group, .size = size, .tokens = std::move(tokens)});
+    return Kernel::collective(Op::kAllGather, x, {.group = group, .size = size, .tokens = tokens});
   });
+  // NOLINTEND(performance-unnecessary-value-param)
   library.impl("reduce_scatter", [](const Tensor& x, string_view group, int64_t size, int64_t align, string_view wire) {
     return Kernel::collective(Op::kReduceScatter, x, {group, size, wire, align});
   });
