@@ -6,6 +6,8 @@
 #
 # The command finds its host's number, 0 or 1, in HOST. The hosts are 10.77.0.1 and 10.77.0.2, each on its own eth0.
 # RATE limits each direction of the link. The burst is 16 KB, so that a decode step's messages are shaped too.
+# SEGMENT is the most that TCP hands the link at once. The shaper cuts anything larger than its burst into frames, and
+# takes a timer interrupt for each on the hosts' own cores; a network card does that work itself. 65536 shows the cost.
 set -euo pipefail
 export PATH=$PATH:/usr/sbin:/sbin
 
@@ -24,7 +26,7 @@ ip netns add host1
 ip link add eth0 netns host0 type veth peer name eth0 netns host1
 for host in 0 1; do
   ip -n "host$host" address add "10.77.0.$((host + 1))/24" dev eth0
-  ip -n "host$host" link set eth0 up
+  ip -n "host$host" link set eth0 up gso_max_size "${SEGMENT:-15000}"
   ip -n "host$host" link set lo up
   [[ -z ${RATE:-} ]] || tc -n "host$host" qdisc add dev eth0 root tbf rate "$RATE" burst 16k latency 50ms
 done

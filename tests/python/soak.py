@@ -196,6 +196,10 @@ def kill_one(rng, backend, size, during):
     return max(times) - killed
 
 
+def our_files():
+    return {name for name in os.listdir("/dev/shm") if name.startswith("flashcomm")}
+
+
 def report(what, delays):
     median, most = statistics.median(delays), max(delays)
     print(f"{len(delays)} {what}: all raised after a median of {median * 1e3:.0f} ms, and {most * 1e3:.0f} ms at most")
@@ -204,7 +208,7 @@ def report(what, delays):
 
 def soak(calls, requests, kills, seed=0, sizes=range(2, 9), backends=BACKENDS):
     """`requests` and `kills` are for each back end. So are `calls`, of which the slower ones make a tenth."""
-    rng, files = random.Random(seed), set(os.listdir("/dev/shm"))
+    rng, files = random.Random(seed), our_files()
     for backend in backends:
         delays, share = [], -(-calls // len(sizes) // (1 if backend == "shm" else 10))
         for size in sizes:
@@ -217,7 +221,7 @@ def soak(calls, requests, kills, seed=0, sizes=range(2, 9), backends=BACKENDS):
         report(f"errors in generate on {backend}", delays)
         moments = itertools.islice(itertools.cycle(["set-up", "calls", "generate"]), kills)
         report(f"kills on {backend}", [kill_one(rng, backend, rng.choice(sizes), during) for during in moments])
-    assert set(os.listdir("/dev/shm")) <= files
+    assert our_files() <= files
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ namespace flashcomm {
 namespace {
 
 constexpr int64_t kMaxChunks = 8;
+// A CPU matmul packs x anew for each chunk of columns, so narrower ones cost more than they hide.
+constexpr int64_t kMatmulChunkCols = 512;
 // Up to here an all-reduce is cheaper as one gather of every rank's partial results than as two steps.
 constexpr int64_t kOneStepBytes = int64_t{64} << 10;
 
@@ -46,7 +48,10 @@ int64_t C10dBackend::worthwhile_chunks(const Call& call, const Operands& operand
 }
 
 int64_t C10dBackend::fused_chunks(const Call& call, const Operands& operands) const {
-  return call.chunks > 0 ? call.chunks : std::max<int64_t>(worthwhile_chunks(call, operands), 2);
+  if (call.chunks > 0) return call.chunks;
+  const int64_t chunks = worthwhile_chunks(call, operands);
+  const bool cuts_columns = device_.is_cpu() && !gathers(call.op);
+  return std::max<int64_t>(cuts_columns ? std::min(chunks, call.cols / kMatmulChunkCols) : chunks, 2);
 }
 
 Route C10dBackend::own_route(const Call& call, const Operands& operands) const {

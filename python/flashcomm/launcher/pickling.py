@@ -6,6 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+import torch
+
 
 def dumps(value: Any) -> bytes:
     import cloudpickle
@@ -15,6 +17,8 @@ def dumps(value: Any) -> bytes:
             # cloudpickle does not take a subclass, such as that of `torch.ops`, for a module.
             if isinstance(value, ModuleType) and sys.modules.get(value.__name__) is value:
                 return importlib.import_module, (value.__name__,)
+            if isinstance(value, torch._ops._OpNamespace):  # such as a script's `ops = torch.ops.flashcomm`
+                return getattr, (torch.ops, value.name)
             return super().reducer_override(value)
 
     buffer = io.BytesIO()
