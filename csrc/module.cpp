@@ -118,5 +118,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("read_profile", [](const std::string& path) { return fields_of(read_profile(path)); });
   module.def("load_profile", [](const Key& key) { return fields_of(flashcomm::bindings::load_profile(key_of(key))); });
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
+  module.def("release_scratch", release_scratch, "Frees the CPU memory that the ops keep for reuse.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
 }

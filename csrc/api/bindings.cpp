@@ -1,5 +1,6 @@
 #include "api/bindings.h"
 
+#include "compute/block_cache.h"
 #include "group/registry.h"
 #include "kernels/kernels.h"
 
@@ -34,7 +35,8 @@ Thresholds thresholds(const std::string& group, const std::string& device) {
   return found ? found->thresholds() : Thresholds{};
 }
 
-TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode, const std::string& wire) {
+TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode,
+                       const std::string& wire) {
   TunedRoute route{.op = parse_op(op), .comm_mode = parse_comm_mode(comm_mode), .wire = parse_wire(wire)};
   dtype.copy(route.dtype, sizeof route.dtype - 1);
   return route;
@@ -62,6 +64,10 @@ Profile read_profile(const std::string& path) {
 
 std::optional<Profile> load_profile(const ProfileKey& key) {
   return flashcomm::load_profile(key);
+}
+
+void release_scratch() {
+  cpu::release_spare_blocks();
 }
 
 std::vector<std::string> cpu_kernels() {

@@ -25,7 +25,8 @@ FLASHCOMM_API void retune(const std::string& group, const std::string& device, T
 FLASHCOMM_API Thresholds thresholds(const std::string& group, const std::string& device);
 
 // A route with only its words filled in.
-FLASHCOMM_API TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode, const std::string& wire);
+FLASHCOMM_API TunedRoute tuned_route(const std::string& op, const std::string& dtype, const std::string& comm_mode,
+                                     const std::string& wire);
 // Those words.
 FLASHCOMM_API std::array<std::string, 4> words_of(const TunedRoute& route);
 
@@ -36,6 +37,7 @@ FLASHCOMM_API std::optional<std::string> profile_path(const ProfileKey& key);
 FLASHCOMM_API Profile read_profile(const std::string& path);
 FLASHCOMM_API std::optional<Profile> load_profile(const ProfileKey& key);
 
+FLASHCOMM_API void release_scratch();
 FLASHCOMM_API std::vector<std::string> cpu_kernels();
 FLASHCOMM_API const char* ascend_generation(const std::string& soc_name);
 

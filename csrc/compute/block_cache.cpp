@@ -69,4 +69,9 @@ c10::Allocator* block_cache() {
   return cache;
 }
 
+void release_spare_blocks() {
+  const std::scoped_lock lock(mutex);
+  spare.clear();
+}
+
 }  // namespace flashcomm::cpu

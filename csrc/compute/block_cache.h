@@ -8,4 +8,7 @@ namespace flashcomm::cpu {
 // and faulting their pages in again costs several times as much as the sum that fills them.
 c10::Allocator* block_cache();
 
+// Frees the blocks that it holds.
+void release_spare_blocks();
+
 }  // namespace flashcomm::cpu

@@ -73,7 +73,7 @@ void accumulate_on_cpu(const Operands& product, const int64_t* tokens, const flo
 
 at::Tensor run_one_by_one(const Experts& experts, const Routed& routed, at::ScalarType type) {
   const at::Tensor &x = routed.x, &weights = routed.weights;
-  at::Tensor total = x.new_zeros(x.sizes(), at::kFloat);
+  at::Tensor total = new_tensor(x.sizes(), x.options().dtype(at::kFloat)).zero_();
   const int64_t count = experts.count();
   const auto [slots, tokens, starts] = assign(routed.choices, experts.first, count);
   if (starts.back() == 0) return total;

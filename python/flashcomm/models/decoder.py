@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo
+from flashcomm._native import _C
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
 from flashcomm.layers.base import ParallelLayer
@@ -21,6 +22,8 @@ from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.request import begin_pass, check_batched, running_request, turn
 from flashcomm.models.sharder import Sharder
 from flashcomm.models.survey import Survey
+
+_LARGE_BYTES = 8 << 20  # of hidden states
 
 
 @dataclasses.dataclass(frozen=True)
@@ -170,6 +173,8 @@ class Layer(nn.Module):
             out = super().__call__(*args, **kwargs)
         else:
             out = super().__call__(shard_sequence(args[0], ctx), *args[1:], **kwargs)
+        if self._index + 1 == len(state.layers) and isinstance(out, Tensor) and out.nbytes >= _LARGE_BYTES:
+            _C.release_scratch()  # the last norm and the head take their memory elsewhere
         if ctx is None or self._index not in state.gather_after:
             return out
         return (gather_sequence(out[0], ctx), *out[1:]) if isinstance(out, tuple) else gather_sequence(out, ctx)
