@@ -1,6 +1,7 @@
 #include "compute/block_cache.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <malloc.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -72,6 +73,9 @@ c10::Allocator* block_cache() {
 void release_spare_blocks() {
   const std::scoped_lock lock(mutex);
   spare.clear();
+#ifdef __GLIBC__
+  malloc_trim(0);  // it would otherwise keep most of them
+#endif
 }
 
 }  // namespace flashcomm::cpu

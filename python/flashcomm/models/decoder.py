@@ -8,13 +8,12 @@ from torch import Tensor, nn
 
 from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo
-from flashcomm._native import _C
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.moe import ParallelMoE
 from flashcomm.models.extend import extend
-from flashcomm.models.fast.layer import FastLayer, cache_in
+from flashcomm.models.fast.layer import FastLayer, cache_in, release_scratch_if_large
 from flashcomm.models.fast.overlap import Overlap, overlap_obstacle, wants_overlap
 from flashcomm.models.fast.route import FastRoute
 from flashcomm.models.fast.stack import Stack
@@ -22,8 +21,6 @@ from flashcomm.models.forward_pass import ForwardPass
 from flashcomm.models.request import begin_pass, check_batched, running_request, turn
 from flashcomm.models.sharder import Sharder
 from flashcomm.models.survey import Survey
-
-_LARGE_BYTES = 8 << 20  # of hidden states
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,8 +170,8 @@ class Layer(nn.Module):
             out = super().__call__(*args, **kwargs)
         else:
             out = super().__call__(shard_sequence(args[0], ctx), *args[1:], **kwargs)
-        if self._index + 1 == len(state.layers) and isinstance(out, Tensor) and out.nbytes >= _LARGE_BYTES:
-            _C.release_scratch()  # the last norm and the head take their memory elsewhere
+        if self._index + 1 == len(state.layers) and isinstance(out, Tensor):
+            release_scratch_if_large(out)  # the last norm and the head take their memory elsewhere
         if ctx is None or self._index not in state.gather_after:
             return out
         return (gather_sequence(out[0], ctx), *out[1:]) if isinstance(out, tuple) else gather_sequence(out, ctx)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flashcomm._native import _C
 from flashcomm.models.biased_norm import BiasedNorm
 from flashcomm.models.extend import PicklableClass
 from flashcomm.models.forward_pass import ForwardPass, Normed
@@ -17,6 +18,8 @@ _attention_output = torch.ops.flashcomm._attention_output.default
 _rms_norm = torch.ops.flashcomm._rms_norm.default
 _add_norm = torch.ops.flashcomm._add_norm.default
 _gated_mlp = torch.ops.flashcomm._gated_mlp.default
+
+_LARGE_BYTES = 8 << 20  # of hidden states
 
 # The keywords of a layer that the fast route heeds, or that it knows do not change the result.
 _KNOWN_KEYWORDS = {
@@ -89,6 +92,7 @@ class FastLayer:
         norm, mlp = self.children["post_attention_layernorm"], self.children["mlp"]
         normed = None if x.is_cpu else self._norm_for_mlp(x, None)
         if not self.has_mlp:
+            release_scratch_if_large(x)  # the attention's, which does not fit what the experts need
             return x + mlp(_rms_norm(x, *self.norm(norm)) if normed is None else normed.values)
         return self._gated_mlp(x, normed, deferred, adds=True)
 
@@ -220,6 +224,11 @@ class FastLayer:
             return None
         keys = layer.keys
         return layer if keys.is_cpu and keys.dim() == 4 and keys.dtype is layer.values.dtype is dtype else None
+
+
+def release_scratch_if_large(x: Tensor) -> None:
+    if x.nbytes >= _LARGE_BYTES and x.is_cpu:
+        _C.release_scratch()
 
 
 def cache_in(kwargs: dict[str, Any]) -> Any:
