@@ -118,14 +118,16 @@ Choice choose_backend(Rendezvous& ranks, at::Device device) {
 
 Tuning own_tuning(const Transport& transport, const char* backend, at::Device device) {
   const Vendor* vendor = vendor_for(transport, device);
-  const std::string hardware = device.is_cpu() ? cpu_name() : vendor != nullptr ? vendor->chip_name() : host().device_name(device.str());
+  const std::string hardware = device.is_cpu()     ? cpu_name()
+                               : vendor != nullptr ? vendor->chip_name()
+                                                   : host().device_name(device.str());
   return load_profile({hardware, backend, transport.size()}).value_or(Profile{}).tuning;
 }
 
 Tuning broadcast_tuning(Rendezvous& ranks, const char* backend, at::Device device) {
   Tuning tuning = ranks.transport().rank() == 0 ? own_tuning(ranks.transport(), backend, device) : Tuning{};
-  const auto [fc1, overlap, routes] =
-      ranks.all_gather_value(std::array{tuning.fc1_min_tokens, tuning.overlap_min_tokens, std::ssize(tuning.routes)})[0];
+  const auto [fc1, overlap, routes] = ranks.all_gather_value(
+      std::array{tuning.fc1_min_tokens, tuning.overlap_min_tokens, std::ssize(tuning.routes)})[0];
   tuning.routes.resize(routes);
   return {fc1, overlap, ranks.broadcast(tuning.routes)};
 }

@@ -43,7 +43,8 @@ at::Tensor encode_on_device(const at::Tensor& matrix) {
   // The vendors' quantisers take 16 bits, whose rounding is small beside that to 8.
   const auto [quantized, scales] = quantize(values.to(at::kBFloat16).view({-1, kWireGroup}));
   const at::Tensor codes = quantized.view({-1, kWireBlock}), scale = scales.view({-1, 2});
-  const at::Tensor escaped = codes.clamp(-126, 126).masked_fill_(blocks == 0, 0)  // a quantiser may give a group of zeros any codes
+  const at::Tensor escaped = codes.clamp(-126, 126)
+                                 .masked_fill_(blocks == 0, 0)  // a quantiser may give a group of zeros any codes
                                  .masked_fill_(special, -128)
                                  .masked_fill_(blocks == kInfinity, 127)
                                  .masked_fill_(blocks == -kInfinity, -127);

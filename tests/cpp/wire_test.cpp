@@ -47,7 +47,8 @@ TEST(Wire, SumsAreCloseAndEveryBuildGivesTheSameBits) {
     const std::vector<float> sums = summed(best(), bytes, cols);
     for (int64_t i = 0; i < kRows * cols; ++i) {
       const double expected = double{values[i]} + values[kRows * cols + i];
-      EXPECT_TRUE(std::isnan(expected) ? std::isnan(sums[i]) : sums[i] == expected || std::abs(sums[i] - expected) < 0.04)
+      EXPECT_TRUE(std::isnan(expected) ? std::isnan(sums[i])
+                                       : sums[i] == expected || std::abs(sums[i] - expected) < 0.04)
           << sums[i] << " for " << expected;
     }
     for (const Kernels& build : available()) {

@@ -22,8 +22,9 @@ template <typename Result, typename... Arguments, typename TheirResult, typename
 constexpr bool kAlike<Result (*)(Arguments...), TheirResult (*)(TheirArguments...)> =
     kAlike<Result, TheirResult> && (kAlike<Arguments, TheirArguments> && ...);
 
-#define FIELD(Ours, ours, Theirs, theirs) \
-  static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) && kAlike<decltype(Ours{}.ours), decltype(Theirs{}.theirs)>)
+#define FIELD(Ours, ours, Theirs, theirs)                           \
+  static_assert(offsetof(Ours, ours) == offsetof(Theirs, theirs) && \
+                kAlike<decltype(Ours{}.ours), decltype(Theirs{}.theirs)>)
 #define FUNCTION(name) static_assert(kAlike<decltype(Api::name), decltype(&ucp_##name)>)
 
 static_assert(kAlike<Status, ucs_status_t> && static_cast<int>(Status::kOk) == UCS_OK);
@@ -45,7 +46,8 @@ FIELD(EndpointParams, address, ucp_ep_params_t, address);
 FIELD(EndpointParams, error_mode, ucp_ep_params_t, err_mode);
 FIELD(EndpointParams, on_error, ucp_ep_params_t, err_handler.cb);
 FIELD(EndpointParams, argument, ucp_ep_params_t, err_handler.arg);
-static_assert(EndpointParams{}.mask == (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER));
+static_assert(EndpointParams{}.mask == (UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                        UCP_EP_PARAM_FIELD_ERR_HANDLER));
 static_assert(EndpointParams{}.error_mode == UCP_ERR_HANDLING_MODE_PEER);
 
 FIELD(HandlerParams, mask, ucp_am_handler_param_t, field_mask);
@@ -53,15 +55,18 @@ FIELD(HandlerParams, id, ucp_am_handler_param_t, id);
 FIELD(HandlerParams, flags, ucp_am_handler_param_t, flags);
 FIELD(HandlerParams, on_message, ucp_am_handler_param_t, cb);
 FIELD(HandlerParams, argument, ucp_am_handler_param_t, arg);
-static_assert(HandlerParams{}.mask == (UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG));
+static_assert(HandlerParams{}.mask == (UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG));
 static_assert(HandlerParams{}.flags == UCP_AM_FLAG_WHOLE_MSG);
 
 FIELD(RequestParams, mask, ucp_request_param_t, op_attr_mask);
 FIELD(RequestParams, flags, ucp_request_param_t, flags);
 FIELD(RequestParams, on_done, ucp_request_param_t, cb.send);
 FIELD(RequestParams, argument, ucp_request_param_t, user_data);
-static_assert(RequestParams::kCallback == UCP_OP_ATTR_FIELD_CALLBACK && RequestParams::kFlags == UCP_OP_ATTR_FIELD_FLAGS);
-static_assert(RequestParams::kArgument == UCP_OP_ATTR_FIELD_USER_DATA && RequestParams::kEager == UCP_AM_SEND_FLAG_EAGER);
+static_assert(RequestParams::kCallback == UCP_OP_ATTR_FIELD_CALLBACK &&
+              RequestParams::kFlags == UCP_OP_ATTR_FIELD_FLAGS);
+static_assert(RequestParams::kArgument == UCP_OP_ATTR_FIELD_USER_DATA &&
+              RequestParams::kEager == UCP_AM_SEND_FLAG_EAGER);
 
 FUNCTION(init_version);
 FUNCTION(cleanup);
