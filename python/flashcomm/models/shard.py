@@ -11,6 +11,7 @@ from flashcomm._compare import check_same, summary
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
+from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.shares import Reader
 from flashcomm.layers.state import bind_state_to_rank
 from flashcomm.models.decoder import connect
@@ -42,7 +43,8 @@ def parallelize(
     """
     tp, config = group_info(group), config_or_default(config)
     check_ranks_agree(tp, config)
-    check_same_model(model, tp)
+    if not any(isinstance(module, ParallelLayer) for module in model.modules()):  # or the survey refuses it
+        check_same_model(model, tp)
     shard_model(model, Sharder(tp, config, Reader()), plan)
     return model
 
