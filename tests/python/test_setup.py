@@ -17,6 +17,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm.cli import launch
 from ranks import World, c10d, new_group, shm
+from soak import our_files
 
 ops = torch.ops.flashcomm
 
@@ -187,7 +188,7 @@ def is_running(pid):
 
 @pytest.mark.slow
 def test_a_killed_launcher_leaves_no_rank_and_no_file(tmp_path):
-    before = set(os.listdir("/dev/shm"))
+    before = our_files()
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, env=environment) as launcher:
         try:
@@ -201,7 +202,7 @@ def test_a_killed_launcher_leaves_no_rank_and_no_file(tmp_path):
     while any(map(is_running, children)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
-    assert set(os.listdir("/dev/shm")) <= before
+    assert our_files() <= before
 
 
 if __name__ == "__main__":
