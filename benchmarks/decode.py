@@ -173,17 +173,23 @@ def measure(args: argparse.Namespace, report: Report) -> None:
             measure_shape(name, args, timer, alone, report)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def parse_options(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+    """Adds the options that hosts.py has too, and parses."""
     parser.add_argument("--shapes", type=lambda text: text.split(","), default=list(SHAPES), metavar="small,1B")
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     parser.add_argument("--llama-cpp", type=lambda text: Path(text).resolve(), help="as `make bench` builds it")
     parser.add_argument("--json", type=arguments.output_file)
     parser.set_defaults(plot=None)
-    arguments.add_rounds(parser, 9)
+    arguments.add_rounds(parser, rounds)
     args = parser.parse_args()
     if unknown := set(args.shapes) - SHAPES.keys():
         parser.error(f"--shapes has {unknown.pop()}, but the shapes are {', '.join(SHAPES)}")
+    return args
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    args = parse_options(parser, rounds=9)
     for name in args.shapes:
         write_random_model(args.folder / name, SHAPES[name][0])
     launch.run_ranks(2, "cpu", bench.record, args, measure)

@@ -12,21 +12,20 @@ import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 import transformers
-from decode import SHAPES, SHORT_PROMPT, Run, generating, llama_cpp, write_random_model
+from decode import SHAPES, SHORT_PROMPT, Run, generating, llama_cpp, parse_options, write_random_model
 
 import flashcomm
 from flashcomm.bench.model import prompt_for, with_settings
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import FUSED_OPS, Workload
-from flashcomm.cli import arguments, bench, launch
+from flashcomm.cli import bench, launch
 
 ADDRESSES, GIGABIT = ("10.77.0.1", "10.77.0.2"), 1e9
 PLAIN = {"fc1": "off", "fusion": "off", "overlap": "off", "wire": "exact"}
@@ -224,16 +223,12 @@ def measure(args: argparse.Namespace, report: Report) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for name, choices in {"--sections": list(SECTIONS), "--shapes": list(SHAPES)}.items():
-        parser.add_argument(name, type=lambda text: text.split(","), default=choices, metavar=",".join(choices))
-    parser.add_argument("--folder", type=Path, default=Path("build/bench"))
-    parser.add_argument("--llama-cpp", type=lambda text: Path(text).resolve(), help="as `make bench` builds it")
-    parser.add_argument("--json", type=arguments.output_file)
-    parser.set_defaults(plot=None)
-    arguments.add_rounds(parser, 7)
-    args = parser.parse_args()
-    if unknown := {*args.sections} - SECTIONS.keys() | {*args.shapes} - SHAPES.keys():
-        parser.error(f"there is no section or shape called {unknown.pop()}")
+    parser.add_argument(
+        "--sections", type=lambda text: text.split(","), default=[*SECTIONS], metavar=",".join(SECTIONS)
+    )
+    args = parse_options(parser, rounds=7)
+    if unknown := set(args.sections) - SECTIONS.keys():
+        parser.error(f"--sections has {unknown.pop()}, but the sections are {', '.join(SECTIONS)}")
     if os.environ.get("MASTER_ADDR") != ADDRESSES[0] or os.environ.get("WORLD_SIZE") != "2":
         parser.error("it changes the rate of eth0, so it runs only under benchmarks/two_hosts.sh, with a rank a host")
     launch.run_ranks(2, "cpu", bench.record, args, measure)
