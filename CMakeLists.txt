@@ -82,6 +82,7 @@ set(tensor_sources
   csrc/backends/ucx/ucx_transport.cpp
   csrc/compute/block_cache.cpp
   csrc/compute/cpu.cpp
+  csrc/compute/cpu_matmul.cpp
   csrc/compute/digest.cpp
   csrc/compute/experts.cpp
   csrc/compute/halves.cpp

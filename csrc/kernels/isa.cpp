@@ -1,38 +1,13 @@
 // The kernels, compiled once per instruction set with FLASHCOMM_ISA as the build's name.
 // Call no inline function of another header from here: the linker might keep this build's copy for every caller.
 #include "kernels/kernels.h"
+#include "kernels/panel_matmul.h"
+#include "kernels/products.h"
 #include "kernels/vec.h"
 #include "kernels/wire.h"
 
 namespace flashcomm::kernels {
 namespace {
-
-constexpr int64_t smaller(int64_t a, int64_t b) {
-  return a < b ? a : b;
-}
-
-// Calls `body` with a value of the floating type that `dtype` names.
-template <typename Body>
-void with_type(Dtype dtype, const Body& body) {
-  switch (dtype) {
-    case Dtype::kFloat32:
-      return body(float{});
-    case Dtype::kBFloat16:
-      return body(BFloat16{});
-    case Dtype::kFloat16:
-      return body(Float16{});
-    default:
-      __builtin_trap();
-  }
-}
-
-// Calls `step(col, count)` for each vector of a row. Only the last may be short.
-template <typename Step>
-inline void along_row(int64_t cols, const Step& step) {
-  int64_t col = 0;
-  for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
-  if (col < cols) step(col, cols - col);
-}
 
 // One row of a Sum. `kParts` is the number of parts where that is worth a build of its own, and otherwise 0.
 template <typename In, typename Out, int kParts>
@@ -101,17 +76,18 @@ template <int kRows, int kCols, typename X, typename W>
 void dot_tile(const X* x, int64_t x_stride, const WeightRows<W>& weight, int64_t depth, float* block) {
   const W* w = weight.first;
   const int64_t w_stride = weight.stride;
-  using Total = decltype(products(load(x), load(w)));
-  Total totals[kRows * kCols + 3] = {};  // rounded up for add_lanes
+  Totals<W> totals[kRows * kCols + 3] = {};  // rounded up for add_lanes
   const auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    decltype(load(w)) weights[kCols];
+    Loaded<W> weights[kCols];
 #pragma GCC unroll 8
     for (int col = 0; col < kCols; ++col) weights[col] = load(w + col * w_stride + k, count);
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
       const auto values = load(x + row * x_stride + k, count);
 #pragma GCC unroll 8
-      for (int col = 0; col < kCols; ++col) totals[row * kCols + col] += products(values, weights[col]);
+      for (int col = 0; col < kCols; ++col) {
+        totals[row * kCols + col] = add_products(totals[row * kCols + col], values, weights[col]);
+      }
     }
   };
 
@@ -218,7 +194,17 @@ void matmul_of(const Matmul& args) {
 
 void matmul(const Matmul& args) {
   if (args.weight.dtype == Dtype::kInt8) return matmul_of<int16_t, int8_t>(args);
+  if constexpr (kMultipliesNarrow) {
+    if (args.x.dtype == Dtype::kBFloat16) return matmul_of<NarrowBFloat16, NarrowBFloat16>(args);
+  }
   with_type(args.weight.dtype, [&]<typename W>(W) { matmul_of<float, W>(args); });
+}
+
+void panel_matmul(const Matmul& args, void* scratch) {
+  if (args.weight.dtype == Dtype::kInt8) return PanelMatmul<NarrowInt8, RaisedInt8>(args, scratch).run();
+  if (args.weight.dtype == Dtype::kBFloat16) return PanelMatmul<NarrowBFloat16, NarrowBFloat16>(args, scratch).run();
+  if (args.weight.dtype == Dtype::kFloat16) return PanelMatmul<Float16, Float16>(args, scratch).run();
+  PanelMatmul<float, float>(args, scratch).run();
 }
 
 template <typename In>
@@ -330,7 +316,17 @@ void wire_sum(const WireSum& args) {
 #define FLASHCOMM_NAME(name) FLASHCOMM_QUOTE(name)
 
 Kernels FLASHCOMM_ISA() {
-  return {FLASHCOMM_NAME(FLASHCOMM_ISA), sum, sum_and_norm, matmul, quantize, rms_norm, swiglu, wire_encode, wire_sum};
+  return {FLASHCOMM_NAME(FLASHCOMM_ISA),
+          kMultipliesNarrow,
+          sum,
+          sum_and_norm,
+          matmul,
+          panel_matmul,
+          quantize,
+          rms_norm,
+          swiglu,
+          wire_encode,
+          wire_sum};
 }
 
 }  // namespace flashcomm::kernels

@@ -14,6 +14,7 @@ namespace flashcomm::kernels {
 Kernels baseline();
 Kernels avx2();
 Kernels avx512();
+Kernels avx512bf16();
 
 std::span<const Kernels> available() {
   static const std::vector<Kernels> builds = [] {
@@ -21,6 +22,7 @@ std::span<const Kernels> available() {
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512dq")) {
+      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) found.push_back(avx512bf16());
       found.push_back(avx512());
     }
     // Every CPU with these two has F16C as well.
@@ -48,6 +50,16 @@ bool has_native_matmul(Dtype dtype) {
   constexpr bool bf16 = false, fp16 = false;
 #endif
   return dtype == Dtype::kBFloat16 ? bf16 : dtype == Dtype::kFloat16 && fp16;
+}
+
+// Intel's CPUs have AMX or MKL's best kernels, and ARM's have not been measured.
+bool panels_match_aten() {
+#if defined(__x86_64__)
+  static const bool is_zen = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2");
+  return is_zen;
+#else
+  return false;
+#endif
 }
 
 }  // namespace flashcomm::kernels

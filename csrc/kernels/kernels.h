@@ -53,9 +53,9 @@ struct AddNorm {
 };
 
 // out[m, n] = x[m, k] * weight[n, k]^T + bias, accumulated in fp32 and rounded once. An int8 weight is accumulated
-// exactly, and then multiplied by both scales. An element's bits do not depend on m or n.
+// exactly, and then multiplied by both scales. Within one kernel, an element's bits do not depend on m or n.
 struct Matmul {
-  Input x;  // fp32; for an int8 weight, int8 values widened to int16
+  Input x;
   Input weight;
   const void* bias = nullptr;  // [n] of out's type, or null
   Output out;
@@ -65,6 +65,13 @@ struct Matmul {
   const float* x_scale = nullptr;  // [m], for an int8 weight
   const float* w_scale = nullptr;  // [n]
 };
+
+// The most rows, columns and 32-bit words of depth that `panel_matmul` works on at a time.
+inline constexpr int64_t kPanelRows = 128, kPanelCols = 96, kPanelDepth = 2048;
+
+inline int64_t panel_scratch_bytes(int64_t k) {
+  return 4 * (kPanelRows * (kPanelCols + k + 16) + 8 * kPanelDepth);
+}
 
 // For each row, scale = max(abs(row)) / 127 and out = round(row / scale). A zero row gets a scale of 0.
 struct Quantize {
@@ -119,9 +126,14 @@ struct WireSum {
 
 struct Kernels {
   const char* name;
+  bool multiplies_bfloat16;  // with no widening
   void (*sum)(const Sum&);
   void (*sum_and_norm)(const Sum&, const AddNorm&);
+  // For a few rows. x is fp32, or bfloat16 if the weight is and the build `multiplies_bfloat16`. For an int8 weight, it
+  // is int8 values widened to int16.
   void (*matmul)(const Matmul&);
+  // For up to kPanelRows rows, of the weight's type. `scratch` is aligned to 64, and of `panel_scratch_bytes(k)`.
+  void (*panel_matmul)(const Matmul&, void* scratch);
   void (*quantize)(const Quantize&);
   void (*rms_norm)(const RmsNorm&);
   void (*swiglu)(const SwiGlu&);
@@ -136,7 +148,9 @@ inline const Kernels& best() {
   return available().front();
 }
 
-// Whether the CPU has matmul instructions for a 16-bit type, which ATen uses and these kernels do not.
+// Whether the CPU has matmul instructions for a 16-bit type, which ATen uses.
 bool has_native_matmul(Dtype dtype);
+// Whether `panel_matmul` is known to be as fast as ATen's matmul at any number of rows.
+bool panels_match_aten();
 
 }  // namespace flashcomm::kernels

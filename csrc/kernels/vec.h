@@ -7,6 +7,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "common/dtype.h"
+
 #if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -134,28 +136,48 @@ inline Shorts load(const int8_t* from) {
 #endif
 }
 
-// The products of a and b, to be added to a running total: one for each lane, or for integers the sum of two.
-inline Vec products(Vec a, Vec b) {
-  return a * b;
+#if defined(__AVX512BF16__) && defined(__AVX512VNNI__)
+constexpr bool kMultipliesNarrow = true;
+
+// Elements that are multiplied as they lie in memory. One side of an int8 product must be unsigned, so the weight is
+// loaded with 128 added.
+struct NarrowBFloat16 {
+  uint16_t bits;
+};
+struct NarrowInt8 {
+  int8_t value;
+};
+struct RaisedInt8 {
+  int8_t value;
+};
+
+using Pairs = uint16_t __attribute__((vector_size(kLanes * 4)));
+using Quads = uint8_t __attribute__((vector_size(kLanes * 4)));
+
+inline Pairs load(const NarrowBFloat16* from) {
+  return read<Pairs>(from);
 }
 
-inline Ints products(Shorts a, Shorts b) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(__x86_64__)
-  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+inline Quads load(const NarrowInt8* from) {
+  return read<Quads>(from);
+}
+
+inline Quads load(const RaisedInt8* from) {
+  return read<Quads>(from) ^ 0x80;
+}
+
 #else
-  const auto each = Ints(a * b);  // a product of int8 values fits 16 bits
-  return (Ints(Bits32(each) << 16) >> 16) + (each >> 16);
+constexpr bool kMultipliesNarrow = false;
+using NarrowBFloat16 = BFloat16;
+using NarrowInt8 = int8_t;
+using RaisedInt8 = int8_t;
 #endif
-}
 
-// The elements that one load takes.
+// What one load gives, and the elements that it takes.
 template <typename T>
-constexpr int64_t kStep =
-    sizeof(load(static_cast<const T*>(nullptr))) / sizeof(load(static_cast<const T*>(nullptr))[0]);
+using Loaded = decltype(load(static_cast<const T*>(nullptr)));
+template <typename T>
+constexpr int64_t kStep = sizeof(Loaded<T>) / sizeof(Loaded<T>{}[0]);
 
 // The first `count` elements, for the end of a row; the others are zero.
 template <typename T>
@@ -172,6 +194,39 @@ inline void store(T* to, Vec value, int64_t count) {
   T padded[kLanes];
   store(padded, value);
   std::memcpy(to, padded, count * sizeof(T));
+}
+
+constexpr int64_t smaller(int64_t a, int64_t b) {
+  return a < b ? a : b;
+}
+
+// Calls `body` with a value of the floating type that `dtype` names.
+template <typename Body>
+void with_type(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kBFloat16:
+      return body(BFloat16{});
+    case Dtype::kFloat16:
+      return body(Float16{});
+    default:
+      __builtin_trap();
+  }
+}
+
+// Calls `step(col, count)` for each vector of a row. Only the last may be short.
+template <typename Step>
+inline void along_row(int64_t cols, const Step& step) {
+  int64_t col = 0;
+  for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
+  if (col < cols) step(col, cols - col);
+}
+
+// `value`, which the compiler may not fuse with the addition that follows.
+inline Vec unfused(Vec value) {
+  asm("" : "+m"(value));
+  return value;
 }
 
 // The nearest values of type T.

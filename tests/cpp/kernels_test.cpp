@@ -121,7 +121,8 @@ TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
   for (const Dtype dtype : kDtypes) {
     for (const int64_t m : {1, 2, 3, 4, 7, 37}) {
       for (const auto& [n, k] : {std::pair{1, 0}, {5, 1}, {6, 32}, {53, 115}, {100, 64}}) {
-        const Matrix x(Dtype::kFloat32, m, k), weight(dtype, n, k), bias(dtype, 1, n);
+        const bool is_narrow = dtype == Dtype::kBFloat16 && GetParam().multiplies_bfloat16;
+        const Matrix x(is_narrow ? dtype : Dtype::kFloat32, m, k), weight(dtype, n, k), bias(dtype, 1, n);
         Matrix out(dtype, m, n), last_row(dtype, 1, n);
         GetParam().matmul({x.input(), weight.input(), bias.input().data, out.output(), m, n, k});
         GetParam().matmul({x.input().from(m - 1, 0), weight.input(), bias.input().data, last_row.output(), 1, n, k});
@@ -136,9 +137,49 @@ TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
   }
 }
 
+// With scratch of exactly the size that is asked for, and full of NaN.
+void multiply_by_panels(const Kernels& build, const Matmul& args) {
+  void* scratch = nullptr;
+  ASSERT_EQ(posix_memalign(&scratch, 64, panel_scratch_bytes(args.k)), 0);
+  build.panel_matmul(args, std::memset(scratch, 0xff, panel_scratch_bytes(args.k)));
+  free(scratch);
+}
+
+TEST_P(EachBuild, MultipliesEveryEdgeOfAPanel) {
+  using Shape = std::tuple<int64_t, int64_t, int64_t>;
+  for (const Dtype dtype : kDtypes) {
+    for (const auto& [m, n, k] : {Shape{1, 1, 0},
+                                  {3, 5, 1},
+                                  {16, 6, 64},
+                                  {25, 53, 115},
+                                  {47, 200, 32},
+                                  {64, 17, 33},
+                                  {kPanelRows - 1, 7, 1100},
+                                  {kPanelRows, 13, 96},
+                                  {5, 100, 2 * kPanelDepth + 7}}) {
+      const Matrix x(dtype, m, k), weight(dtype, n, k), bias(dtype, 1, n);
+      Matrix out(dtype, m, n), last_row(dtype, 1, n);
+      const double beside = m > 1 ? out.at(0, n) : 0;
+      multiply_by_panels(GetParam(), {x.input(), weight.input(), bias.input().data, out.output(), m, n, k});
+      multiply_by_panels(GetParam(),
+                         {x.input().from(m - 1, 0), weight.input(), bias.input().data, last_row.output(), 1, n, k});
+      EXPECT_EQ(m > 1 ? out.at(0, n) : 0, beside);
+      for (int64_t i = 0; i < m * n; ++i) {
+        double exact = bias.at(0, i % n);
+        for (int64_t j = 0; j < k; ++j) exact += x.at(i / n, j) * weight.at(i % n, j);
+        ASSERT_NEAR(out.at(i / n, i % n), exact, std::abs(exact) * half_ulp(dtype) + 1e-6 * static_cast<double>(k));
+        ASSERT_EQ(last_row.at(0, i % n), out.at(m - 1, i % n));
+      }
+    }
+  }
+}
+
 TEST_P(EachBuild, MultipliesInt8Exactly) {
-  for (const auto& [m, n, k] :
-       {std::tuple<int64_t, int64_t, int64_t>{1, 1, 0}, {3, 7, 33}, {37, 53, 115}, {2, 2, kMaxInt8Depth}}) {
+  for (const auto& [m, n, k] : {std::tuple<int64_t, int64_t, int64_t>{1, 1, 0},
+                                {3, 7, 33},
+                                {37, 53, 115},
+                                {70, 101, 64},
+                                {2, 2, kMaxInt8Depth}}) {
     std::vector<int16_t> x(m * k, -128);
     std::vector<int8_t> weight(n * k, -128);
     if (k != kMaxInt8Depth) {  // which keeps the extreme values
@@ -148,15 +189,21 @@ TEST_P(EachBuild, MultipliesInt8Exactly) {
     std::vector<float> x_scale(m), w_scale(n), out(m * n);
     std::iota(x_scale.begin(), x_scale.end(), 1.0F);
     std::iota(w_scale.begin(), w_scale.end(), 2.0F);
-    GetParam().matmul({{x.data(), k, Dtype::kInt16},
-                       {weight.data(), k, Dtype::kInt8},
-                       nullptr,
-                       {out.data(), n},
-                       m,
-                       n,
-                       k,
-                       x_scale.data(),
-                       w_scale.data()});
+    Matmul args{.x = {x.data(), k, Dtype::kInt16},
+                .weight = {weight.data(), k, Dtype::kInt8},
+                .out = {out.data(), n},
+                .m = m,
+                .n = n,
+                .k = k,
+                .x_scale = x_scale.data(),
+                .w_scale = w_scale.data()};
+    GetParam().matmul(args);
+    const std::vector<int8_t> narrow(x.begin(), x.end());
+    std::vector<float> by_panels(m * n);
+    args.x = {narrow.data(), k, Dtype::kInt8};
+    args.out.data = by_panels.data();
+    multiply_by_panels(GetParam(), args);
+    EXPECT_EQ(by_panels, out);
     for (int64_t i = 0; i < m * n; ++i) {
       int64_t exact = 0;
       for (int64_t j = 0; j < k; ++j) exact += int64_t{x[i / n * k + j]} * weight[i % n * k + j];
