@@ -21,6 +21,7 @@ import transformers
 from decode import SHAPES, SHORT_PROMPT, Run, generating, llama_cpp, parse_options, write_random_model
 
 import flashcomm
+from flashcomm import _ops
 from flashcomm.bench.model import prompt_for, with_settings
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, Variant
@@ -107,7 +108,7 @@ def measure_fused(op: str, timer: Timer, report: Report, tokens: int = 1024, wid
             "mm_reduce_scatter": partial(flashcomm.ops.reduce_scatter, rows),
             "all_gather_mm": partial(flashcomm.ops.all_gather, rows[: tokens // 2], tokens=tokens),
         }[op]
-        matmul = partial(torch.nn.functional.linear, load.x, load.weight)
+        matmul = partial(_ops.local_mm, load.x, load.weight.t())
         return load, {"matmul alone": Variant(matmul), "collective alone": Variant(collective)}
 
     alone = timer.compare(op, parts(1024)[1])

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <memory>
 
 #include "backends/backend.h"
@@ -48,6 +46,7 @@ class C10dBackend : public Backend {
   // A chunk must take longer to send than a collective takes to start, and fusing must have enough of them to pay.
   virtual int64_t chunk_bytes() const { return int64_t{256} << 10; }
   virtual int64_t min_fused_chunks() const { return 4; }
+  virtual int64_t max_chunks() const { return 8; }
   // Adds `bias`, if defined, to the real rows of this rank's result.
   void add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const;
 
@@ -55,15 +54,18 @@ class C10dBackend : public Backend {
   at::Device device() const { return device_; }
 
  private:
-  // Gives columns `col` to `col + cols` of this rank's partial results, padded with zero rows to `rows`.
-  using Produce = c10::function_ref<at::Tensor(int64_t rows, int64_t col, int64_t cols)>;
+  class Partials;
 
   int64_t worthwhile_chunks(const Call& call, const Operands& operands) const;
   int64_t fused_chunks(const Call& call, const Operands& operands) const;
-  at::Tensor reduce_by_exchange(const Call& call, Wire wire, Produce produce, int64_t chunks, const Operands& operands);
+  // The first of about `chunks` tiles that cover this rank's result.
+  Tile first_chunk(const Call& call, Wire wire, int64_t chunks) const;
+  // These two only start the sum.
+  at::Tensor reduce_by_exchange(const Call& call, Wire wire, const Partials& partials, const Tile& chunk,
+                                const Operands& operands);
+  at::Tensor reduce_on_device(const Call& call, const Partials& partials, int64_t width, const Operands& operands);
   void gather_shares(Wire wire, const at::Tensor& parts, const at::Tensor& bias, const at::Tensor& out,
-                     const Tile& mine);
-  at::Tensor reduce_on_device(const Call& call, Produce produce, int64_t chunks, const Operands& operands);
+                     const Tile& tile);
 
   const Transport& transport_;
   at::Device device_;

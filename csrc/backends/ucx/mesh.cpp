@@ -106,10 +106,23 @@ void Mesh::begin_call(const Signature& signature) {
   signature_ = signature;
 }
 
-uint64_t Mesh::post(std::span<const Transfer> sends, std::vector<Transfer> receives, std::shared_ptr<void> buffers) {
+uint64_t Mesh::post(std::span<const Transfer> sends, std::span<const Transfer> receives,
+                    std::shared_ptr<void> buffers) {
   const Lock lock(mutex_);
   const uint64_t number = ++steps_posted_;
-  Step& step = steps_[number] = {signature_, {&ucx_.api}, std::move(receives), {}, std::move(buffers)};
+  if (!ended_.empty()) {
+    auto spare = ended_.extract(ended_.begin());
+    spare.key() = number;
+    steps_.insert(std::move(spare));
+  }
+  Step& step = steps_[number];
+  step.call = signature_;
+  step.outbox.api = &ucx_.api;
+  step.outbox.headers.clear();
+  step.receives.assign(receives.begin(), receives.end());
+  step.missing.clear();
+  step.buffers = std::move(buffers);
+  step.is_large = false;
   for (const Transfer& from : step.receives) {
     step.missing.push_back(pieces_of(from.bytes));
     step.is_large |= from.bytes > kSmallStepBytes;
@@ -150,7 +163,7 @@ void Mesh::wait(uint64_t number) {
     }
   }
   check_not_broken(step.call);
-  steps_.erase(number);
+  ended_.insert(steps_.extract(number)).position->second.buffers.reset();
 }
 
 // Why the step cannot end well; empty if it still may.
@@ -235,9 +248,9 @@ void Mesh::send(int peer, Outbox& outbox, const Header& header, const void* data
 void Mesh::tell_all(const Header& header, const std::string& text) {
   if (notices_.unsent == 0) {
     notices_.headers.clear();
-    notices_.texts.clear();
+    notice_texts_.clear();
   }
-  const std::string& kept = notices_.texts.emplace_back(text);
+  const std::string& kept = notice_texts_.emplace_back(text);
   Header mine = header;
   mine.sender = rank_;
   for (int peer = 0; peer < std::ssize(peers_); ++peer) {

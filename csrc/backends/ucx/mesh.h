@@ -50,7 +50,7 @@ class Mesh {
 
   void begin_call(const Signature& signature);
   // Starts a step, with at most one receive from each peer. `buffers` is held for as long as UCX may touch them.
-  uint64_t post(std::span<const Transfer> sends, std::vector<Transfer> receives, std::shared_ptr<void> buffers);
+  uint64_t post(std::span<const Transfer> sends, std::span<const Transfer> receives, std::shared_ptr<void> buffers);
   void wait(uint64_t step);
 
   // Announces a call that failed here before it began. Peers that made the call fail; if none did, nothing breaks.
@@ -78,7 +78,6 @@ class Mesh {
   struct Outbox {
     const Api* api = nullptr;
     std::deque<Header> headers = {};
-    std::deque<std::string> texts = {};
     int unsent = 0;
   };
 
@@ -140,8 +139,10 @@ class Mesh {
   Signature signature_;
   uint64_t steps_posted_ = 0;
   std::map<uint64_t, Step> steps_;
+  std::map<uint64_t, Step> ended_;  // their memory serves later steps
   std::multimap<uint64_t, EarlyMessage> early_;
   Outbox notices_;
+  std::deque<std::string> notice_texts_;
   Clock::time_point last_arrival_;
   std::string cause_;                  // why the mesh is broken, if it is
   uint64_t broken_from_ = UINT64_MAX;  // the first call that fails for it

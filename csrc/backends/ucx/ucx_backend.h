@@ -27,6 +27,7 @@ class UcxBackend final : public C10dBackend {
  private:
   int64_t chunk_bytes() const override { return int64_t{64} << 10; }
   int64_t min_fused_chunks() const override { return 2; }
+  int64_t max_chunks() const override { return 16; }
 
   std::unique_ptr<UcxTransport> links_;
 };

@@ -89,7 +89,7 @@ Transport::Wait UcxTransport::gather_partials(const at::Tensor& out, const at::T
   }
   std::vector<int> holders(neighbours_ ? senders() : 0, partner(host_, 0));
   if (neighbours_) holders[host_] = kAllHoldIt;
-  Wait wait = exchange(sends, std::move(receives), out, in, std::move(holders));
+  Wait wait = exchange(sends, receives, out, in, std::move(holders));
   copy_part(out, host_, in, 0, bytes);
   return wait;
 }
@@ -104,7 +104,7 @@ Transport::Wait UcxTransport::all_to_all(const at::Tensor& out, const at::Tensor
     }
     receives.push_back(part_for(partner(host, position_), out, host, bytes));
   }
-  Wait wait = exchange(sends, std::move(receives), out, in);
+  Wait wait = exchange(sends, receives, out, in);
   copy_part(out, host_, in, rank(), bytes);
   return wait;
 }
@@ -121,16 +121,15 @@ Transport::Wait UcxTransport::all_gather(const at::Tensor& out, const at::Tensor
       if (host != host_ && holders[owner] == rank()) receives.push_back(part_for(owner, out, owner, bytes));
     }
   }
-  Wait wait = exchange(sends, std::move(receives), out, in, std::move(holders));
+  Wait wait = exchange(sends, receives, out, in, std::move(holders));
   copy_part(out, rank(), in, 0, bytes);
   return wait;
 }
 
-Transport::Wait UcxTransport::exchange(const Transfers& sends, Transfers receives, const at::Tensor& out,
+Transport::Wait UcxTransport::exchange(const Transfers& sends, const Transfers& receives, const at::Tensor& out,
                                        const at::Tensor& in, std::vector<int> holders) const {
   ++started_;
-  const uint64_t step =
-      mesh_->post(sends, std::move(receives), std::make_shared<std::pair<at::Tensor, at::Tensor>>(out, in));
+  const uint64_t step = mesh_->post(sends, receives, std::make_shared<std::pair<at::Tensor, at::Tensor>>(out, in));
   return [this, step, out, holders = std::move(holders)] {
     spreading_faults([&] {
       mesh_->wait(step);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <memory>
 #include <vector>
 
@@ -37,12 +39,12 @@ class UcxTransport final : public Transport {
   void leave();
 
  private:
-  using Transfers = std::vector<ucx::Mesh::Transfer>;
+  using Transfers = c10::SmallVector<ucx::Mesh::Transfer, 4>;
 
   // The rank of `host` that deals with another host's rank at `position`.
   int partner(int host, size_t position) const { return hosts_[host][position % hosts_[host].size()]; }
   // Starts a step. `holders` then says which rank of this host has each part of `out`, for the others to get it from.
-  Wait exchange(const Transfers& sends, Transfers receives, const at::Tensor& out, const at::Tensor& in,
+  Wait exchange(const Transfers& sends, const Transfers& receives, const at::Tensor& out, const at::Tensor& in,
                 std::vector<int> holders = {}) const;
   void share_on_host(const at::Tensor& out, const std::vector<int>& holders) const;
   // A fault that one of the two paths finds must reach the ranks that wait on the other.
