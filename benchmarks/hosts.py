@@ -93,11 +93,13 @@ def measure_ops(args: argparse.Namespace, timer: Timer, report: Report) -> None:
         x = torch.randn((4 << 20) // dtype.itemsize // 2048, 2048).to(dtype)
         variants = {wire: summing(x, wire=wire) for wire in ("int8", "exact")}
         report.add("all-reduce", f"4 MB of {dtype}", timer.compare("the wire", variants), "int8")
-    for op in FUSED_OPS:
-        measure_fused(op, timer, report)
+    for rate in (GIGABIT, GIGABIT / 4):  # on the slower link, TCP's work is a smaller part of the time
+        shape_link(rate)
+        for op in FUSED_OPS:
+            measure_fused(op, rate, timer, report)
 
 
-def measure_fused(op: str, timer: Timer, report: Report, tokens: int = 1024, width: int = 2048) -> None:
+def measure_fused(op: str, rate: float, timer: Timer, report: Report, tokens: int = 1024, width: int = 2048) -> None:
     """With each rank's share of the matmul cut to take as long as the sending."""
 
     def parts(share: int) -> tuple[Workload, dict[str, Variant]]:
@@ -116,7 +118,9 @@ def measure_fused(op: str, timer: Timer, report: Report, tokens: int = 1024, wid
     load, variants = parts(share)
     variants |= {"auto": Variant(load.caller()), "unfused": Variant(load.caller(fusion="off"))}
     timer.require(op, all(load.is_right(variants[name].run()) for name in ("auto", "unfused")))
-    report.add(op, f"{tokens} x {width}, a share of {share}", timer.compare(op, variants), "auto")
+    report.add(
+        op, f"{tokens} x {width}, a share of {share}, at {rate / 1e6:.0f} Mbit/s", timer.compare(op, variants), "auto"
+    )
 
 
 def in_turns(timer: Timer, case: str, runs: dict[str, Run], prompt: int, new: int) -> list[dict[str, Any]]:

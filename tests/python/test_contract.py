@@ -137,6 +137,20 @@ def test_int8_with_scales_that_differ_between_ranks(tp, out_dtype):
         Product([xs[0][2]], [real_w.t()], bias, bias.dtype).check(got)
 
 
+@pytest.mark.parametrize(("tokens", "n", "align"), [(261, 200, 1), (515, 520, 16)])
+def test_results_that_are_cut_into_chunks_of_rows(tp, tokens, n, align):
+    x, w, bias, expected = reducing_operands(tp, tokens, [256] * tp.size, n, torch.float16)
+    check_reducing_ops(tp, x, w, expected, align, bias=bias, fusion="on")
+    check_all_gather_mm(tp, tokens, n + 56, 37, torch.float16, align, fusion="on")
+
+    xs = [int8_matrix(tokens, 256, seed=rank) for rank in range(tp.size)]
+    ws = [int8_matrix(n, 256, seed=50 + rank) for rank in range(tp.size)]
+    (x, x_scale, _), (w, w_scale, _) = xs[tp.rank], ws[tp.rank]
+    expected = Product([x[2] for x in xs], [w[2].t() for w in ws], bias, bias.dtype)
+    options = {"x_scale": x_scale, "w_scale": w_scale, "out_dtype": bias.dtype, "fusion": "on"}
+    check_reducing_ops(tp, x, w.t(), expected, align, bias=bias, **options)
+
+
 def test_every_rank_gets_the_same_bits(tp):
     x, w, bias, _ = reducing_operands(tp, 70, [256] * tp.size, 300, torch.bfloat16)
     results = tp.gather(tp.op("mm_all_reduce", x, w, bias=bias, fusion="on").tolist())

@@ -77,7 +77,8 @@ int64_t C10dBackend::worthwhile_chunks(const Call& call, const Operands& operand
 int64_t C10dBackend::fused_chunks(const Call& call, const Operands& operands) const {
   if (call.chunks > 0) return call.chunks;
   const int64_t chunks = worthwhile_chunks(call, operands);
-  if (!device_.is_cpu() || gathers(call.op)) return std::max<int64_t>(chunks, 2);
+  if (!device_.is_cpu()) return std::max<int64_t>(chunks, 2);
+  if (gathers(call.op)) return std::clamp<int64_t>(call.local_rows / kMatmulChunkRows, 1, chunks);
   return std::max<int64_t>(std::min(chunks, std::max(call.tokens / kMatmulChunkRows, call.cols / kMatmulChunkCols)), 2);
 }
 
@@ -93,7 +94,7 @@ Route C10dBackend::own_route(const Call& call, const Operands& operands) const {
   if (size() == 1) return {false, "one rank has nothing to send"};
   if (call.tokens * call.cols == 0) return {false, "there is nothing to send"};
   if (call.fusion == Fusion::kOn) return {true, "fusion is on: chunks travel while the next ones are computed"};
-  if (call.deferred && !device_.is_cpu()) return {false, "the sum travels while other tokens are computed"};
+  if (call.deferred) return {false, "the sum travels while other tokens are computed"};
   if (worthwhile_chunks(call, operands) < min_fused_chunks()) return {false, "too little travels to gain from chunks"};
   return {true, "enough travels for chunks, which are sent while the next ones are computed"};
 }
