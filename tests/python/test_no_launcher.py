@@ -15,6 +15,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import flashcomm
 from callers import LOOPBACK_HOST, children, cpu_seconds, in_new_process, is_running, listening_hosts, wait_until
@@ -149,6 +150,9 @@ def test_a_replaced_part_is_refused_until_it_is_put_back(model, whole, monkeypat
         (layer, "mlp", whole.model.layers[1].mlp),
         (norm, "weight", torch.nn.Parameter(norm.weight * 2)),
         (model, "lm_head", whole.lm_head),
+        (layer.self_attn, "scaling", 2.0),
+        (norm, "variance_epsilon", torch.ones(2)),
+        (model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq / 4),
     ]:
         own = getattr(holder, name)
         setattr(holder, name, value)
@@ -162,6 +166,15 @@ def test_a_replaced_part_is_refused_until_it_is_put_back(model, whole, monkeypat
         with pytest.raises(RuntimeError, match=r"model\.layers\.1\.input_layernorm\.forward was replaced"):
             model.model(IDS)
     assert_generates_alike(model.cpu(), whole)
+
+
+def test_a_method_that_fails_on_another_rank_alone_names_it(model, whole, monkeypatch):
+    known = transformers.AttentionInterface._global_mapping
+    monkeypatch.setitem(known, "only_here", known["sdpa"])
+    with pytest.raises(RuntimeError, match=r"rank 1.*only_here"):
+        model.set_attn_implementation("only_here")
+    model.set_attn_implementation("sdpa")
+    assert_generates_alike(model, whole)
 
 
 def test_ids_with_no_batch_dimension_are_named(model):

@@ -86,6 +86,9 @@ class Leader:
             for parts in [*used.values(), *(OtherParts.attach(cache, number, self.tell) for cache in made)]:
                 parts.end_call()
             self._flush()
+            # Only a forward pass has collectives, in which this rank would learn of another's error.
+            if method != "forward" and (cause := first_cause(self._regroup(timeout=None))):
+                raise cause
             return output
 
     def tell(self, *message: Any) -> None:

@@ -1,4 +1,4 @@
-"""Finds changes to rank 0's weights and modules, which the other ranks would not share."""
+"""Finds changes to rank 0's weights, modules and their settings, which the other ranks would not share."""
 
 import contextlib
 import operator
@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from flashcomm.layers.base import ParallelLayer
 
 _version_of = operator.attrgetter("_version")
 
@@ -41,7 +43,7 @@ class _CountedParameter(nn.Parameter):
 class Snapshot:
     """What a module holds while all ranks agree. It has no reference to that module, which can therefore own it.
 
-    It leaves out modules whose buffers are all transient, since a rotary embedding replaces its own as it runs.
+    It leaves out the buffers and settings of a module that may replace its own as it runs.
     """
 
     def __init__(self, root: nn.Module, prefix: str) -> None:
@@ -53,17 +55,23 @@ class Snapshot:
         self._names, self._tables = [name for name, _ in named], [table for _, table in named]
         self._copies = [dict(table) for table in self._tables]
         self._writes = Writes(value for table in self._tables for value in table.values())
-        self._unpatched = {name: vars(m) for name, m in modules.items() if m is not root and "forward" not in vars(m)}
+        watched = [(name, vars(m), key) for name, m in modules.items() if m is not root for key in _attributes_of(m)]
+        self._owners, self._keys = [name for name, _, _ in watched], [key for _, _, key in watched]
+        self._attributes = [attributes for _, attributes, _ in watched]
+        self._values = self._read_attributes()
+
+    def _read_attributes(self) -> list[Any]:
+        return list(map(dict.get, self._attributes, self._keys))
 
     def change(self) -> str:
         """What has changed, or nothing."""
-        for name, attributes in self._unpatched.items():
-            if "forward" in attributes:
-                return f"{name}.forward was replaced"
-        written = self._writes.first()
-        with contextlib.suppress(RuntimeError):  # `==` compares identities, and raises for two different tensors
-            if written is None and self._tables == self._copies:
+        values, written = self._read_attributes(), self._writes.first()
+        with contextlib.suppress(RuntimeError, ValueError):  # `==` compares identities, and raises for different arrays
+            if written is None and values == self._values and self._tables == self._copies:
                 return ""
+        for owner, key, now, before in zip(self._owners, self._keys, values, self._values, strict=True):
+            if now is not before and not (isinstance(now, (int, float)) and now == before):
+                return f"{owner}.{key} was replaced"
         for name, table, copy in zip(self._names, self._tables, self._copies, strict=True):
             for key in copy | table:
                 if key not in table or table[key] is not copy.get(key):
@@ -74,8 +82,21 @@ class Snapshot:
 
 
 def _tables_of(module: nn.Module) -> list[dict[str, Any]]:
-    has_stored_buffer = any(
-        buffer is not None and name not in module._non_persistent_buffers_set
-        for name, buffer in module._buffers.items()
-    )
-    return [module._modules, module._parameters, module._buffers if has_stored_buffer else {}]
+    return [module._modules, module._parameters, {} if _may_change_itself(module) else module._buffers]
+
+
+def _attributes_of(module: nn.Module) -> list[str]:
+    """Its `forward`, and its numbers, such as an attention's `scaling`. A parallel layer's only describe it."""
+    keys = [] if "forward" in vars(module) else ["forward"]
+    if _may_change_itself(module) or isinstance(module, ParallelLayer):
+        return keys
+    numbers = [key for key, value in vars(module).items() if isinstance(value, (int, float)) and key[0] != "_"]
+    return keys + [key for key in numbers if key not in ("training", "gradient_checkpointing")]
+
+
+def _may_change_itself(module: nn.Module) -> bool:
+    """Whether all its buffers are transient, as a table of positions is that grows with the input."""
+    if isinstance(rope_type := getattr(module, "rope_type", None), (str, dict)):
+        return any(kind in str(rope_type) for kind in ("dynamic", "longrope"))
+    buffers = {name for name, buffer in module._buffers.items() if buffer is not None}
+    return bool(buffers) and buffers <= module._non_persistent_buffers_set
