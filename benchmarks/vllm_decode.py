@@ -11,6 +11,7 @@ import contextlib
 import importlib
 import multiprocessing
 import os
+import signal
 import socket
 import statistics
 import sys
@@ -45,6 +46,20 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return f"prefill of {self.prompt_tokens}" if self.new_tokens == 1 else f"decode, batch {self.batch}"
+
+
+class Engine(NamedTuple):
+    """It is stopped between its turns, because gloo's threads wake every 10 ms even when they are idle."""
+
+    pid: Any
+    pipe: Connection
+
+    def time(self, policy: int, case: Case) -> float:
+        os.kill(self.pid, signal.SIGCONT)
+        self.pipe.send((policy, case))
+        seconds = self.pipe.recv()
+        os.kill(self.pid, signal.SIGSTOP)
+        return seconds
 
 
 def save_config(folder: str, args: argparse.Namespace) -> None:
@@ -133,32 +148,32 @@ def serve(pipe: Connection, *engine_args: Any) -> None:
         pipe.send(step_seconds(engine, case))
 
 
-def fork_engines(model: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Connection]:
+def fork_engines(model: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> dict[str, Engine]:
     for module in ("entrypoints.llm", "v1.worker.cpu_worker", "model_executor.models.llama"):
         importlib.import_module(f"vllm.{module}")  # once, for all engines
 
     names = [PLUG_IN, *(f"{PLUG_IN} {settings}" for settings in args.also), GLOO]
     if RANKS == LOCAL_RANKS:
         names += [SHM] * hasattr(torch.ops._C, "init_shm_manager") + [SILENT]
-    context, pipes = multiprocessing.get_context("fork"), {}
+    context, engines = multiprocessing.get_context("fork"), {}
     for port, name in enumerate(names, int(os.environ["MASTER_PORT"]) + 1):
-        pipes[name], theirs = context.Pipe()
+        ours, theirs = context.Pipe()
         process = context.Process(target=serve, args=(theirs, name, port, model, args))
         process.start()
         stack.callback(process.kill)
         theirs.close()
-        pipes[name].recv()  # it is up
-    return pipes
+        ours.recv()  # it is up
+        engines[name] = Engine(process.pid, ours)
+    return engines
 
 
-def measure(engines: dict[str, Connection], policy: int, cases: list[Case], rounds: int) -> dict[Case, Any]:
+def measure(engines: dict[str, Engine], policy: int, cases: list[Case], rounds: int) -> dict[Case, Any]:
     names = list(engines)
     samples: dict[Case, Any] = {case: defaultdict(list) for case in cases}
     for turn in range(rounds):
         for case in cases:
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                engines[name].send((policy, case))
-                samples[case][name].append(engines[name].recv())
+                samples[case][name].append(engines[name].time(policy, case))
     return samples
 
 

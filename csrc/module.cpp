@@ -120,4 +120,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
   module.def("release_scratch", release_scratch, "Frees the CPU memory that the ops keep for reuse.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
+  module.def("panels_match_aten", panels_match_aten, "Whether our CPU matmul serves any number of rows.");
 }

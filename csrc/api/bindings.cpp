@@ -76,4 +76,8 @@ std::vector<std::string> cpu_kernels() {
   return names;
 }
 
+bool panels_match_aten() {
+  return kernels::panels_match_aten();
+}
+
 }  // namespace flashcomm::bindings

@@ -39,6 +39,7 @@ FLASHCOMM_API std::optional<Profile> load_profile(const ProfileKey& key);
 
 FLASHCOMM_API void release_scratch();
 FLASHCOMM_API std::vector<std::string> cpu_kernels();
+FLASHCOMM_API bool panels_match_aten();
 FLASHCOMM_API const char* ascend_generation(const std::string& soc_name);
 
 }  // namespace flashcomm::bindings

@@ -44,7 +44,8 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": _QWEN2 | _MOE | {"shared_expert_intermediate_size": 64},
     "qwen3_moe": _MOE,
-    "qwen3_5_moe_text": _QWEN3_5 | _MOE | {"shared_expert_intermediate_size": 64},
+    # It runs only in 16 bits, where rounding would turn a router's near tie. So every token takes every expert.
+    "qwen3_5_moe_text": _QWEN3_5 | _MOE | {"shared_expert_intermediate_size": 64, "num_experts_per_tok": 4},
     "gpt2": _QWEN2,
 }
 

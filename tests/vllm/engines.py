@@ -67,15 +67,22 @@ class Run(NamedTuple):
         return long, len(self.steps) - long
 
 
-def fresh_ranks(switch, size=2, hosts="", **variables):
-    """Processes in which vLLM has yet to load its plug-ins. A `switch` of None leaves FLASHCOMM_VLLM unset."""
-    return World(size, before_init=functools.partial(_prepare, switch, variables), context=_CONTEXT, hosts=hosts)
+def fresh_ranks(switch, size=2, hosts="", zen=(), **variables):
+    """Processes in which vLLM has yet to load its plug-ins. A `switch` of None leaves FLASHCOMM_VLLM unset.
+
+    Whatever the CPU, the plug-in takes our matmul to be always the faster on the ranks in `zen`, and on no other.
+    """
+    return World(size, before_init=functools.partial(_prepare, switch, zen, variables), context=_CONTEXT, hosts=hosts)
 
 
-def _prepare(switch, variables, rank):
+def _prepare(switch, zen, variables, rank):
     os.environ.pop("FLASHCOMM_VLLM", None)
     if switch is not None:
         os.environ["FLASHCOMM_VLLM"] = switch
+    if switch == "1":
+        from flashcomm._native import _C
+
+        _C.panels_match_aten = lambda: rank in zen
     os.environ.update({name: str(value) for name, value in variables.items()}, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     if os.environ["GLOO_SOCKET_IFNAME"] == "eth0":  # on a host of its own
         os.environ["VLLM_HOST_IP"] = f"10.77.0.{rank + 1}"

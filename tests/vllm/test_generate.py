@@ -3,11 +3,12 @@
 import pytest
 import torch
 from checkpoints import BLOCKS, LAYERS, save_adapter, save_w8a8
-from engines import MIN_TOKENS, PROMPTS, assert_same, fresh_ranks, generate, own_ops
+from engines import MIN_TOKENS, PROMPTS, assert_same, fresh_ranks, generate, own_ops, plugin_log, serve_prompts, start
 
 TOOK = f"flashcomm took {BLOCKS} of {BLOCKS} row-parallel layers, on shm; {BLOCKS} sum in the next norm"
 FC1 = f"{TOOK}; FC1 from {MIN_TOKENS} tokens"
-FUSED_FC1 = f"{FC1}; {BLOCKS - 1} column-parallel layers gather their input"
+LOCAL = f"{BLOCKS + 1} other layers use its matmul"
+FUSED_FC1 = f"{FC1}; {BLOCKS - 1} column-parallel layers gather their input; {LOCAL}"
 BF16_TOLERANCE = 0.15  # two or three steps of a bfloat16 logit; a wrong row is off by 1 or more
 
 
@@ -41,6 +42,34 @@ def test_by_default_each_sum_is_fused_with_its_norm(plugged, expected, qwen2):
     line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory"
     line += f"; {BLOCKS} keep vLLM's matmul: it is faster here"
     check(plugged.run(generate, qwen2), stock, {"all_reduce_norm": BLOCKS * len(stock.steps)}, line)
+
+
+def _count_local_matmuls(model, **settings):
+    from vllm import SamplingParams
+
+    with plugin_log() as log:
+        llm = start(model, **settings)
+    run = serve_prompts(llm)._replace(log=log)
+    with torch.autograd.profiler.profile() as profile:
+        llm.generate({"prompt_token_ids": PROMPTS[0][:5]}, SamplingParams(max_tokens=1, detokenize=False))
+    return run, sum(event.name() == "flashcomm::_local_mm" for event in profile.kineto_results.events())
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_every_matmul_is_ours_where_that_is_the_faster(expected, qwen2, mode):
+    stock = expected(qwen2)
+    with fresh_ranks("1", zen=(0, 1)) as ranks:
+        runs, calls = zip(*ranks.run(_count_local_matmuls, qwen2, enforce_eager=mode == "eager"), strict=True)
+    line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory; {LOCAL}"
+    check(runs, stock, {"mm_all_reduce_norm": BLOCKS * len(stock.steps)}, line)
+    assert calls == (BLOCKS + 1, BLOCKS + 1)
+
+
+def test_hosts_with_unlike_cpus_choose_one_matmul(expected, qwen2):
+    stock = expected(qwen2)
+    line = f"{FC1}; {BLOCKS} keep vLLM's matmul: it is faster here".replace("on shm", "on ucx")
+    with fresh_ranks("1", hosts="01", zen=(0,), FLASHCOMM_FC1_MIN_TOKENS=MIN_TOKENS) as ranks:
+        check(ranks.run(generate, qwen2), stock, sharded_ops(stock), line)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
@@ -95,7 +124,8 @@ def test_the_int8_wire(expected, qwen2):
 def test_qwen3_5(fused, expected, models):
     model, settings = models("qwen3_5_text"), {"dtype": "bfloat16", "enable_prefix_caching": False}
     stock = expected(model, **settings)
-    check(fused.run(generate, model, **settings), stock, fused_ops(stock), FUSED_FC1, BF16_TOLERANCE)
+    line = FUSED_FC1.replace(LOCAL, f"{BLOCKS + 2} other layers use its matmul")  # a recurrent block has two
+    check(fused.run(generate, model, **settings), stock, fused_ops(stock), line, BF16_TOLERANCE)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe_text"])
@@ -113,7 +143,8 @@ def test_the_attention_blocks_of_mixtures_of_experts(fused, expected, models, fa
 
 def test_a_w8a8_checkpoint(fused, expected, models, tmp_path):
     model = save_w8a8(tmp_path, models("llama"))
-    stock, line = expected(model), f"{FC1}; {BLOCKS} keep vLLM's matmul: quantised by CompressedTensorsLinearMethod"
+    stock, line = expected(model), f"{FC1}; 1 other layers use its matmul"  # the head
+    line += f"; {BLOCKS} keep vLLM's matmul: quantised by CompressedTensorsLinearMethod"
     # A last bit can round an activation to the next of its 255 levels.
     check(fused.run(generate, model), stock, sharded_ops(stock), line, tolerance=0.05)
 

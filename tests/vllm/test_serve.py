@@ -16,6 +16,8 @@ import torch
 from checkpoints import BLOCKS
 from engines import MIN_TOKENS, NEW_TOKENS, PROMPTS, SETTINGS
 
+from flashcomm._native import _C
+
 
 @contextlib.contextmanager
 def server(model, log):
@@ -74,7 +76,8 @@ def test_concurrent_requests(expected, qwen2, tmp_path):
     logprobs = [value for answer in answers for value in answer["logprobs"]["token_logprobs"]]
     torch.testing.assert_close(logprobs, 2 * stock.logprobs[-len(PROMPTS) * NEW_TOKENS :], atol=1e-4, rtol=0)
     assert counts[0] == counts[1]
-    assert counts[0]["flashcomm::reduce_scatter"] >= 2 * BLOCKS
-    assert counts[0]["flashcomm::all_reduce_norm"] >= BLOCKS
+    prefix = "flashcomm::mm_" if _C.panels_match_aten() else "flashcomm::"  # this CPU decides whose matmul runs
+    assert counts[0][f"{prefix}reduce_scatter"] >= 2 * BLOCKS
+    assert counts[0][f"{prefix}all_reduce_norm"] >= BLOCKS
     assert not [name for name in counts[0] if name.startswith("c10d")]
     assert log.read_text().count(f"sum in the next norm; FC1 from {MIN_TOKENS} tokens") == 1

@@ -1,7 +1,6 @@
 """Which layers flashcomm takes, what it does for each, and why it leaves the others."""
 
 import bisect
-import platform
 from collections import Counter
 from typing import Any
 
@@ -14,7 +13,7 @@ from vllm.platforms import current_platform
 
 import flashcomm
 from flashcomm.config import Config
-from flashcomm.integrations.vllm import _ascend, _layers
+from flashcomm.integrations.vllm import _ascend, _layers, _matmul
 from flashcomm.integrations.vllm._decoders import Decoder, UnknownShape, find_decoder, is_plain, weight_offset
 from flashcomm.integrations.vllm._deferred import Comm
 from flashcomm.models.extend import extend
@@ -49,9 +48,15 @@ class Claim:
         self._backend = flashcomm.explain("all_reduce", probe, group=group).routes["all_reduce"].backend
         min_tokens, align = self._fc1_rows(self._decoder) if self._decoder else (_NEVER, 1)
         self.comm = Comm(group.group_name, min_tokens, align, config.fusion, config.comm_mode, config.wire)
+        self._takes_all_matmuls = (
+            current_platform.is_cpu()
+            and vllm_config.lora_config is None
+            and (_matmul.always_wins(group) if config.fusion == "auto" else config.fusion == "on")
+        )
         self._unfused = {row: why for row in self._taken if (why := self._why_unfused(row))}
         self._columns = self._gathering_columns(self._decoder) if self._decoder and min_tokens != _NEVER else {}
-        for layer in [*(row for row in self._taken if row not in self._unfused), *self._columns.values()]:
+        self._local = _matmul.local_layers(model, self._decoder) if self._decoder and self._takes_all_matmuls else []
+        for layer in [*(row for row in self._taken if row not in self._unfused), *self._columns.values(), *self._local]:
             layer._cpu_skip_gemm_dispatch = True  # or the CPU back end swaps the weight for a packed one
 
     def apply(self) -> None:
@@ -63,6 +68,8 @@ class Claim:
         if (decoder := self._decoder) is None:
             return
 
+        for layer in self._local:
+            layer.cpu_linear = _matmul.cpu_linear
         for row in decoder.rows:
             if not isinstance(row, _layers.RowLinear):
                 getattr(row, "base_layer", row).reduce_results = False
@@ -84,6 +91,7 @@ class Claim:
             parts[0] += f", on {self._backend}"
             parts += [f"{len(self._paired)} sum in the next norm"] * bool(self._paired) + [self._fc1]
             parts += [f"{len(self._columns)} column-parallel layers gather their input"] * bool(self._columns)
+            parts += [f"{len(self._local)} other layers use its matmul"] * bool(self._local)
             parts += [f"{count} keep vLLM's matmul: {why}" for why, count in Counter(self._unfused.values()).items()]
         return "; ".join(parts + [f"left {count}: {why}" for why, count in Counter(self._left.values()).items()])
 
@@ -157,18 +165,14 @@ class Claim:
         return None
 
     def _why_unfused(self, layer: Any) -> str | None:
-        """Why the layer keeps vLLM's matmul. docs/vllm.md has the measurement behind the last rule."""
+        """Why the layer keeps vLLM's matmul."""
         if why := self._matmul_obstacle(layer):
             return why
         if self._config.fusion != "auto":
             return "fusion is off" if self._config.fusion == "off" else None
-        if not current_platform.is_cpu():
+        if not current_platform.is_cpu() or self._takes_all_matmuls:
             return None
-        # Only ranks that share memory are sure to have the same instructions, and so to decide alike.
-        is_faster = layer.params_dtype == torch.float32 or (
-            self._backend == "shm" and not _emulates(layer.params_dtype)
-        )
-        return "it is faster here" if is_faster else None
+        return None if _matmul.wins_when_fused(layer.params_dtype, self._backend) else "it is faster here"
 
 
 def _engine_obstacle(vllm_config: Any) -> str | None:
@@ -177,11 +181,6 @@ def _engine_obstacle(vllm_config: Any) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
     return _ascend.engine_obstacle(vllm_config)
-
-
-def _emulates(dtype: torch.dtype) -> bool:
-    """Whether this CPU lacks instructions for the type, so that widening the weight, as we do, is the faster way."""
-    return dtype == torch.bfloat16 and platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
 
 
 def _extend(module: nn.Module, mixin: type, comm: Comm, **attributes: Any) -> None:
