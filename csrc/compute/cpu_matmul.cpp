@@ -1,5 +1,6 @@
 // Which matmul runs on the CPU: one of our two kernels, or ATen's.
 #include <ATen/Parallel.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/mm.h>
 
@@ -101,10 +102,12 @@ void aten_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, ker
   const bool in_place = dtype_of(x) == out.dtype;
   at::Tensor product = in_place ? at::from_blob(out.data, {rows, cols}, {out.stride, 1}, scalar_type_of(out.dtype))
                                 : empty({rows, cols}, x.scalar_type());
-  at::mm_out(product, x, w);
-  if (!in_place || bias != nullptr) {
-    sum({.first_part = input_of(product), .bias = bias, .out = out, .rows = rows, .cols = cols});
+  if (in_place && bias != nullptr) {  // which is added before the rounding
+    at::addmm_out(product, at::from_blob(const_cast<void*>(bias), {cols}, x.scalar_type()), x, w);
+    return;
   }
+  at::mm_out(product, x, w);
+  if (!in_place) sum({.first_part = input_of(product), .bias = bias, .out = out, .rows = rows, .cols = cols});
 }
 
 // A 16-bit matrix as fp32. With adjacent columns it takes our kernel, and memory that has no page faults to come.

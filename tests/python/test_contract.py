@@ -141,6 +141,7 @@ def test_int8_with_scales_that_differ_between_ranks(tp, out_dtype):
 def test_results_that_are_cut_into_chunks_of_rows(tp, tokens, n, align):
     x, w, bias, expected = reducing_operands(tp, tokens, [256] * tp.size, n, torch.float16)
     check_reducing_ops(tp, x, w, expected, align, bias=bias, fusion="on")
+    check_reducing_ops(tp, x, w.contiguous(), expected, align, bias=bias, fusion="on")
     check_all_gather_mm(tp, tokens, n + 56, 37, torch.float16, align, fusion="on")
 
     xs = [int8_matrix(tokens, 256, seed=rank) for rank in range(tp.size)]

@@ -33,6 +33,15 @@ def test_fused_partial_results_are_not_rounded(tp):
     assert tp.op("mm_all_reduce", x, torch.ones(1, 2).half().t()).item() == 64
 
 
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("rows", [1, 32, 300])
+def test_a_gathers_bias_is_added_before_the_rounding(tp, rows):
+    x = torch.tensor([256, 1], dtype=torch.bfloat16).repeat(rows, 1)
+    weight, bias = x.new_ones(4, 2), x.new_full([4], -256)
+    for w in (weight.t(), weight.t().contiguous()):
+        assert (tp.op("all_gather_mm", x, w, num_tokens=2 * rows, bias=bias) == 1).all()
+
+
 LARGE_GROUPS = shm(2, 3) + c10d(3)
 LARGE_SHAPES = [(2101, 9, 1531), (3, 5, 1_200_001), (1_200_001, 2, 3)]
 LARGE_ROUTES = [(torch.float32, "auto"), (torch.bfloat16, "auto"), (torch.float32, "off")]

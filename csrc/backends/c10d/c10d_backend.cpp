@@ -1,5 +1,6 @@
 #include "backends/c10d/c10d_backend.h"
 
+#include "compute/cpu.h"
 #include "compute/local_mm.h"
 #include "wire/codec.h"
 
@@ -25,6 +26,12 @@ int64_t chunk_size(int64_t total, int64_t chunks, int64_t unit = 16) {
 at::Tensor result_for(const Call& call, const Operands& operands) {
   if (operands.out.defined()) return operands.out.view({call.local_rows, call.cols});
   return new_tensor({call.local_rows, call.cols}, operands.out_options());
+}
+
+// A CPU matmul would pack a weight that lies as [K, N] anew for each chunk, so it is transposed once.
+Operands for_chunks_of_rows(Operands operands) {
+  if (operands.w.defined() && operands.w.is_cpu()) operands.w = cpu::with_dense_rows(operands.w.t()).t();
+  return operands;
 }
 
 // The rows of `x` that feed these rows of every rank's result, one rank after another. Those past the tokens are zero.
@@ -121,13 +128,14 @@ at::Tensor C10dBackend::own_reduce(const Call& call, const Route& route, const O
   const bool we_sum = device_.is_cpu() || route.wire != Wire::kExact;
   // On a device, even an unfused matmul writes straight into the padded buffer that the collective works in.
   const bool multiplies_first = has_matmul(call.op) && !route.fused && we_sum;
-  const Operands source = operands.without_bias();
-  const Partials partials(call, size(), multiplies_first ? Operands{local_mm(source)} : source);
   // One long message would hold up gloo's handshake for the other direction, and the link would carry one at a time.
   const int64_t chunks = route.fused        ? fused_chunks(call, operands)
                          : device_.is_cpu() ? worthwhile_chunks(call, operands)
                                             : 1;
   const Tile chunk = first_chunk(call, route.wire, chunks);
+  Operands source = multiplies_first ? Operands{local_mm(operands.without_bias())} : operands.without_bias();
+  if (chunk.rows < call.local_rows) source = for_chunks_of_rows(source);
+  const Partials partials(call, size(), std::move(source));
   at::Tensor out = we_sum ? reduce_by_exchange(call, route.wire, partials, chunk, operands)
                           : reduce_on_device(call, partials, chunk.cols, operands);
   if (!call.deferred) pipeline_.drain();
@@ -221,15 +229,16 @@ at::Tensor C10dBackend::gather(const Call& call, const at::Tensor& x) {
 at::Tensor C10dBackend::fused_gather(const Call& call, const Route& /*route*/, const Operands& operands) {
   at::Tensor out = new_tensor({call.tokens, call.shard}, operands.out_options());
   const at::Tensor scales = gather_scales(call, operands);
+  const int64_t height = chunk_size(call.local_rows, fused_chunks(call, operands));
+  const Operands product = height < call.local_rows ? for_chunks_of_rows(operands) : operands;
   const auto multiply = [&](const at::Tensor& x, int64_t first_row) {
     const int64_t rows = real_rows(call.tokens, first_row, x.size(0));
     if (rows == 0) return;
-    local_mm(operands.with_x(x.slice(0, 0, rows), scales, first_row), {0, rows, 0, call.shard},
+    local_mm(product.with_x(x.slice(0, 0, rows), scales, first_row), {0, rows, 0, call.shard},
              out.narrow(0, first_row, rows));
   };
 
   const at::Tensor share = operands.x.contiguous();
-  const int64_t height = chunk_size(call.local_rows, fused_chunks(call, operands));
   for (int64_t row = 0; row < call.local_rows; row += height) {
     const at::Tensor chunk = share.slice(0, row, row + height);
     const at::Tensor parts = new_tensor({size(), chunk.size(0), call.cols}, share.options());
