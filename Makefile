@@ -108,6 +108,7 @@ bench: install build/llama.cpp/built
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
 	python benchmarks/decode.py --llama-cpp build/llama.cpp --json build/decode.json
 	benchmarks/two_hosts.sh benchmarks/hosts.py --llama-cpp build/llama.cpp --json build/hosts.json
+	python benchmarks/no_launcher.py
 	python benchmarks/peers.py --json build/ops.json --plot build/ops.png
 	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --rounds 3 --json build/model.json --plot build/model.png
 

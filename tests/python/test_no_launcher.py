@@ -168,6 +168,18 @@ def test_a_replaced_part_is_refused_until_it_is_put_back(model, whole, monkeypat
     assert_generates_alike(model.cpu(), whole)
 
 
+def scale_the_embedding(folder):
+    model = flashcomm.from_pretrained(folder, tp=2)
+    model.model.embed_tokens.embed_scale = 4 * model.model.embed_tokens.embed_scale
+    with pytest.raises(RuntimeError, match="embed_scale was replaced"):
+        model(IDS)
+
+
+def test_a_transient_buffer_beside_a_weight_is_watched_too(tmp_path):
+    tiny("gemma3_text").save_pretrained(tmp_path)
+    in_new_process(scale_the_embedding, tmp_path)
+
+
 def test_a_method_that_fails_on_another_rank_alone_names_it(model, whole, monkeypatch):
     known = transformers.AttentionInterface._global_mapping
     monkeypatch.setitem(known, "only_here", known["sdpa"])

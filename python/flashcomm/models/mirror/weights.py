@@ -95,8 +95,8 @@ def _attributes_of(module: nn.Module) -> list[str]:
 
 
 def _may_change_itself(module: nn.Module) -> bool:
-    """Whether all its buffers are transient, as a table of positions is that grows with the input."""
+    """Whether all that it holds is transient, as a table of positions is that grows with the input."""
     if isinstance(rope_type := getattr(module, "rope_type", None), (str, dict)):
         return any(kind in str(rope_type) for kind in ("dynamic", "longrope"))
     buffers = {name for name, buffer in module._buffers.items() if buffer is not None}
-    return bool(buffers) and buffers <= module._non_persistent_buffers_set
+    return not module._parameters and bool(buffers) and buffers <= module._non_persistent_buffers_set
