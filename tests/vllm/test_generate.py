@@ -7,8 +7,7 @@ from engines import MIN_TOKENS, PROMPTS, assert_same, fresh_ranks, generate, own
 
 TOOK = f"flashcomm took {BLOCKS} of {BLOCKS} row-parallel layers, on shm; {BLOCKS} sum in the next norm"
 FC1 = f"{TOOK}; FC1 from {MIN_TOKENS} tokens"
-LOCAL = f"{BLOCKS + 1} other layers use its matmul"
-FUSED_FC1 = f"{FC1}; {BLOCKS - 1} column-parallel layers gather their input; {LOCAL}"
+FUSED_FC1 = f"{FC1}; {BLOCKS - 1} column-parallel layers gather their input; 2 other layers use its matmul"
 BF16_TOLERANCE = 0.15  # two or three steps of a bfloat16 logit; a wrong row is off by 1 or more
 
 
@@ -44,23 +43,28 @@ def test_by_default_each_sum_is_fused_with_its_norm(plugged, expected, qwen2):
     check(plugged.run(generate, qwen2), stock, {"all_reduce_norm": BLOCKS * len(stock.steps)}, line)
 
 
-def _count_local_matmuls(model, **settings):
+def _count_local_matmuls(model, reloads, **settings):
     from vllm import SamplingParams
 
     with plugin_log() as log:
         llm = start(model, **settings)
+    if reloads:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(model)})
     run = serve_prompts(llm)._replace(log=log)
     with torch.autograd.profiler.profile() as profile:
         llm.generate({"prompt_token_ids": PROMPTS[0][:5]}, SamplingParams(max_tokens=1, detokenize=False))
     return run, sum(event.name() == "flashcomm::_local_mm" for event in profile.kineto_results.events())
 
 
-@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("mode", ["eager", "reloaded", "compiled"])
 def test_every_matmul_is_ours_where_that_is_the_faster(expected, qwen2, mode):
     stock = expected(qwen2)
     with fresh_ranks("1", zen=(0, 1)) as ranks:
-        runs, calls = zip(*ranks.run(_count_local_matmuls, qwen2, enforce_eager=mode == "eager"), strict=True)
-    line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory; {LOCAL}"
+        runs, calls = zip(
+            *ranks.run(_count_local_matmuls, qwen2, mode == "reloaded", enforce_eager=mode != "compiled"), strict=True
+        )
+    line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory"
+    line += f"; {BLOCKS + 1} other layers use its matmul"
     check(runs, stock, {"mm_all_reduce_norm": BLOCKS * len(stock.steps)}, line)
     assert calls == (BLOCKS + 1, BLOCKS + 1)
 
@@ -124,7 +128,7 @@ def test_the_int8_wire(expected, qwen2):
 def test_qwen3_5(fused, expected, models):
     model, settings = models("qwen3_5_text"), {"dtype": "bfloat16", "enable_prefix_caching": False}
     stock = expected(model, **settings)
-    line = FUSED_FC1.replace(LOCAL, f"{BLOCKS + 2} other layers use its matmul")  # a recurrent block has two
+    line = FUSED_FC1.replace("2 other", "3 other")  # a recurrent block has two column-parallel layers
     check(fused.run(generate, model, **settings), stock, fused_ops(stock), line, BF16_TOLERANCE)
 
 

@@ -99,7 +99,7 @@ def log(fused, qwen2):
 def test_one_line_counts_what_was_taken_and_left(log):
     assert log == [
         "flashcomm took 15 of 25 row-parallel layers, on shm; 4 sum in the next norm; FC1 from 10 tokens; "
-        "3 column-parallel layers gather their input; 5 other layers use its matmul; left 8: reduce_results is off; "
+        "3 column-parallel layers gather their input; 2 other layers use its matmul; left 8: reduce_results is off; "
         "left 1: not split across ranks; left 1: subclass Special"
     ]
 

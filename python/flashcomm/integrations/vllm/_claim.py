@@ -56,8 +56,10 @@ class Claim:
         self._unfused = {row: why for row in self._taken if (why := self._why_unfused(row))}
         self._columns = self._gathering_columns(self._decoder) if self._decoder and min_tokens != _NEVER else {}
         self._local = _matmul.local_layers(model, self._decoder) if self._decoder and self._takes_all_matmuls else []
-        for layer in [*(row for row in self._taken if row not in self._unfused), *self._columns.values(), *self._local]:
+        for layer in [*(row for row in self._taken if row not in self._unfused), *self._columns.values()]:
             layer._cpu_skip_gemm_dispatch = True  # or the CPU back end swaps the weight for a packed one
+        for layer in self._local:
+            _matmul.take_matmul(layer)
 
     def apply(self) -> None:
         if (comm := self.comm) is None:
@@ -68,8 +70,6 @@ class Claim:
         if (decoder := self._decoder) is None:
             return
 
-        for layer in self._local:
-            layer.cpu_linear = _matmul.cpu_linear
         for row in decoder.rows:
             if not isinstance(row, _layers.RowLinear):
                 getattr(row, "base_layer", row).reduce_results = False
@@ -91,7 +91,8 @@ class Claim:
             parts[0] += f", on {self._backend}"
             parts += [f"{len(self._paired)} sum in the next norm"] * bool(self._paired) + [self._fc1]
             parts += [f"{len(self._columns)} column-parallel layers gather their input"] * bool(self._columns)
-            parts += [f"{len(self._local)} other layers use its matmul"] * bool(self._local)
+            others = set(self._local) - set(self._columns.values())
+            parts += [f"{len(others)} other layers use its matmul"] * bool(others)
             parts += [f"{count} keep vLLM's matmul: {why}" for why, count in Counter(self._unfused.values()).items()]
         return "; ".join(parts + [f"left {count}: {why}" for why, count in Counter(self._left.values()).items()])
 

@@ -1,5 +1,6 @@
 """On the CPU, whose matmul is the faster: vLLM's or ours. docs/vllm.md has the measurement."""
 
+import copy
 import importlib.util
 import platform
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 
 from flashcomm import _ops
 from flashcomm._group import group_info
@@ -33,24 +34,28 @@ def wins_when_fused(dtype: torch.dtype, backend: str) -> bool:
 def local_layers(model: nn.Module, decoder: Decoder) -> list[Any]:
     """The unquantised layers whose matmul has no collective beside it: the column-parallel ones, and the head."""
     kinds = linear.ColumnParallelLinear, linear.MergedColumnParallelLinear, linear.QKVParallelLinear
-    columns = [
+    columns: list[Any] = [
         layer
         for block in decoder.blocks
-        for layer in block.module.children()
+        for layer in list[Any](block.module.children())
         if any(is_plain(layer, kind) for kind in kinds)
         and is_plain(layer.quant_method, linear.UnquantizedLinearMethod)
         and layer.weight.dim() == 2  # a recurrent block keeps its convolution in such a layer, and needs it packed
     ]
-    heads = [
+    heads: dict[Any, None] = {module._modules.get("lm_head"): None for module in model.modules()}
+    return columns + [
         head
-        for module in model.modules()
-        if is_plain(getattr(head := module._modules.get("lm_head"), "quant_method", None), UnquantizedEmbeddingMethod)
-        and getattr(head, "bias", None) is None  # vLLM may turn it into float32
+        for head in heads
+        if isinstance(head, VocabParallelEmbedding) and is_plain(head.quant_method, UnquantizedEmbeddingMethod)
     ]
-    return [*columns, *dict.fromkeys(heads)]
 
 
-def cpu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In place of the function of this name that vLLM's CPU back end gives each layer."""
+def take_matmul(layer: Any) -> None:
+    """Whenever vLLM's CPU back end has loaded a layer's weights, it chooses the layer's `cpu_linear`."""
+    layer.quant_method = copy.copy(layer.quant_method)
+    layer.quant_method.process_weights_after_loading = lambda loaded: setattr(loaded, "cpu_linear", _linear)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     y = ops._local_mm.default(as_rows(x), weight.t(), bias)
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
