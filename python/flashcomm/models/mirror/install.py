@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.models.extend import intercept
 from flashcomm.models.fast.layer import any_real
-from flashcomm.models.mirror.borrowed import fewer_threads
+from flashcomm.models.mirror.borrowed import ctrl_c_gated, fewer_threads
 from flashcomm.models.mirror.leader import Leader
 from flashcomm.models.mirror.weights import Snapshot
 from flashcomm.models.report import decoder_in
@@ -48,7 +48,7 @@ def install(model: Any, leader: Leader) -> None:
 
     def generate(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         check_batched(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")))
-        with fewer_threads(leader.threads), watch.generating():
+        with fewer_threads(leader.threads), ctrl_c_gated(), watch.generating():
             return own(*args, **kwargs)
 
     def only_in_call(name: str, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
