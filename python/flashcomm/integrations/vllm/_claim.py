@@ -70,6 +70,8 @@ class Claim:
         if (decoder := self._decoder) is None:
             return
 
+        for layer in self._local:  # vLLM 0.35 has chosen the head's matmul once more
+            layer.quant_method.process_weights_after_loading(layer)
         for row in decoder.rows:
             if not isinstance(row, _layers.RowLinear):
                 getattr(row, "base_layer", row).reduce_results = False
