@@ -184,12 +184,11 @@ def measure_hidden(args: argparse.Namespace, timer: Timer, report: Report) -> No
             return lambda *request: shape_link(rate) or run(*request)  # type: ignore[func-returns-value]
 
         free = {"plain, unshaped": at_rate(None, under(model, PLAIN)), "sums, unshaped": at_rate(None, sums_alone)}
-        timer.rounds = 2
+        timer.rounds = args.rounds if name == "small" else (args.rounds + 1) // 2
         first = in_turns(timer, name, free, length, 1)[0]
-        rate = 1.05 * 8 * count * partials.nbytes / (first["plain, unshaped"].low - first["sums, unshaped"].low)
+        rate = 1.05 * 8 * count * partials.nbytes / (first["plain, unshaped"].median - first["sums, unshaped"].median)
         shaped = {"sums": sums_alone, "plain": under(model, PLAIN), "auto": under(model, AUTO)}
         shaped["fused, FC1"] = under(model, ROUTES["fused, FC1"])
-        timer.rounds = args.rounds if name == "small" else (args.rounds + 2) // 3
         timings = in_turns(timer, name, free | {title: at_rate(rate, run) for title, run in shaped.items()}, length, 1)[
             0
         ]

@@ -19,8 +19,9 @@ from flashcomm.models.fast.layer import FastLayer, any_real, cache_in
 
 _finish_block = torch.ops.flashcomm._finish_block.default
 
-# Each part reads all the weights again, so it needs enough tokens to keep the matmuls at their full speed.
-CPU_MIN_TOKENS, _PART_TOKENS, _MAX_PARTS = 256, 256, 4
+# Each part reads all the weights again, so it needs enough tokens to keep the matmuls at their full speed. With only
+# two parts, a sum must often hide behind one attention, which is the shorter block.
+CPU_MIN_TOKENS, _CPU_PART_TOKENS, _PART_TOKENS, _MAX_PARTS = 256, 64, 256, 4
 
 
 def wants_overlap(shape: tuple[int, ...], tp: GroupInfo, config: Config, device_type: str) -> tuple[bool, str]:
@@ -66,7 +67,8 @@ class Overlap:
 
     def __init__(self, x: Tensor, group_name: str) -> None:
         batch, length = x.shape[:2]
-        count = min(max(batch * length // _PART_TOKENS, 2), _MAX_PARTS, length)
+        part_tokens = _CPU_PART_TOKENS if x.is_cpu else _PART_TOKENS
+        count = min(max(batch * length // part_tokens, 2), _MAX_PARTS, length)
         self._spans = list(itertools.pairwise(part * length // count for part in range(count + 1)))
         self._group_name = group_name
         self._masks: dict[tuple[int, int], tuple[Any, list[Tensor | None] | None]] = {}
