@@ -6,6 +6,7 @@
 
 #include <list>
 #include <thread>
+#include <utility>
 
 #include "transport/c10d_transport.h"
 
@@ -39,9 +40,12 @@ auto& entries = *new std::list<Entry>();
 
 bool is_watching = false;
 
-// c10d tells nobody of a destroy, and a rank that makes no further call must not leave its peers waiting.
-void watch_for_destroyed_groups() {
+// A rank that makes no further call in a group must not leave its peers waiting there. It may have destroyed the group,
+// which c10d tells nobody. Or it has met a death in another group, which gloo shows only to the dead rank's neighbours.
+void watch_groups(uint64_t breaks) {
   for (;;) {
+    // Read before the sleep, which gives all of a dead rank's connections the time to close.
+    const uint64_t earlier_breaks = std::exchange(breaks, Group::count_breaks());
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
     const std::scoped_lock lock(entries_mutex);
     is_watching = false;
@@ -51,6 +55,7 @@ void watch_for_destroyed_groups() {
         entry.group.leave();
       } else {
         is_watching = true;
+        if (breaks != earlier_breaks) entry.group.break_if_peer_is_lost();
       }
     }
     if (!is_watching) return;
@@ -65,7 +70,7 @@ void start_watching() {
   [[maybe_unused]] static const int once =
       pthread_atfork([] { entries_mutex.lock(); }, [] { entries_mutex.unlock(); }, in_child);
   try {
-    if (!is_watching) std::thread(watch_for_destroyed_groups).detach();
+    if (!is_watching) std::thread(watch_groups, Group::count_breaks()).detach();
     is_watching = true;
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): set-up needs threads too, and tells all ranks
   }

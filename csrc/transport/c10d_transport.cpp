@@ -3,6 +3,7 @@
 #include <torch/version.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include "common/fault.h"
 #include "common/host.h"
@@ -111,16 +112,17 @@ class GlooTransport : public C10dTransport, private Transport::Messenger {
     std::vector nothing{at::empty({1}, at::kChar)};
     for (int peer = 0; peer < size(); ++peer) {
       try {
-        if (peer != rank()) c10d_backend()->recv(nothing, peer, kAbortTag)->wait(std::chrono::milliseconds(1));
+        if (peer != rank()) c10d_backend()->recv(nothing, peer, kSilentTag)->wait(std::chrono::milliseconds(1));
       } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the timeout closes the connections
       }
     }
   }
 
- private:
-  // Far from the tags that programs choose.
-  static constexpr int kAbortTag = 0x7f1a5c00, kFirstMessageTag = kAbortTag + 1;
+ protected:
+  // Far from the tags that programs choose. Nothing is ever sent with the first.
+  static constexpr int kSilentTag = 0x7f1a5c00, kFirstMessageTag = kSilentTag + 1;
 
+ private:
   Message send(const at::Tensor& bytes, int peer, int tag) const override {
     std::vector tensors{bytes};
     return message_of(c10d_backend()->send(tensors, peer, kFirstMessageTag + tag));
@@ -167,6 +169,19 @@ class DedicatedGloo final : public GlooTransport {
   }
 
   bool is_dedicated() const override { return true; }
+
+  // gloo refuses at once a receive from a peer that is lost.
+  std::optional<int> lost_peer() const override {
+    std::vector nothing{at::empty({1}, at::kChar)};
+    for (int peer = 0; peer < size(); ++peer) {
+      try {
+        if (peer != rank()) own_->recv(nothing, peer, kSilentTag);
+      } catch (const std::exception&) {
+        return peer;
+      }
+    }
+    return std::nullopt;
+  }
 
   Wait all_gather(const at::Tensor& out, const at::Tensor& in) const override {
     follow_timeout();
@@ -224,7 +239,10 @@ class DedicatedGloo final : public GlooTransport {
 
 std::function<std::unique_ptr<Transport>()> GlooTransport::opener(const std::string& id) const {
   const auto store = view_of_store(id);
-  if (!store || size() == 1) return [backend = c10d_backend()] { return std::make_unique<GlooTransport>(*backend); };
+  // A gloo device that connects lazily serves one context: a second would wait for its connections until the timeout.
+  if (!store || size() == 1 || c10d::getCvarBool({"TORCH_GLOO_LAZY_INIT"}, false)) {
+    return [backend = c10d_backend()] { return std::make_unique<GlooTransport>(*backend); };
+  }
   return [store, backend = c10::intrusive_ptr<c10d::Backend>::reclaim_copy(c10d_backend())] {
     const auto options = backend->getBackendOptions();
     const auto own = backend->merge(store, options, backend->getRank(), backend->getSize());

@@ -73,6 +73,12 @@ class World:
         self.start(function, *args, **kwargs)
         return self.results()
 
+    def run_on(self, ranks, function, *args):
+        """As `run`, on these ranks alone, and with a short wait."""
+        for rank in ranks:
+            self.pipes[rank].send((function, args, {}))
+        return self.results(ranks, timeout=30)
+
     def close(self):
         for process in self.processes:
             process.kill()

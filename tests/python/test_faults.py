@@ -74,6 +74,48 @@ def test_on_c10d_a_killed_peer_is_the_transports_error(check):
         assert all("gloo" in message for message, _ in world.results([0, 2, 3], timeout=30))
 
 
+def set_up_group(backend, members):
+    os.environ["FLASHCOMM_BACKEND"] = backend
+    group = dist.new_group(members)
+    if dist.get_rank() not in members:
+        return None
+    flashcomm.warmup(group)
+    return group.group_name
+
+
+def sum_ones(groups):
+    """In the group that `groups` names for this rank. Returns the sum or the error, and the time."""
+    try:
+        outcome = ops.all_reduce(torch.ones(1, 1), groups[dist.get_rank()]).item()
+    except RuntimeError as error:
+        outcome = str(error)
+    return outcome, time.monotonic()
+
+
+@pytest.mark.parametrize("backend", ["c10d", "shm"])
+def test_a_death_reaches_a_rank_that_waits_in_another_group(backend):
+    """In gloo's ring, rank 2 waits only for ranks 1 and 3, which have raised elsewhere and never come."""
+    with World(4) as world:
+        first = world.run(set_up_group, backend, [0, 1, 2, 3])[1]
+        second = world.run(set_up_group, "c10d", [0, 1, 2, 3])[1]
+        spare = world.run(set_up_group, "c10d", [1, 2, 3])
+        world.processes[0].kill()
+        killed = time.monotonic()
+        outcomes = world.run_on([1, 2, 3], sum_ones, [None, first, second, first])
+        assert "gloo lost its connection to rank 0" in outcomes[1][0]
+        assert all(isinstance(error, str) and raised - killed < 1 for error, raised in outcomes), outcomes
+        assert [total for total, _ in world.run_on([1, 2, 3], sum_ones, spare)] == [3, 3, 3]
+
+
+def test_c10d_works_when_gloo_connects_lazily():
+    with World(4) as world:
+        world.run(os.putenv, "TORCH_GLOO_LAZY_INIT", "1")
+        groups = world.run(set_up_group, "c10d", [0, 1, 2, 3])
+        assert [total for total, _ in world.run_on([0, 1, 2, 3], sum_ones, groups)] == [4] * 4
+        world.processes[0].kill()
+        assert all("gloo" in error for error, _ in world.run_on([1, 2, 3], sum_ones, groups))
+
+
 @pytest.mark.on(shm(3) + ucx(3) + c10d(3))
 @pytest.mark.parametrize(
     ("odd_call", "shown"),
