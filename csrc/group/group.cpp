@@ -104,6 +104,7 @@ void Group::start_afresh() {
       choice_.tuning = std::move(old.tuning);
     });
   } catch (const GroupFault& fault) {
+    ++faults_;
     const std::scoped_lock lock(mutex_);
     if (abandoned_) cause_ = cause + "; then " + fault.cause();
     throw broken_group(cause + "; then " + fault.cause());
@@ -144,24 +145,12 @@ void Group::check_not_broken() const {
 }
 
 void Group::break_with(const std::string& cause, std::optional<uint64_t> first) {
+  ++faults_;
   const std::scoped_lock lock(mutex_);
-  break_under_lock(cause, first);
-}
-
-void Group::break_under_lock(const std::string& cause, std::optional<uint64_t> first) {
   if (broken_) return;
   cause_ = cause;
   broken_ = true;
-  ++breaks_;
   if (first && choice_.backend) choice_.backend->abort(*first, cause);
-}
-
-void Group::break_if_peer_is_lost() {
-  const std::scoped_lock lock(mutex_);
-  if (broken_ || !choice_.transport) return;
-  if (const std::optional<int> peer = choice_.transport->lost_peer()) {
-    break_under_lock(c10::str(transport_->name(), " lost its connection to rank ", *peer), completed_ + 1);
-  }
 }
 
 // A call that is only being captured does not count, since a capture may fail midway on one rank alone.
@@ -206,7 +195,7 @@ Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
   };
   together(communicate, [&] { return describe(signature); });
   if (unsent) std::rethrow_exception(unsent);
-  if (!call.deferred) completed_.store(calls_, std::memory_order_relaxed);
+  if (!call.deferred) completed_ = calls_;
   last_error_.clear();
   return results;
 }
@@ -291,6 +280,11 @@ void Group::leave() {
   const std::scoped_lock lock(mutex_);
   if (choice_.backend) choice_.backend->leave();
   choice_ = {};
+}
+
+void Group::report_lost_peer() const {
+  const std::scoped_lock lock(mutex_);
+  if (!broken_ && choice_.transport) choice_.transport->report_lost_peer();
 }
 
 void Group::warm_up() {

@@ -54,11 +54,10 @@ class Group {
   void retune(Tuning tuning);
   // For a group whose process group is destroyed: frees the back end, which tells the peers that this rank has left.
   void leave();
-  // How often any group of this process has broken.
-  static uint64_t count_breaks() { return breaks_; }
-  // Breaks the group if its transport has lost a peer, for the sake of the ranks that wait for this one. From any
-  // thread.
-  void break_if_peer_is_lost();
+  // How many faults the groups of this process have met.
+  static uint64_t count_faults() { return faults_; }
+  // Tells the ranks that wait for this one if its transport has lost a peer. Any thread may call it.
+  void report_lost_peer() const;
   // Whether this process is a fork of the one that made the group. It must then leave the group alone, undestroyed.
   bool is_inherited() const { return forks_ != count_forks(); }
 
@@ -78,19 +77,18 @@ class Group {
   void check_not_broken() const;
   // The peers fail from call `first` on, or learn by themselves if it is empty.
   void break_with(const std::string& cause, std::optional<uint64_t> first);
-  void break_under_lock(const std::string& cause, std::optional<uint64_t> first);
 
-  static inline std::atomic<uint64_t> breaks_ = 0;
+  static inline std::atomic<uint64_t> faults_ = 0;
 
   const std::unique_ptr<Transport> transport_;  // first, because the back end and the rendezvous refer to it
   const at::Device device_;
   const int forks_ = count_forks();
   std::atomic<bool> busy_ = false;
   std::atomic<bool> broken_ = false;
-  std::atomic<uint64_t> completed_ = 0;  // up to this call, no peer needs anything more of this rank
 
   // These belong to the thread that has exclusive use.
   uint64_t calls_ = 0;
+  uint64_t completed_ = 0;  // up to this call, no peer needs anything more of this rank
   uint64_t inputs_ = 0;     // the checksum that the next call compares
   std::string last_error_;  // empty unless the last call was skipped
   bool may_start_afresh_ = false;

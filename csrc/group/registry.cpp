@@ -4,9 +4,9 @@
 
 #include <torch/csrc/distributed/c10d/GroupRegistry.hpp>
 
-#include <list>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "transport/c10d_transport.h"
 
@@ -36,29 +36,37 @@ Owner find_owner(std::string_view name) {
 
 std::mutex entries_mutex;
 // Never destroyed: at exit, c10d's own state may already be gone.
-auto& entries = *new std::list<Entry>();
+auto& entries = *new std::vector<std::shared_ptr<Entry>>();
 
 bool is_watching = false;
 
+// Leaves the groups that were destroyed, and returns the others. If there are none, the watch ends.
+std::vector<std::shared_ptr<Entry>> sweep() {
+  std::vector<std::shared_ptr<Entry>> live;
+  const std::scoped_lock lock(entries_mutex);
+  for (const auto& entry : entries) {
+    if (entry->group.is_inherited()) continue;
+    if (entry->owner.expired()) {
+      entry->group.leave();
+    } else {
+      live.push_back(entry);
+    }
+  }
+  is_watching = !live.empty();
+  return live;
+}
+
 // A rank that makes no further call in a group must not leave its peers waiting there. It may have destroyed the group,
 // which c10d tells nobody. Or it has met a death in another group, which gloo shows only to the dead rank's neighbours.
-void watch_groups(uint64_t breaks) {
+void watch_groups(uint64_t faults) {
   for (;;) {
     // Read before the sleep, which gives all of a dead rank's connections the time to close.
-    const uint64_t earlier_breaks = std::exchange(breaks, Group::count_breaks());
+    const uint64_t earlier_faults = std::exchange(faults, Group::count_faults());
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    const std::scoped_lock lock(entries_mutex);
-    is_watching = false;
-    for (Entry& entry : entries) {
-      if (entry.group.is_inherited()) continue;
-      if (entry.owner.expired()) {
-        entry.group.leave();
-      } else {
-        is_watching = true;
-        if (breaks != earlier_breaks) entry.group.break_if_peer_is_lost();
-      }
-    }
-    if (!is_watching) return;
+    const auto live = sweep();
+    if (live.empty()) return;
+    if (faults == earlier_faults) continue;
+    for (const auto& entry : live) entry->group.report_lost_peer();  // may wait for the store, so not under the lock
   }
 }
 
@@ -70,25 +78,25 @@ void start_watching() {
   [[maybe_unused]] static const int once =
       pthread_atfork([] { entries_mutex.lock(); }, [] { entries_mutex.unlock(); }, in_child);
   try {
-    if (!is_watching) std::thread(watch_groups, Group::count_breaks()).detach();
+    if (!is_watching) std::thread(watch_groups, Group::count_faults()).detach();
     is_watching = true;
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): set-up needs threads too, and tells all ranks
   }
 }
 
 Group* existing_group(const Owner& owner, at::DeviceType device_type) {
-  for (Entry& entry : entries) {
-    if (entry.owner._unsafe_get_target() == owner.get() && entry.device_type == device_type) return &entry.group;
+  for (const auto& entry : entries) {
+    if (entry->owner._unsafe_get_target() == owner.get() && entry->device_type == device_type) return &entry->group;
   }
   return nullptr;
 }
 
 Group& group_of(const Owner& owner, at::Device device) {
   const std::scoped_lock lock(entries_mutex);
-  entries.remove_if([](const Entry& entry) { return entry.owner.expired() && !entry.group.is_inherited(); });
+  std::erase_if(entries, [](const auto& entry) { return entry->owner.expired() && !entry->group.is_inherited(); });
   if (Group* group = existing_group(owner, device.type())) return *group;
   if (device.is_cpu()) start_watching();
-  return entries.emplace_back(owner, transport_of(*owner, device), device).group;
+  return entries.emplace_back(std::make_shared<Entry>(owner, transport_of(*owner, device), device))->group;
 }
 
 }  // namespace

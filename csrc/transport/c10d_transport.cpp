@@ -171,16 +171,17 @@ class DedicatedGloo final : public GlooTransport {
   bool is_dedicated() const override { return true; }
 
   // gloo refuses at once a receive from a peer that is lost.
-  std::optional<int> lost_peer() const override {
+  void report_lost_peer() const override {
     std::vector nothing{at::empty({1}, at::kChar)};
     for (int peer = 0; peer < size(); ++peer) {
       try {
         if (peer != rank()) own_->recv(nothing, peer, kSilentTag);
       } catch (const std::exception&) {
-        return peer;
+        // It may have finished the present call and left, so only the later ones are sure to fail.
+        if (!board()->abort_later_calls(c10::str("gloo lost its connection to rank ", peer))) abort();
+        return;
       }
     }
-    return std::nullopt;
   }
 
   Wait all_gather(const at::Tensor& out, const at::Tensor& in) const override {

@@ -24,7 +24,7 @@ void FaultBoard::begin(const Signature& call) {
       return has_skipped;
     });
   }
-  begun_ = call.number;
+  joined_ = begun_ = call.number;
 }
 
 void FaultBoard::check() {
@@ -47,6 +47,7 @@ void FaultBoard::check() {
 void FaultBoard::skip(uint64_t number, const std::string& error) {
   if (last_skipped_ == 0 || number != last_skipped_ + 1) first_skipped_ = number;
   last_skipped_ = number;
+  if (joined_ == number && number > 0) --joined_;
   post(first_skipped_, last_skipped_, error);
 }
 
@@ -63,8 +64,10 @@ void FaultBoard::await_aborts() {
 
 bool FaultBoard::post(uint64_t first, uint64_t last, const std::string& text) {
   const std::scoped_lock lock(posting_);
-  if (aborted_ || store_is_lost_) return !store_is_lost_;
-  aborted_ = last == Notice::kForEver;
+  // An abort stands, but may be moved to an earlier call.
+  if (store_is_lost_ || (aborted_from_ && *aborted_from_ <= first)) return !store_is_lost_;
+  if (aborted_from_) last = Notice::kForEver;
+  if (last == Notice::kForEver) aborted_from_ = first;
   Notice notice{first, last, begun_};
   text.copy(notice.text, sizeof notice.text - 1);
   std::vector<uint8_t> bytes(sizeof notice);

@@ -10,6 +10,7 @@
 #include <chrono>
 #include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 
 #include "common/call.h"
@@ -32,6 +33,8 @@ class FaultBoard {
   void skip(uint64_t number, const std::string& error);
   // This rank stays out of all calls from `number` on. Returns whether the store took the notice.
   bool abort(uint64_t number, const std::string& cause);
+  // The same, for the calls that this rank has not joined. Any thread may call it.
+  bool abort_later_calls(const std::string& cause) { return abort(joined_ + 1, cause); }
   // Waits until all ranks have aborted, and throws unless they had all begun the same calls.
   void await_aborts();
 
@@ -54,10 +57,11 @@ class FaultBoard {
   const Timeout timeout_;
   std::atomic<bool> store_is_lost_ = false;
   std::atomic<uint64_t> begun_ = 0;
+  std::atomic<uint64_t> joined_ = 0;  // the last call that was begun and not then skipped
   Signature call_;
   uint64_t first_skipped_ = 0, last_skipped_ = 0;  // this rank's latest run of skips
   std::mutex posting_;
-  bool aborted_ = false;
+  std::optional<uint64_t> aborted_from_;
 };
 
 }  // namespace flashcomm

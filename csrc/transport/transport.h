@@ -5,7 +5,6 @@
 #include <chrono>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -79,8 +78,8 @@ class Transport {
   virtual FaultBoard* board() const { return nullptr; }
   // Whether it has connections of its own. Its waits then watch the board and Ctrl-C, and may be given up.
   virtual bool is_dedicated() const { return false; }
-  // A peer whose connection has closed, if the transport can tell without waiting. Any thread may ask.
-  virtual std::optional<int> lost_peer() const { return std::nullopt; }
+  // If a peer's connection has closed, fails the peers that wait for this rank's next call. Any thread may call it.
+  virtual void report_lost_peer() const {}
   // How many collectives have been started.
   virtual uint64_t started() const = 0;
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import flashcomm
 from ranks import World, c10d, new_group, shm, ucx
-from soak import soak
+from soak import Requests, error_at_call, soak
 from tiny_models import tiny
 
 ops = torch.ops.flashcomm
@@ -105,6 +105,50 @@ def test_a_death_reaches_a_rank_that_waits_in_another_group(backend):
         assert "gloo lost its connection to rank 0" in outcomes[1][0]
         assert all(isinstance(error, str) and raised - killed < 1 for error, raised in outcomes), outcomes
         assert [total for total, _ in world.run_on([1, 2, 3], sum_ones, spare)] == [3, 3, 3]
+
+
+_requests = []
+
+
+def fail_a_request(backend):
+    os.environ["FLASHCOMM_BACKEND"] = backend
+    _requests.append(Requests(seed=0))
+    with pytest.raises((MemoryError, RuntimeError)), error_at_call(5 if dist.get_rank() == 1 else -1, MemoryError):
+        _requests[0].call()
+
+
+def generate_unless_rank_2(groups):
+    if dist.get_rank() == 2:
+        return sum_ones(groups)[0]
+    with pytest.raises(RuntimeError, match="rank 0"):
+        _requests[0].call()
+
+
+@pytest.mark.parametrize("backend", ["c10d", "shm"])
+def test_a_death_is_passed_on_by_a_model_that_was_to_start_afresh(backend):
+    with World(4) as world:
+        groups = world.run(set_up_group, "c10d", [0, 1, 2, 3])
+        world.run(fail_a_request, backend)
+        time.sleep(0.5)  # until that fault has been looked into
+        world.processes[0].kill()
+        assert "connection to rank 0" in world.run_on([1, 2, 3], generate_unless_rank_2, groups)[1]
+
+
+def outlast_rank_0(groups):
+    """Rank 0 has little to multiply, so it exits while rank 1, which has just met a fault elsewhere, is in the call."""
+    rank = dist.get_rank()
+    x, w = torch.ones(1024, 2048), torch.ones(2048, 8192 if rank else 8)
+    fail_a_request("c10d")
+    product = ops.all_gather_mm(x, w, groups[rank], num_tokens=2048)
+    if rank == 0:
+        os._exit(0)
+    return product.unique().tolist()
+
+
+def test_a_peer_that_finishes_and_exits_does_not_fail_the_call():
+    with World(2) as world:
+        world.start(outlast_rank_0, world.run(set_up_group, "c10d", [0, 1]))
+        assert world.results([1], timeout=60) == [[2048]]
 
 
 def test_c10d_works_when_gloo_connects_lazily():
