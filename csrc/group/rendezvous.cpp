@@ -93,8 +93,8 @@ void Rendezvous::finish() {
   if (messenger_ != nullptr) {
     Batch& statuses = send_status({});
     start(statuses);
-    await(statuses);
     for (const Batch& watch : watches_) await(watch);
+    await_unwatched(statuses);
   }
   finished_ = true;
 }
@@ -151,6 +151,28 @@ void Rendezvous::await(const Batch& batch) const {
   if (!batch.arrived.get()) std::this_thread::sleep_for(20ms);  // for the watches, which may know more
   check_peers();
   if (!batch.arrived.get()) throw lost({batch.peer});
+}
+
+// gloo may never fail a message that was being written when its peer died, and no watch is left to see that death.
+void Rendezvous::await_unwatched(const Batch& batch) const {
+  const auto start = std::chrono::steady_clock::now();
+  // A peer may also have taken its message and left, so it must be found lost and awaited twice running.
+  for (int lost_before = -1; !is_ready(batch.arrived, 200ms);) {
+    const int peer = batch.peer;
+    check_wait(start, peer);
+    if (peer < 0 || !is_lost(peer)) continue;
+    if (std::exchange(lost_before, peer) == peer) throw lost({peer});
+  }
+  await(batch);
+}
+
+bool Rendezvous::is_lost(int peer) const {
+  try {
+    messenger_->receive(at::zeros({1}, at::kChar), peer, kNeverSent);
+    return false;
+  } catch (const std::exception&) {
+    return true;
+  }
 }
 
 // `peer` is the one that is awaited, or negative if that is not known.

@@ -66,7 +66,7 @@ class Rendezvous {
   void abort(const std::string& cause);
 
  private:
-  enum Tag { kStep, kStatus };
+  enum Tag { kStep, kStatus, kNeverSent };
 
   // Messages that a thread awaits in order, until one fails.
   struct Batch {
@@ -81,6 +81,8 @@ class Rendezvous {
   Batch& send_status(const std::string& cause);
   static void start(Batch& batch);
   void await(const Batch& batch) const;
+  void await_unwatched(const Batch& batch) const;
+  bool is_lost(int peer) const;
   void check_peers() const;
   void check_wait(std::chrono::steady_clock::time_point start, int peer) const;
   void stop_waiting();

@@ -5,9 +5,13 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/csrc/distributed/c10d/Utils.hpp>
 
+#include <future>
+#include <thread>
+
 #include "common/fault.h"
 #include "common/host.h"
 #include "transport/fault_board.h"
+#include "transport/gloo_watch.h"
 #include "transport/store_view.h"
 
 // Before 2.9, C++ cannot get at a group's options or its store.
@@ -160,42 +164,61 @@ class DedicatedGloo final : public GlooTransport {
  public:
   DedicatedGloo(c10::intrusive_ptr<c10d::Backend> own, c10::intrusive_ptr<c10d::Backend::Options> options,
                 const c10::intrusive_ptr<c10d::Store>& store)
-      : GlooTransport(*own), own_(std::move(own)), options_(std::move(options)), timeout_(options_->timeout) {
+      : GlooTransport(*own),
+        own_(std::move(own)),
+        watch_(*own_, kSilentTag),
+        options_(std::move(options)),
+        timeout_(options_->timeout) {
     put_up_board(store);
   }
-  // gloo's destructor waits for collectives that were given up, so they must fail first.
+  // gloo's destructor waits for collectives that were given up, so they must fail first. One that was in the middle
+  // of a message fails only at its timeout, so a thread is left to wait for that.
   ~DedicatedGloo() override {
-    if (awaited_ != started()) abort();
+    if (awaited_ == started()) return;
+    abort();
+    try {
+      std::packaged_task destroy([own = std::move(own_)]() mutable { own.reset(); });
+      const std::future<void> destroyed = destroy.get_future();
+      std::thread(std::move(destroy)).detach();
+      destroyed.wait_for(kPollTime);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): with no thread to be had, this one has waited
+    }
   }
 
   bool is_dedicated() const override { return true; }
 
-  // gloo refuses at once a receive from a peer that is lost.
   void report_lost_peer() const override {
-    std::vector nothing{at::empty({1}, at::kChar)};
-    for (int peer = 0; peer < size(); ++peer) {
-      try {
-        if (peer != rank()) own_->recv(nothing, peer, kSilentTag);
-      } catch (const std::exception&) {
-        // It may have finished the present call and left, so only the later ones are sure to fail.
-        if (!board()->abort_later_calls(c10::str("gloo lost its connection to rank ", peer))) abort();
-        return;
-      }
-    }
+    // It may have finished the present call and left, so only the later ones are sure to fail.
+    if (const auto peer = watch_.lost_peer(); peer && !board()->abort_later_calls(describe_loss(*peer))) abort();
   }
 
   Wait all_gather(const at::Tensor& out, const at::Tensor& in) const override {
-    follow_timeout();
+    prepare(out);
     return GlooTransport::all_gather(out, in);
   }
 
   Wait all_to_all(const at::Tensor& out, const at::Tensor& in) const override {
-    follow_timeout();
+    prepare(out);
     return GlooTransport::all_to_all(out, in);
   }
 
  private:
   static constexpr auto kPollTime = std::chrono::milliseconds(50);
+
+  static std::string describe_loss(int peer) { return c10::str("gloo lost its connection to rank ", peer); }
+
+  void prepare(const at::Tensor& out) const {
+    if (awaited_ == started()) pending_bytes_ = 0;
+    pending_bytes_ += static_cast<int64_t>(out.nbytes());
+    follow_timeout();
+  }
+
+  // How long the pending collectives may still take after a peer has done its part and left. What it sent has arrived
+  // by then, so two ranks need only copy. With more, the others' parts may still be on a slow link.
+  std::chrono::milliseconds time_to_finish() const {
+    constexpr int64_t kCopiedBytesPerMs = 250'000, kSlowLinkBytesPerMs = 1'250;
+    return std::chrono::milliseconds(400 + pending_bytes_ / (size() == 2 ? kCopiedBytesPerMs : kSlowLinkBytesPerMs));
+  }
 
   // The options are shared with the program's group, whose timeout may be changed at any time.
   void follow_timeout() const {
@@ -203,9 +226,13 @@ class DedicatedGloo final : public GlooTransport {
   }
 
   void wait_for(c10d::Work& work) const override {
-    while (!completes_soon(work)) {
+    // Polls are counted and the clock is not read, so time for which this process was stopped does not count.
+    for (int64_t polls_since_loss = 0; !completes_soon(work);) {
       board()->check();
       check_interrupt();
+      if (const auto peer = watch_.lost_peer(); peer && ++polls_since_loss * kPollTime > time_to_finish()) {
+        throw std::runtime_error("flashcomm: " + describe_loss(*peer));
+      }
     }
     try {
       work.wait();
@@ -233,9 +260,11 @@ class DedicatedGloo final : public GlooTransport {
   }
 
   c10::intrusive_ptr<c10d::Backend> own_;
+  GlooWatch watch_;
   c10::intrusive_ptr<c10d::Backend::Options> options_;
   mutable std::chrono::milliseconds timeout_;
   mutable uint64_t awaited_ = 0;
+  mutable int64_t pending_bytes_ = 0;  // of the results, since all collectives were last complete
 };
 
 std::function<std::unique_ptr<Transport>()> GlooTransport::opener(const std::string& id) const {

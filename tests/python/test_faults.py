@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -149,6 +150,62 @@ def test_a_peer_that_finishes_and_exits_does_not_fail_the_call():
     with World(2) as world:
         world.start(outlast_rank_0, world.run(set_up_group, "c10d", [0, 1]))
         assert world.results([1], timeout=60) == [[2048]]
+
+
+def slow_down_the_link_to(world, host):
+    world.network.at_switch(f"tc qdisc add dev port{host} root tbf rate 40mbit burst 16k latency 50ms")
+
+
+def await_megabytes(process, megabytes):
+    """Until the host of `process` has received that many."""
+    counters = Path(f"/proc/{process.pid}/net/dev")
+    while int(counters.read_text().partition("eth0:")[2].split()[0]) < megabytes << 20:
+        time.sleep(0.01)
+
+
+def gather_megabytes(group, megabytes, then_exit=False):
+    """Returns the sum of the gathered ones or the error, and the time."""
+    x = torch.ones(megabytes, 1 << 18)
+    time.sleep(0.3 * dist.get_rank())  # so that rank 0 asks for the others' data before its own fills the link
+    try:
+        outcome = ops.all_gather(x, group, num_tokens=megabytes * dist.get_world_size()).sum().item()
+    except RuntimeError as error:
+        outcome = str(error)
+    if then_exit and dist.get_rank() == 0:
+        os._exit(0)
+    return outcome, time.monotonic()
+
+
+def replace_group(name):
+    dist.destroy_process_group(dist.distributed_c10d._resolve_process_group(name))
+    time.sleep(0.3)  # until the destroyed group has been released
+    alone = dist.new_group([dist.get_rank()], use_local_synchronization=True)
+    return ops.all_reduce(torch.ones(1, 1), alone.group_name).item()
+
+
+@pytest.mark.slow
+def test_a_death_in_the_middle_of_a_message_is_seen_and_the_survivor_goes_on():
+    """gloo itself waits for such a message until its timeout."""
+    with World(2, hosts="01") as world:
+        group = world.run(set_up_group, "c10d", [0, 1])[1]
+        slow_down_the_link_to(world, 1)
+        world.start(gather_megabytes, group, 16)
+        await_megabytes(world.processes[1], 10)  # gloo sends two halves, and only misses a death in the last
+        world.processes[0].kill()
+        killed = time.monotonic()
+        [(error, raised)] = world.results([1], timeout=30)
+        assert "gloo lost its connection to rank 0" in error
+        assert raised - killed < 1
+        assert world.run_on([1], replace_group, group) == [1]
+
+
+@pytest.mark.slow
+def test_a_peer_that_finishes_and_exits_does_not_fail_a_rank_behind_a_slow_link():
+    with World(3, hosts="001") as world:
+        group = world.run(set_up_group, "c10d", [0, 1, 2])[1]
+        slow_down_the_link_to(world, 1)
+        world.start(gather_megabytes, group, 4, then_exit=True)
+        assert [total for total, _ in world.results([1, 2], timeout=30)] == [12 << 18] * 2
 
 
 def test_c10d_works_when_gloo_connects_lazily():
