@@ -189,7 +189,8 @@ class DedicatedGloo final : public GlooTransport {
 
   void report_lost_peer() const override {
     // It may have finished the present call and left, so only the later ones are sure to fail.
-    if (const auto peer = watch_.lost_peer(); peer && !board()->abort_later_calls(describe_loss(*peer))) abort();
+    const std::vector<int> lost = watch_.lost_peers();
+    if (!lost.empty() && !board()->abort_later_calls(describe_loss(lost.front()))) abort();
   }
 
   Wait all_gather(const at::Tensor& out, const at::Tensor& in) const override {
@@ -213,11 +214,12 @@ class DedicatedGloo final : public GlooTransport {
     follow_timeout();
   }
 
-  // How long the pending collectives may still take after a peer has done its part and left. What it sent has arrived
-  // by then, so two ranks need only copy. With more, the others' parts may still be on a slow link.
-  std::chrono::milliseconds time_to_finish() const {
+  // How long the pending collectives may still take after some peers have done their part and left. What they sent
+  // has arrived by then, so the last rank need only copy. A peer that remains may be paused, or behind a slow link.
+  std::chrono::milliseconds time_to_finish(bool peers_remain) const {
     constexpr int64_t kCopiedBytesPerMs = 250'000, kSlowLinkBytesPerMs = 1'250;
-    return std::chrono::milliseconds(400 + pending_bytes_ / (size() == 2 ? kCopiedBytesPerMs : kSlowLinkBytesPerMs));
+    return std::chrono::milliseconds(peers_remain ? 10'000 + pending_bytes_ / kSlowLinkBytesPerMs
+                                                  : 400 + pending_bytes_ / kCopiedBytesPerMs);
   }
 
   // The options are shared with the program's group, whose timeout may be changed at any time.
@@ -227,11 +229,16 @@ class DedicatedGloo final : public GlooTransport {
 
   void wait_for(c10d::Work& work) const override {
     // Polls are counted and the clock is not read, so time for which this process was stopped does not count.
-    for (int64_t polls_since_loss = 0; !completes_soon(work);) {
+    int64_t polls_with_peers = 0, polls_alone = 0;
+    for (int first_lost = -1; !completes_soon(work);) {
       board()->check();
       check_interrupt();
-      if (const auto peer = watch_.lost_peer(); peer && ++polls_since_loss * kPollTime > time_to_finish()) {
-        throw std::runtime_error("flashcomm: " + describe_loss(*peer));
+      const std::vector<int> lost = watch_.lost_peers();
+      if (lost.empty()) continue;
+      if (first_lost < 0) first_lost = lost.front();
+      const bool peers_remain = std::ssize(lost) < size() - 1;
+      if (++(peers_remain ? polls_with_peers : polls_alone) * kPollTime > time_to_finish(peers_remain)) {
+        throw std::runtime_error("flashcomm: " + describe_loss(first_lost));
       }
     }
     try {

@@ -9,7 +9,6 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <mutex>
-#include <optional>
 #include <vector>
 
 namespace flashcomm {
@@ -24,13 +23,14 @@ class GlooWatch {
     }
   }
 
-  // The first peer whose connection has closed. Any thread may call it.
-  std::optional<int> lost_peer() const {
+  // The peers whose connections have closed. Any thread may call it.
+  std::vector<int> lost_peers() const {
     const std::scoped_lock lock(mutex_);
+    std::vector<int> lost;
     for (size_t peer = 0; peer < receives_.size(); ++peer) {
-      if (receives_[peer] && has_failed(*receives_[peer])) return static_cast<int>(peer);
+      if (receives_[peer] && has_failed(*receives_[peer])) lost.push_back(static_cast<int>(peer));
     }
-    return std::nullopt;
+    return lost;
   }
 
  private:

@@ -152,6 +152,28 @@ def test_a_peer_that_finishes_and_exits_does_not_fail_the_call():
         assert world.results([1], timeout=60) == [[2048]]
 
 
+def reduce_scatter_while_rank_1_is_stopped(group):
+    """Rank 0 gets its sum and exits. Rank 2 comes late, and so has to wait until rank 1 runs again."""
+    rank = dist.get_rank()
+    if rank == 1:
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGSTOP]).start()
+    time.sleep(1 if rank == 2 else 0)
+    total = ops.reduce_scatter(torch.ones(96, 64), group, 3)
+    if rank == 0:
+        os._exit(0)
+    return total.unique().tolist()
+
+
+@pytest.mark.slow
+def test_a_stopped_peer_is_waited_for_after_another_has_finished_and_exited():
+    with World(3) as world:
+        world.start(reduce_scatter_while_rank_1_is_stopped, world.run(set_up_group, "c10d", [0, 1, 2])[1])
+        world.processes[0].join(30)
+        time.sleep(2)
+        os.kill(world.processes[1].pid, signal.SIGCONT)
+        assert world.results([1, 2], timeout=30) == [[3], [3]]
+
+
 def slow_down_the_link_to(world, host):
     world.network.at_switch(f"tc qdisc add dev port{host} root tbf rate 40mbit burst 16k latency 50ms")
 
@@ -197,6 +219,21 @@ def test_a_death_in_the_middle_of_a_message_is_seen_and_the_survivor_goes_on():
         assert "gloo lost its connection to rank 0" in error
         assert raised - killed < 1
         assert world.run_on([1], replace_group, group) == [1]
+
+
+@pytest.mark.slow
+def test_the_last_rank_left_in_the_middle_of_a_message_does_not_wait_for_a_slow_link():
+    with World(3, hosts="001") as world:
+        group = world.run(set_up_group, "c10d", [0, 1, 2])[1]
+        slow_down_the_link_to(world, 1)
+        world.start(gather_megabytes, group, 16)
+        await_megabytes(world.processes[2], 26)
+        for process in world.processes[:2]:
+            process.kill()
+        killed = time.monotonic()
+        [(error, raised)] = world.results([2], timeout=30)
+        assert "gloo lost its connection to rank" in error
+        assert raised - killed < 2
 
 
 @pytest.mark.slow
