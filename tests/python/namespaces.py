@@ -5,6 +5,8 @@ import functools
 import os
 import subprocess
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
 PYTHON = sys.executable
 
@@ -54,6 +56,9 @@ class Network:
     def at_switch(self, command):
         subprocess.run([*_inside(self.switch), *command.split()], check=True, env=_with_sbin())
 
+    def slow_down_link_to(self, host, rate, latency):
+        self.at_switch(f"tc qdisc add dev port{host} root tbf rate {rate} burst 16k latency {latency}")
+
     def entrance(self, then=None):
         """A function that moves a new rank to its host, and then calls `then`."""
         return functools.partial(_enter, [self.hosts[int(host)].pid for host in self.layout], then)
@@ -61,6 +66,17 @@ class Network:
     def close(self):
         for holder in [*self.hosts, self.switch]:
             holder.communicate()
+
+
+class Traffic(NamedTuple):
+    received: int
+    sent: int
+
+
+def link_traffic(pid="self"):
+    """The bytes that have crossed eth0 on the host of that process."""
+    counters = Path(f"/proc/{pid}/net/dev").read_text().partition("eth0:")[2].split()
+    return Traffic(received=int(counters[0]), sent=int(counters[8]))
 
 
 def _hold(command):

@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import flashcomm
+from namespaces import link_traffic
 from ranks import World, c10d, new_group, shm, ucx
 from soak import Requests, error_at_call, soak
 from tiny_models import tiny
@@ -174,14 +174,9 @@ def test_a_stopped_peer_is_waited_for_after_another_has_finished_and_exited():
         assert world.results([1, 2], timeout=30) == [[3], [3]]
 
 
-def slow_down_the_link_to(world, host):
-    world.network.at_switch(f"tc qdisc add dev port{host} root tbf rate 40mbit burst 16k latency 50ms")
-
-
 def await_megabytes(process, megabytes):
     """Until the host of `process` has received that many."""
-    counters = Path(f"/proc/{process.pid}/net/dev")
-    while int(counters.read_text().partition("eth0:")[2].split()[0]) < megabytes << 20:
+    while link_traffic(process.pid).received < megabytes << 20:
         time.sleep(0.01)
 
 
@@ -210,7 +205,7 @@ def test_a_death_in_the_middle_of_a_message_is_seen_and_the_survivor_goes_on():
     """gloo itself waits for such a message until its timeout."""
     with World(2, hosts="01") as world:
         group = world.run(set_up_group, "c10d", [0, 1])[1]
-        slow_down_the_link_to(world, 1)
+        world.network.slow_down_link_to(1, rate="40mbit", latency="50ms")
         world.start(gather_megabytes, group, 16)
         await_megabytes(world.processes[1], 10)  # gloo sends two halves, and only misses a death in the last
         world.processes[0].kill()
@@ -225,7 +220,7 @@ def test_a_death_in_the_middle_of_a_message_is_seen_and_the_survivor_goes_on():
 def test_the_last_rank_left_in_the_middle_of_a_message_does_not_wait_for_a_slow_link():
     with World(3, hosts="001") as world:
         group = world.run(set_up_group, "c10d", [0, 1, 2])[1]
-        slow_down_the_link_to(world, 1)
+        world.network.slow_down_link_to(1, rate="40mbit", latency="50ms")
         world.start(gather_megabytes, group, 16)
         await_megabytes(world.processes[2], 26)
         for process in world.processes[:2]:
@@ -240,7 +235,7 @@ def test_the_last_rank_left_in_the_middle_of_a_message_does_not_wait_for_a_slow_
 def test_a_peer_that_finishes_and_exits_does_not_fail_a_rank_behind_a_slow_link():
     with World(3, hosts="001") as world:
         group = world.run(set_up_group, "c10d", [0, 1, 2])[1]
-        slow_down_the_link_to(world, 1)
+        world.network.slow_down_link_to(1, rate="40mbit", latency="50ms")
         world.start(gather_megabytes, group, 4, then_exit=True)
         assert [total for total, _ in world.results([1, 2], timeout=30)] == [12 << 18] * 2
 

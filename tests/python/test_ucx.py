@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
+from namespaces import link_traffic
 from ranks import World, on_hosts, ucx
 from test_faults import reduce_until_error
 
@@ -32,11 +33,6 @@ def test_our_declarations_agree_with_ucxs_headers():
     subprocess.run([*command, root / "tests/ucx/abi.cpp"], check=True)
 
 
-def bytes_sent():
-    (line,) = [line for line in Path("/proc/net/dev").read_text().splitlines() if "eth0:" in line]
-    return int(line.partition(":")[2].split()[8])
-
-
 @pytest.mark.on(on_hosts("011"))
 def test_a_tensor_crosses_the_link_once_a_host(tp):
     x = torch.randn(1023, 1024)
@@ -48,11 +44,11 @@ def test_a_tensor_crosses_the_link_once_a_host(tp):
     }
     flashcomm.warmup()
     for name, (call, shares) in calls.items():
-        before = bytes_sent()
+        before = link_traffic().sent
         dist.barrier()
         call()
         dist.barrier()
-        assert 1 <= (bytes_sent() - before) / x.nbytes / shares[tp.rank] < 1.15, name
+        assert 1 <= (link_traffic().sent - before) / x.nbytes / shares[tp.rank] < 1.15, name
 
 
 def listening_addresses():
@@ -201,7 +197,7 @@ def sum_and_exit():
 def test_a_rank_may_exit_while_its_last_bytes_are_on_a_slow_link():
     with World(2, hosts="01") as world:
         world.run(flashcomm.warmup)
-        world.network.at_switch("tc qdisc add dev port1 root tbf rate 20mbit burst 16k latency 2s")
+        world.network.slow_down_link_to(1, rate="20mbit", latency="2s")
         world.start(sum_and_exit)
         assert world.results([1], timeout=60) == [True]
 
