@@ -26,13 +26,13 @@ include(cmake/Version.cmake)
 
 # Everything that needs no torch: it compiles in seconds, and gtest covers it directly.
 add_library(flashcomm_core STATIC
-  csrc/backends/ascend/contract.cpp
-  csrc/backends/shm/channel.cpp
-  csrc/backends/shm/collectives.cpp
-  csrc/backends/shm/fd_socket.cpp
-  csrc/backends/shm/segment.cpp
-  csrc/backends/ucx/library.cpp
-  csrc/backends/ucx/mesh.cpp
+  csrc/comm/backends/ascend/contract.cpp
+  csrc/comm/backends/shm/channel.cpp
+  csrc/comm/backends/shm/collectives.cpp
+  csrc/comm/backends/shm/fd_socket.cpp
+  csrc/comm/backends/shm/segment.cpp
+  csrc/comm/backends/ucx/library.cpp
+  csrc/comm/backends/ucx/mesh.cpp
   csrc/common/call.cpp
   csrc/common/handshake.cpp
   csrc/common/host.cpp
@@ -40,8 +40,8 @@ add_library(flashcomm_core STATIC
   csrc/common/tuning.cpp
   csrc/common/version.cpp
   csrc/kernels/kernels.cpp
-  csrc/profile/json.cpp
-  csrc/profile/profile.cpp)
+  csrc/comm/profile/json.cpp
+  csrc/comm/profile/profile.cpp)
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
 target_include_directories(flashcomm_core PUBLIC csrc)
@@ -71,15 +71,15 @@ set(tensor_sources
   csrc/api/bindings.cpp
   csrc/api/context.cpp
   csrc/api/ops.cpp
-  csrc/backends/ascend/ascend_backend.cpp
-  csrc/backends/ascend/int8.cpp
-  csrc/backends/ascend/layer_kernels.cpp
-  csrc/backends/ascend/registration.cpp
-  csrc/backends/backend.cpp
-  csrc/backends/c10d/c10d_backend.cpp
-  csrc/backends/c10d/lockstep.cpp
-  csrc/backends/shm/shm_backend.cpp
-  csrc/backends/ucx/ucx_transport.cpp
+  csrc/comm/backends/ascend/ascend_backend.cpp
+  csrc/comm/backends/ascend/int8.cpp
+  csrc/comm/backends/ascend/layer_kernels.cpp
+  csrc/comm/backends/ascend/registration.cpp
+  csrc/comm/backends/backend.cpp
+  csrc/comm/backends/c10d/c10d_backend.cpp
+  csrc/comm/backends/c10d/lockstep.cpp
+  csrc/comm/backends/shm/shm_backend.cpp
+  csrc/comm/backends/ucx/ucx_transport.cpp
   csrc/compute/block_cache.cpp
   csrc/compute/cpu.cpp
   csrc/compute/cpu_matmul.cpp
@@ -88,27 +88,27 @@ set(tensor_sources
   csrc/compute/halves.cpp
   csrc/compute/local_mm.cpp
   csrc/compute/norm.cpp
-  csrc/group/group.cpp
-  csrc/group/rendezvous.cpp
-  csrc/group/setup.cpp
-  csrc/group/shm_setup.cpp
-  csrc/group/ucx_setup.cpp
+  csrc/comm/group/group.cpp
+  csrc/comm/group/rendezvous.cpp
+  csrc/comm/group/setup.cpp
+  csrc/comm/group/shm_setup.cpp
+  csrc/comm/group/ucx_setup.cpp
   csrc/ops/checks.cpp
   csrc/ops/ops.cpp
-  csrc/transport/fault_board.cpp
-  csrc/transport/transport.cpp
-  csrc/wire/codec.cpp
-  csrc/wire/device_codec.cpp)
+  csrc/comm/transport/fault_board.cpp
+  csrc/comm/transport/transport.cpp
+  csrc/comm/wire/codec.cpp
+  csrc/comm/wire/device_codec.cpp)
 set(dispatcher_sources
   csrc/api/communicator.cpp
-  csrc/backends/ascend/torch_npu.cpp
-  csrc/group/registry.cpp
+  csrc/comm/backends/ascend/torch_npu.cpp
+  csrc/comm/group/registry.cpp
   csrc/ops/comparison_ops.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
   csrc/ops/residual_ops.cpp
-  csrc/transport/c10d_transport.cpp)
-set(fast_route_sources csrc/fast/device_heads.cpp csrc/fast/heads.cpp csrc/fast/kv_cache.cpp csrc/fast/layer_ops.cpp)
+  csrc/comm/transport/c10d_transport.cpp)
+set(fast_route_sources csrc/decoder/device_heads.cpp csrc/decoder/heads.cpp csrc/decoder/kv_cache.cpp csrc/decoder/layer_ops.cpp)
 add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources} ${fast_route_sources})
 set_source_files_properties(${fast_route_sources} PROPERTIES UNITY_GROUP fast)
 set_source_files_properties(${tensor_sources} PROPERTIES UNITY_GROUP tensor)

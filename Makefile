@@ -40,7 +40,7 @@ test-python-slow: install $(VENV)/.dev
 
 # The real torch_npu over a stand-in for CANN: everything on an A2, and what depends on the chip on an A3 and an A5.
 NPU_TESTS := tests/ascend/python -m pytest --device npu \
-	tests/python/test_contract.py tests/python/test_norm_ops.py tests/ascend
+	tests/ops/test_contract.py tests/ops/test_norm_ops.py tests/ascend
 ON_NPU := STAND_IN_PYTHON=$(BIN)/python $(NPU_TESTS)
 test-ascend: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910B3 $(ON_NPU) -m 'not slow'
@@ -54,7 +54,7 @@ test-ascend-slow: install $(VENV)/.dev
 test-torch: $(VENV)/.tools
 	for version in $(OLDER_TORCH); do \
 		tests/torch/install $$version && \
-			build/torch-$$version/bin/python -m pytest tests/python/test_contract.py -k 'shm-2 or c10d-2' || exit; \
+			build/torch-$$version/bin/python -m pytest tests/ops/test_contract.py -k 'shm-2 or c10d-2' || exit; \
 	done
 
 # vllm-ascend 0.23's stack: torch 2.10.0, torch_npu 2.10.0.post4 and transformers 5.5.4.
@@ -66,7 +66,7 @@ test-ascend-2.10: $(VENV)/.tools
 test-versions: install $(VENV)/.dev $(OLDER_TRANSFORMERS:%=build/transformers-%)
 	for version in $(OLDER_TRANSFORMERS); do \
 		PYTHONPATH=$(CURDIR)/build/transformers-$$version \
-			pytest --disable-plugin-autoload -p timeout tests/python -m versions || exit; \
+			pytest --disable-plugin-autoload -p timeout -m versions || exit; \
 	done
 
 # The NEON kernels and the shm protocol under emulation. Needs Debian's g++-aarch64-linux-gnu and qemu-user.
@@ -100,7 +100,7 @@ test-formats: install $(VENV)/.dev build/formats
 	pytest tests/formats
 
 soak: install $(VENV)/.dev
-	python tests/python/soak.py
+	python tests/support/soak.py
 
 # DeepSpeed comes without its dependencies, one of which is an unpinned torch.
 bench: install build/llama.cpp/built

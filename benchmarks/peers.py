@@ -20,8 +20,8 @@ from flashcomm.bench import ops
 from flashcomm.bench.baselines import Baseline
 from flashcomm.bench.report import Report
 from flashcomm.cli import bench
-from flashcomm.launcher import run_as_rank
-from flashcomm.launcher.external import find_job
+from flashcomm.ranks import run_as_rank
+from flashcomm.ranks.external import find_job
 
 BIN = Path(sys.executable).parent
 

@@ -1,7 +1,7 @@
 #include "api/bindings.h"
 
+#include "comm/group/registry.h"
 #include "compute/block_cache.h"
-#include "group/registry.h"
 #include "kernels/kernels.h"
 
 namespace flashcomm::bindings {

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
+#include "comm/profile/profile.h"
 #include "common/host.h"
 #include "flashcomm/export.h"
-#include "profile/profile.h"
 
 namespace flashcomm::bindings {
 

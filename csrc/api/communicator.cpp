@@ -3,9 +3,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "api/communicator_state.h"
-#include "backends/vendor.h"
-#include "group/registry.h"
-#include "transport/c10d_transport.h"
+#include "comm/backends/vendor.h"
+#include "comm/group/registry.h"
+#include "comm/transport/c10d_transport.h"
 
 namespace flashcomm {
 namespace {

@@ -3,8 +3,8 @@
 #include <map>
 #include <mutex>
 
+#include "comm/group/group.h"
 #include "flashcomm/communicator.h"
-#include "group/group.h"
 
 namespace flashcomm {
 

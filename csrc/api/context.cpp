@@ -1,5 +1,5 @@
 // python/flashcomm/context.py holds the same arithmetic in a form that dynamo can trace, and
-// tests/python/test_fc1_cases.py holds both to one table.
+// tests/layers/test_fc1_cases.py holds both to one table.
 #include "flashcomm/context.h"
 
 #include <ATen/ops/constant_pad_nd.h>

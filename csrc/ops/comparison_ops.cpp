@@ -1,8 +1,8 @@
 // The private ops with which the Python package compares values across ranks.
 #include <torch/library.h>
 
+#include "comm/group/registry.h"
 #include "compute/digest.h"
-#include "group/registry.h"
 
 namespace flashcomm {
 

@@ -3,10 +3,10 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "comm/group/registry.h"
 #include "common/rows.h"
 #include "common/settings.h"
 #include "compute/device_kernels.h"
-#include "group/registry.h"
 #include "ops/ops.h"
 
 namespace flashcomm {

@@ -1,7 +1,7 @@
 // The ops on a resolved group: each checks its arguments, describes the call, and hands it to the group.
 #pragma once
 
-#include "group/group.h"
+#include "comm/group/group.h"
 #include "ops/checks.h"
 
 namespace flashcomm::ops {

@@ -8,9 +8,9 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
+#include "comm/group/registry.h"
 #include "compute/cpu.h"
 #include "compute/local_mm.h"
-#include "group/registry.h"
 #include "ops/ops.h"
 
 namespace flashcomm::residual {

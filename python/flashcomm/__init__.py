@@ -10,7 +10,7 @@ from flashcomm._ops import warmup
 from flashcomm._rebind import rebind
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
-from flashcomm.launcher import launch
+from flashcomm.hf import from_pretrained, parallelize
 from flashcomm.layers import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -20,7 +20,7 @@ from flashcomm.layers import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from flashcomm.models import from_pretrained, parallelize
+from flashcomm.ranks import launch
 from flashcomm.routes import Explanation, Route, explain
 
 __version__: str = _version("flashcomm")

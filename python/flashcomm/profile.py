@@ -1,4 +1,4 @@
-"""The file in which `flashcomm tune` keeps its measurements. The library itself reads it, in csrc/profile."""
+"""The file in which `flashcomm tune` keeps its measurements. The library itself reads it, in csrc/comm/profile."""
 
 import json
 import os

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from flashcomm._group import group_info
 from flashcomm.context import FC1Context, build_context
+from flashcomm.hf.decoder import Layer
+from flashcomm.hf.report import describe_blocks, describe_fast_route, find_decoder, summarize
 from flashcomm.layers.base import ParallelLayer, PlannedCall
-from flashcomm.models.decoder import Layer
-from flashcomm.models.report import describe_blocks, describe_fast_route, find_decoder, summarize
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@
 #include <torch_npu/csrc/distributed/ProcessGroupHCCL.hpp>
 #include <type_traits>
 
-#include "backends/ascend/symbols.h"
+#include "comm/backends/ascend/symbols.h"
 
 using c10d_npu::ProcessGroupHCCL;
 

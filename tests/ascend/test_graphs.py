@@ -17,8 +17,8 @@ import transformers
 import flashcomm
 from counts import REPLAY, Recorder
 from flashcomm import Config
-from flashcomm.models.graphs import generate as graph_generate
-from flashcomm.models.graphs.obstacles import MODEL_TYPES
+from flashcomm.hf.graphs import generate as graph_generate
+from flashcomm.hf.graphs.obstacles import MODEL_TYPES
 from npu_ranks import fused_among, npu
 from ranks import World
 from tiny_models import CACHE, PUBLISHED, assert_matches, tiny, token_ids

@@ -6,7 +6,7 @@ import torch
 import flashcomm
 from cann import take_calls
 from flashcomm import Config
-from flashcomm.models.loading import load_unsharded
+from flashcomm.hf.loading import load_unsharded
 from npu_ranks import fused_among, npu
 from quantized_models import (
     DYNAMIC,

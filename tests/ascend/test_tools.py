@@ -69,7 +69,9 @@ def test_our_signatures_match_the_wheels_headers(tmp_path):
     # The names that the compiler gave to the headers' functions are the ones that we look up.
     needed = run("nm", "--format=just-symbols", tmp_path / "check.o").split()
     ours = [
-        text for text in (HERE.parents[1] / "csrc/backends/ascend/symbols.h").read_text().split('"') if text[:2] == "_Z"
+        text
+        for text in (HERE.parents[1] / "csrc/comm/backends/ascend/symbols.h").read_text().split('"')
+        if text[:2] == "_Z"
     ]
     assert len(ours) == 4
     assert set(ours) <= set(needed)

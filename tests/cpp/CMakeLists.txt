@@ -4,7 +4,7 @@ add_executable(flashcomm_tests
   contract_test.cpp kernels_test.cpp profile_test.cpp rows_test.cpp settings_test.cpp shm_test.cpp tuning_test.cpp
   wire_test.cpp)
 target_link_libraries(flashcomm_tests PRIVATE flashcomm_core GTest::gtest_main)
-target_compile_definitions(flashcomm_tests PRIVATE TEST_DATA="${PROJECT_SOURCE_DIR}/tests/python/data")
+target_compile_definitions(flashcomm_tests PRIVATE TEST_DATA="${PROJECT_SOURCE_DIR}/tests/support/data")
 add_test(NAME gtest COMMAND flashcomm_tests --gtest_brief=1)
 
 # These are built against the installed package. Here they only get compile commands, for clang-tidy.

@@ -1,5 +1,5 @@
 // Both sides of every bound in the Ascend contract.
-#include "backends/ascend/contract.h"
+#include "comm/backends/ascend/contract.h"
 
 #include <gtest/gtest.h>
 

@@ -1,11 +1,11 @@
-// A program with no Python reads the profile too. tests/python/test_profile.py has the damaged files.
-#include "profile/profile.h"
+// A program with no Python reads the profile too. tests/ops/test_profile.py has the damaged files.
+#include "comm/profile/profile.h"
 
 #include <gtest/gtest.h>
 
 #include <cstdlib>
 
-#include "profile/json.h"
+#include "comm/profile/json.h"
 
 namespace flashcomm {
 namespace {

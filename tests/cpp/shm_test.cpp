@@ -7,8 +7,8 @@
 #include <thread>
 #include <vector>
 
-#include "backends/shm/collectives.h"
-#include "backends/shm/fd_socket.h"
+#include "comm/backends/shm/collectives.h"
+#include "comm/backends/shm/fd_socket.h"
 
 namespace flashcomm::shm {
 namespace {

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from write import CASES, IDS
 
 import flashcomm
 from quantized_models import assert_same_logits, float64_model
 from ranks import shm
+from write import CASES, IDS
 
 ROOT = Path(__file__).parents[2]
 
@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
     folder = tmp_path_factory.mktemp("written")
-    paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/python"), str(ROOT / "build/formats")]
+    paths = [os.environ.get("PYTHONPATH"), str(ROOT / "tests/support"), str(ROOT / "build/formats")]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     command = [sys.executable, Path(__file__).with_name("write.py"), folder]
     # msModelSlim leaves a file in its working directory.

@@ -1,9 +1,9 @@
-// Compiles only if csrc/backends/ucx/api.h agrees with UCX's own headers.
+// Compiles only if csrc/comm/backends/ucx/api.h agrees with UCX's own headers.
 #include <ucp/api/ucp.h>
 
 #include <type_traits>
 
-#include "backends/ucx/api.h"
+#include "comm/backends/ucx/api.h"
 
 namespace flashcomm::ucx {
 namespace {

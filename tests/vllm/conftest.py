@@ -2,6 +2,7 @@ import contextlib
 import functools
 
 import pytest
+
 from checkpoints import save_model
 from engines import MIN_TOKENS, fresh_ranks, generate
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from engines import collectives, start_eager
 
+from engines import collectives, start_eager
 from reference import DTYPES, randn
 
 

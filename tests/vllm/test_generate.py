@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+
 from checkpoints import BLOCKS, LAYERS, save_adapter, save_w8a8
 from engines import MIN_TOKENS, PROMPTS, assert_same, fresh_ranks, generate, own_ops, plugin_log, serve_prompts, start
 

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 import torch
-from engines import assert_same, collectives, generate, own_ops, plugin_log, start
 
+from engines import assert_same, collectives, generate, own_ops, plugin_log, start
 from reference import Product, randn
 
 K, N = 96, 40

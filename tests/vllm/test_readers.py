@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+
 from checkpoints import BLOCKS, HIDDEN, save_eagle3, save_tokenizer
 from engines import MIN_TOKENS, PROMPTS, assert_same, collectives, fresh_ranks, generate, serve_prompts, start
 

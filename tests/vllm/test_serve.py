@@ -13,9 +13,9 @@ from pathlib import Path
 
 import httpx
 import torch
+
 from checkpoints import BLOCKS
 from engines import MIN_TOKENS, NEW_TOKENS, PROMPTS, SETTINGS
-
 from flashcomm._native import _C
 
 

@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from engines import fresh_ranks, plugin_log
 
+from engines import fresh_ranks, plugin_log
 from ranks import RankError
 
 

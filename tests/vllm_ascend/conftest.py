@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+
 from models import random_model, save
 from workers import playing, run
 

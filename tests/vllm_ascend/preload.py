@@ -2,8 +2,9 @@
 
 import importlib
 
-import absent  # noqa: F401
 import torch
+
+import absent  # noqa: F401
 
 importlib.import_module("vllm.engine.arg_utils")
 # vllm-ascend patches vLLM before its worker is imported, as it does when vLLM loads the plug-ins.

@@ -6,8 +6,9 @@ vLLM runs Qwen2 and Llama on transformers' classes, and Qwen3 on its own.
 from collections import Counter
 
 import pytest
-from models import LAYERS, logits, random_model, save_w8a8
 from numpy.testing import assert_allclose, assert_array_equal
+
+from models import LAYERS, logits, random_model, save_w8a8
 from workers import run
 
 BLOCKS = 2 * LAYERS

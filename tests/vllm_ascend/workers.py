@@ -19,9 +19,9 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from models import BATCHES
 
 from cann import take_calls
+from models import BATCHES
 from ranks import World
 
 BLOCK_SIZE = 128

@@ -18,8 +18,8 @@ from flashcomm._group import current_device
 from flashcomm.bench.baselines import batch_scheduling, on_every_thread
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, TokenClock, Variant
+from flashcomm.hf.loading import import_transformers
 from flashcomm.layers.base import ParallelLayer
-from flashcomm.models.loading import import_transformers
 
 PLAIN = "FC1 off, fusion off"
 

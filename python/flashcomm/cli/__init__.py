@@ -15,7 +15,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm.cli import bench, check, doctor, explain, generate, tune
 from flashcomm.cli.launch import CommandError, is_first_rank, one_line
-from flashcomm.launcher.processes import fill_closed_streams
+from flashcomm.ranks.processes import fill_closed_streams
 
 
 class _Parser(argparse.ArgumentParser):

@@ -10,7 +10,7 @@ import torch
 
 from flashcomm.bench.timing import TokenClock
 from flashcomm.cli import arguments, launch
-from flashcomm.models.loading import import_transformers
+from flashcomm.hf.loading import import_transformers
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 

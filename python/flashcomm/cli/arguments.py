@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from flashcomm._text import read_text
 from flashcomm.config import Config
-from flashcomm.launcher.devices import MOST_RANKS
+from flashcomm.ranks.devices import MOST_RANKS
 
 _Item = TypeVar("_Item")
 DTYPES = ("float32", "bfloat16", "float16")

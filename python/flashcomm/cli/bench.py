@@ -12,7 +12,7 @@ from flashcomm.bench.workload import FUSED_OPS
 from flashcomm.cli import arguments, doctor, launch
 from flashcomm.cli.arguments import count, list_of, one_of
 from flashcomm.cli.prompt import context_of
-from flashcomm.models.loading import download, read_config
+from flashcomm.hf.loading import download, read_config
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm.cli import arguments, check_model, doctor, launch
 from flashcomm.cli.check_cases import Case, Verdict, all_cases, judge
-from flashcomm.launcher.external import find_job
+from flashcomm.ranks.external import find_job
 
 _ROW = "| {:<17} | {:<8} | {:<9} | {:<5} | {:<14} | {:<7} | {}"
 _HANG_SECONDS = 600

@@ -10,10 +10,10 @@ from torch import Tensor
 
 import flashcomm
 from flashcomm.cli import arguments, launch
-from flashcomm.models.loading import download, is_quantized, load_unsharded
-from flashcomm.models.report import decoder_in
-from flashcomm.models.requirements import import_transformers
-from flashcomm.models.trial import relative_error, trial
+from flashcomm.hf.loading import download, is_quantized, load_unsharded
+from flashcomm.hf.report import decoder_in
+from flashcomm.hf.requirements import import_transformers
+from flashcomm.hf.trial import relative_error, trial
 
 _LENGTH, _STEPS = 25, 4
 # In float32 the largest error counts. With coarser numbers rounding alone sends a few tokens far apart, so the median

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from flashcomm._group import GroupInfo
 from flashcomm.cli import arguments
 from flashcomm.context import FC1Context
+from flashcomm.hf.loading import skeleton
+from flashcomm.hf.report import decoder_in, describe_blocks, describe_fast_route, summarize
+from flashcomm.hf.requirements import import_transformers
+from flashcomm.hf.shard import shard_model
+from flashcomm.hf.sharder import Sharder
 from flashcomm.layers.shares import Reader
-from flashcomm.models.loading import skeleton
-from flashcomm.models.report import decoder_in, describe_blocks, describe_fast_route, summarize
-from flashcomm.models.requirements import import_transformers
-from flashcomm.models.shard import shard_model
-from flashcomm.models.sharder import Sharder
 from flashcomm.routes import planned_calls, without_fc1
 
 _BACKENDS = {

@@ -15,8 +15,8 @@ from flashcomm.cli import answer, arguments, launch
 from flashcomm.cli.answer import note
 from flashcomm.cli.chat import Chat
 from flashcomm.cli.prompt import Prompter, load_tokenizer, read_prompt
-from flashcomm.launcher.external import find_job
-from flashcomm.models.loading import download, import_transformers, read_config
+from flashcomm.hf.loading import download, import_transformers, read_config
+from flashcomm.ranks.external import find_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import flashcomm
-from flashcomm.launcher.devices import devices_for
-from flashcomm.launcher.external import find_job
-from flashcomm.launcher.processes import RankError
+from flashcomm.ranks.devices import devices_for
+from flashcomm.ranks.external import find_job
+from flashcomm.ranks.processes import RankError
 
 
 class CommandError(Exception):

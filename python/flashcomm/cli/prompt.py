@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from flashcomm._text import read_text
-from flashcomm.models.loading import import_transformers
+from flashcomm.hf.loading import import_transformers
 
 LARGEST_FILE = 64 << 20
 

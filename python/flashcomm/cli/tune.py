@@ -12,7 +12,7 @@ from flashcomm._native import device_name
 from flashcomm.bench.tune import measure
 from flashcomm.cli import arguments, launch
 from flashcomm.cli.prompt import context_of
-from flashcomm.models.loading import download, read_config
+from flashcomm.hf.loading import download, read_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

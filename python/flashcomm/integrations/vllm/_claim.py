@@ -13,10 +13,10 @@ from vllm.platforms import current_platform
 
 import flashcomm
 from flashcomm.config import Config
+from flashcomm.hf.extend import extend
 from flashcomm.integrations.vllm import _ascend, _layers, _matmul
 from flashcomm.integrations.vllm._decoders import Decoder, UnknownShape, find_decoder, is_plain, weight_offset
 from flashcomm.integrations.vllm._deferred import Comm
-from flashcomm.models.extend import extend
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _NEVER = 1 << 62  # in place of a token count

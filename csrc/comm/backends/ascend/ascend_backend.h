@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "comm/backends/ascend/contract.h"
+#include "comm/backends/c10d/c10d_backend.h"
+
+namespace flashcomm {
+
+// NPU tensors in an HCCL group: torch_npu's fused ops where the contract allows, and HCCL's collectives for the rest.
+class AscendBackend final : public C10dBackend {
+ public:
+  // Must precede any step of set-up.
+  static void check_not_capturing();
+
+  // Knows only this rank's platform until `connect`, which is enough to tell likely routes.
+  AscendBackend(const Transport& transport, at::Device device);
+  // Creates the communicator, and agrees on a platform with the other ranks.
+  void connect(bool check_calls) override;
+
+  const char* name() const override { return "ascend"; }
+  Route commit_route(const Call& call, const Operands& operands) override;
+  void warm_up() override;
+
+ private:
+  bool is_capturing() const override;
+  Route choose_route(const Call& call, const Operands& operands) const override;
+  at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
+  at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
+  const char* wire_obstacle(const Call& call, const Operands& operands) const override;
+
+  ascend::Decision decide(const Call& call, const Operands& operands) const;
+  void claim_ai_cpu();
+
+  void* hccl_;
+  ascend::Platform platform_;
+  std::optional<CommMode> all_reduce_mode_;
+  bool claim_settled_ = false;
+  std::shared_ptr<void> ai_cpu_claim_;
+};
+
+}  // namespace flashcomm

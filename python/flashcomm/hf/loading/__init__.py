@@ -1,0 +1,194 @@
+"""`from_pretrained`: a parallel model straight from a checkpoint, of which each rank reads only its share."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flashcomm import _ops
+from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
+from flashcomm.config import Config, config_or_default
+from flashcomm.hf.families import check_supported
+from flashcomm.hf.loading.checkpoint import open_checkpoint
+from flashcomm.hf.loading.formats import Format, take_format
+from flashcomm.hf.loading.keywords import Keywords, sort_keywords
+from flashcomm.hf.loading.lora import Adapter
+from flashcomm.hf.loading.quantized import fit_to_quantized
+from flashcomm.hf.loading.reader import CheckpointReader
+from flashcomm.hf.loading.repository import Repository, locate
+from flashcomm.hf.loading.settings import generation_config, model_config
+from flashcomm.hf.loading.skeletons import fitting_skeleton, skeletons, warn_of_unused
+from flashcomm.hf.plan import Plan
+from flashcomm.hf.requirements import import_transformers
+from flashcomm.hf.shard import check_ranks_agree, check_same_model, shard_model
+from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.stored import StoredReader
+from flashcomm.ranks import must_start_ranks
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    group: GroupLike = None,
+    config: Config | None = None,
+    *,
+    tp: int | None = None,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | None = None,
+    plan: Plan | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    **keywords: Any,
+) -> Any:
+    """Loads a transformers model from safetensors, sharded over a group. All ranks of the group must call it.
+
+    The model is of the class that the checkpoint names. If one rank cannot load it, all raise.
+
+    Args:
+        name_or_path: A model or a LoRA adapter, on the Hugging Face hub or in a folder.
+        group: A process group or 1-D device mesh; the default is the world.
+        config: The default is `Config.from_env()`.
+        tp: The number of ranks, in place of `group`. Unless this process is one of that many already, it starts the
+            others itself, and the model is used like any other: by this process alone.
+        dtype: float32, bfloat16 or float16; the default is the checkpoint's.
+        device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
+        plan: Entries that add to the model's own plan, or override it, as for `parallelize`.
+        adapter: A LoRA adapter to merge into the weights, in place of any that lies beside them.
+        **keywords: transformers' `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`,
+            `attn_implementation`, `torch_dtype` and so on, and values that override the model's config.
+    """
+    config, keywords = config_or_default(config), keywords | {"dtype": dtype, "plan": plan, "adapter": adapter}
+    load = partial(_load, name_or_path, config=config, **keywords)
+    if must_start_ranks(tp, group, device or "cpu"):
+        import_transformers()
+        from flashcomm.ranks.mirror import load_on_new_ranks
+
+        return load_on_new_ranks(load, partial(read_config, name_or_path, **keywords), tp, device or "cpu")
+    return load(group=group, device=device)
+
+
+def _load(
+    name_or_path: str | os.PathLike[str],
+    group: GroupLike,
+    config: Config,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | None,
+    plan: Plan | None,
+    adapter: str | os.PathLike[str] | None,
+    **keywords: Any,
+) -> Any:
+    tp = group_info(group)
+    target = current_device(device or tp.device_type)
+    check_ranks_agree(tp, config)
+
+    def load() -> Any:
+        model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
+        sharder = Sharder(tp, config, reader)
+        shard_model(model, sharder, plan)
+        whole = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
+        reader.fill(model)
+        return model, sharder, whole
+
+    model, sharder, whole = _on_all_ranks_or_none(load, tp)
+    check_same_model(model, tp, whole)
+    sharder.complete_biases()
+    return model
+
+
+def open_pretrained(
+    name_or_path: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    **keywords: Any,
+) -> tuple[Any, CheckpointReader]:
+    """The model on the meta device, and a reader that is known to have all of its weights."""
+    given, repository, adapter, format, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    lora = Adapter(adapter) if adapter else None  # it may be refused, so it comes before the larger download
+    checkpoint = format.open(hf_config) if format else open_checkpoint(repository, hf_config)
+    model, weights = fitting_skeleton(hf_config, given.dtype, checkpoint)
+    if format:
+        fit_to_quantized(model, weights, checkpoint, format)
+    warn_of_unused(model, weights, checkpoint)
+    if model.can_generate():
+        model.generation_config = generation_config(repository, given)
+    if lora:
+        lora.merge_into(weights, model)
+    return model, CheckpointReader(model, weights.tensors, torch.device(device))
+
+
+def skeleton(name_or_path: str | os.PathLike[str], dtype: torch.dtype | str | None = None, **keywords: Any) -> Any:
+    """The model that the config describes, on the meta device. Downloads no weights, unless they are quantised.
+
+    Then their headers say which layers are.
+    """
+    given, _, _, format, hf_config = _resolve(name_or_path, dtype=dtype, **keywords)
+    if format:
+        return open_pretrained(name_or_path, dtype, **keywords)[0]
+    return next(skeletons(hf_config, given.dtype, torch.float32))
+
+
+def load_unsharded(
+    name_or_path: str | os.PathLike[str], dtype: torch.dtype | str | None = None, **keywords: Any
+) -> Any:
+    """The whole model on the CPU, for a quantised checkpoint, which transformers may not read."""
+    model, reader = open_pretrained(name_or_path, dtype, **keywords)
+    StoredReader(reader, torch.empty(0, dtype=model.dtype, device="cpu")).read_whole(model)
+    reader.fill(model)
+    return model
+
+
+def is_quantized(name_or_path: str | os.PathLike[str], **keywords: Any) -> bool:
+    """Downloads no weights."""
+    *_, format, _ = _resolve(name_or_path, **keywords)
+    return format is not None
+
+
+def read_config(name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
+    """The transformers config of a supported model. Downloads no weights."""
+    *_, hf_config = _resolve(name_or_path, **keywords)
+    return hf_config
+
+
+def download(name_or_path: str | os.PathLike[str], **keywords: Any) -> Path:
+    """Fetches what `from_pretrained` would, and returns a folder that it can load in place of the name."""
+    given, repository, adapter, format, hf_config = _resolve(name_or_path, **keywords)
+    if adapter:
+        Adapter(adapter)
+    if format:
+        format.open(hf_config)
+    else:
+        open_checkpoint(repository, hf_config)
+    repository.find("generation_config.json")
+    return (adapter if adapter and not given.adapter else repository).folder
+
+
+def _resolve(
+    name_or_path: str | os.PathLike[str], *, plan: Plan | None = None, **keywords: Any
+) -> tuple[Keywords, Repository, Repository | None, Format | None, Any]:
+    """The sorted keywords, where the model and its adapter are, its format if it is quantised, and its config."""
+    import_transformers()
+    given = sort_keywords(keywords)
+    repository, adapter = locate(name_or_path, given.adapter, given.hub)
+    hf_config = model_config(repository, given)
+    format = take_format(repository, hf_config)
+    if format and adapter:
+        raise ValueError(
+            f"flashcomm cannot merge the adapter '{adapter.name}' into '{repository.name}', which is quantised; "
+            "merge it into the unquantised model, and quantise that"
+        )
+    check_supported(hf_config, f"'{repository.name}'", has_plan=plan is not None)
+    return given, repository, adapter, format, hf_config
+
+
+def _on_all_ranks_or_none(work: Callable[[], Any], tp: GroupInfo) -> Any:
+    try:
+        result = work()
+    except Exception as error:
+        _ops.share_text(str(error).strip() or type(error).__name__, tp)
+        raise
+    for rank, message in enumerate(_ops.share_text("", tp)):
+        if message:
+            raise RuntimeError(f"rank {rank} could not load the model: {message}")
+    return result

@@ -1,0 +1,91 @@
+"""compressed-tensors, as llm-compressor writes it: groups of settings in config.json, and scales beside each weight."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flashcomm.hf.loading.checkpoint import Checkpoint
+from flashcomm.hf.loading.formats.base import INTEGERS_OR_FLOATS, Format, Int8Linear, setting
+from flashcomm.hf.loading.repository import Repository
+from flashcomm.hf.stored import channels
+from flashcomm.quantization import W8A8_STATIC
+
+_UNPACKED = ("int-quantized", "naive-quantized")
+# The package's defaults.
+_ARGUMENTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "tensor", "dynamic": False}
+
+
+class CompressedTensors(Format):
+    """Every group must be W8A8. The tensors then tell each layer's scheme, whatever names its targets were given."""
+
+    title = "compressed-tensors"
+
+    @classmethod
+    def find(cls, repository: Repository, hf_config: Any) -> "CompressedTensors | None":
+        settings = setting(hf_config, "quantization_config") or setting(hf_config, "compression_config")
+        is_ours = isinstance(settings, dict) and settings.get("quant_method") in (cls.title, "compressed_tensors")
+        return cls(repository, settings) if is_ours else None
+
+    def __init__(self, repository: Repository, settings: dict[str, Any]) -> None:
+        super().__init__(repository)
+        for name in ("kv_cache_scheme", "transform_config", "moe_sparsity_config"):
+            if settings.get(name):
+                raise self.refusal(name)
+        if (sparsity := (settings.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+            raise self.refusal(f"format {sparsity}")
+        groups = settings.get("config_groups")
+        if not groups or not isinstance(groups, dict) or not all(isinstance(each, dict) for each in groups.values()):
+            raise self.refusal(f"config_groups {groups!r:.80}")
+        inputs = [self._check_group(group, settings.get("format")) for group in groups.values()]
+        self._static = {not each["dynamic"] for each in inputs}
+        self._needs_zero_point = not any(each["symmetric"] for each in inputs if not each["dynamic"])
+
+    def _check_group(self, group: dict[str, Any], default_format: str | None) -> dict[str, Any]:
+        """Returns the settings of the group's inputs."""
+        weights, inputs = (_arguments(group.get(name)) for name in ("weights", "input_activations"))
+        if not all(each and (each["type"], each["num_bits"]) == ("int", 8) for each in (weights, inputs)):
+            bits = "W{}A{}".format(*(each.get("num_bits", 16) for each in (weights, inputs)))
+            raise self.refusal(f"{bits} of the type {(weights or inputs).get('type')}")
+        if weights["strategy"] not in ("tensor", "channel") or weights["dynamic"] or not weights["symmetric"]:
+            raise self.refusal(f"W8A8 with {_describe(weights)} weights")
+        is_per_token = inputs["dynamic"] is True and inputs["strategy"] == "token" and inputs["symmetric"]
+        if not is_per_token and (inputs["dynamic"] or inputs["strategy"] != "tensor"):
+            raise self.refusal(f"W8A8 with {_describe(inputs)} activations")
+        if group.get("output_activations"):
+            raise self.refusal("output_activations")
+        if (layout := group.get("format") or default_format) not in _UNPACKED:
+            raise self.refusal(f"format {layout}")
+        return inputs
+
+    def _layer(self, checkpoint: Checkpoint, name: str) -> Int8Linear | None:
+        tensors = checkpoint.tensors
+        if tensors[f"{name}.weight"].format != "I8" and f"{name}.weight_scale" not in tensors:
+            return None
+        is_static = f"{name}.input_scale" in tensors if len(self._static) > 1 else True in self._static
+        return _Linear(checkpoint, name, is_static, self._needs_zero_point)
+
+
+class _Linear(Int8Linear):
+    def __init__(self, checkpoint: Checkpoint, name: str, is_static: bool, needs_zero_point: bool) -> None:
+        super().__init__(checkpoint, name, is_static)
+        self._scale = self._take("weight_scale")
+        self._take_weight_offset("weight_zero_point")
+        if is_static:
+            self._input_scale = self._take("input_scale", per_channel=False)
+            if needs_zero_point or self._has("input_zero_point"):
+                self._input_offset = self._take("input_zero_point", INTEGERS_OR_FLOATS, per_channel=False)
+                self.bias_cancels_offset = False
+        self._drop("input_scale", "input_zero_point")  # early releases saved them for dynamic layers too
+
+    def _read_scales(self, rows: range) -> Tensor:
+        scales = channels(self._scale, rows).float()
+        return scales * self.read_input_range()[0] if self.scheme is W8A8_STATIC else scales
+
+
+def _arguments(given: Any) -> dict[str, Any]:
+    return _ARGUMENTS | {name: value for name, value in given.items() if value is not None} if given else {}
+
+
+def _describe(arguments: dict[str, Any]) -> str:
+    symmetry = "symmetric" if arguments["symmetric"] else "asymmetric"
+    return f"{'dynamic' if arguments['dynamic'] else 'static'} {symmetry} per-{arguments['strategy']}"

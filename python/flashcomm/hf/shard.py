@@ -1,0 +1,138 @@
+"""`parallelize`: surveys a whole model, and only then shards it."""
+
+import logging
+from collections.abc import Container, Iterable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+from torch import nn
+
+from flashcomm._compare import check_same, summary
+from flashcomm._group import GroupInfo, GroupLike, group_info
+from flashcomm._ops import share_text
+from flashcomm.config import Config, config_or_default
+from flashcomm.hf.decoder import connect
+from flashcomm.hf.fast.route import FastRoute
+from flashcomm.hf.plan import Plan
+from flashcomm.hf.requirements import import_transformers
+from flashcomm.hf.sharder import ALONE, Sharder
+from flashcomm.hf.styles.attention import Attention
+from flashcomm.hf.styles.base import Style
+from flashcomm.hf.styles.mlp import MLP
+from flashcomm.hf.survey import Survey
+from flashcomm.layers.base import ParallelLayer
+from flashcomm.layers.shares import Reader
+from flashcomm.layers.state import bind_state_to_rank
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def parallelize(
+    model: _Model, group: GroupLike = None, config: Config | None = None, *, plan: Plan | None = None
+) -> _Model:
+    """Shards a transformers model over a group, in place, and returns it.
+
+    Every rank must pass a model with the same weights, which is checked, and from then on make the same calls with the
+    same inputs. Each gets the whole result. The parameters are frozen: this is for inference.
+
+    Args:
+        model: A model that has a tensor-parallel plan, or is given one. One that cannot be split is refused, unchanged.
+        group: A process group or 1-D device mesh; the default is the world.
+        config: The default is `Config.from_env()`.
+        plan: Entries that add to the model's own plan, or override it, such as `{"layers.*.mlp.fc1": "colwise"}`.
+    """
+    tp, config = group_info(group), config_or_default(config)
+    check_ranks_agree(tp, config)
+    if not any(isinstance(module, ParallelLayer) for module in model.modules()):  # or the survey refuses it
+        check_same_model(model, tp)
+    shard_model(model, Sharder(tp, config, Reader()), plan)
+    return model
+
+
+def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
+    """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
+    configs = share_text(repr(config), tp)
+    for rank, theirs in enumerate(configs):
+        if theirs != configs[0]:
+            raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
+
+
+def check_same_model(model: nn.Module, tp: GroupInfo, names: Container[str] | None = None) -> None:
+    """Collective. Compares the config and the weights, or just those of these `names`."""
+    if tp.size == 1:
+        return
+    values = {name: value for name, value in model.state_dict().items() if names is None or name in names}
+    if hasattr(getattr(model, "config", None), "to_dict"):
+        values |= _settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
+    advice = "load one checkpoint on all ranks, and seed them alike for any weights that are drawn at random"
+    check_same({name: summary(value) for name, value in values.items()}, tp, "the weights or configs", advice)
+
+
+def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    """Leaves out where the model was loaded from, and by what."""
+    settings: dict[str, Any] = {}
+    for name, value in config.items():
+        if not str(name).startswith("_") and name != "transformers_version":
+            settings |= (
+                _settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
+            )
+    return settings
+
+
+def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
+    is_pretrained = hasattr(model, "get_decoder")
+    if is_pretrained:
+        import_transformers()
+    survey = Survey(model, plan, sharder)
+    if not survey.is_tested and sharder.tp.rank == 0:
+        logging.getLogger("flashcomm").warning(
+            "flashcomm has not been tested on this %s%s. Before you rely on it, compare it with its "
+            "unsharded self: flashcomm check MODEL --tp %d",
+            survey.title,
+            " under this plan" if survey.is_swept else ", so FC1 is off",
+            sharder.tp.size,
+        )
+    fast = FastRoute.find(survey, _shard_for_probe)
+    _apply(survey.styles.values(), model, sharder)
+    bind_state_to_rank(model, sharder.tp)
+    if is_pretrained:
+        connect(survey, sharder, fast)
+        _adapt_methods(model, survey.decoder, sharder.tp)
+
+
+def _apply(styles: Iterable[Style], model: Any, sharder: Sharder) -> None:
+    sharder.like = sharder.reader.empty(next(model.parameters()), [0])
+    if hasattr(model, "config"):
+        sharder.hidden_size = getattr(model.config.get_text_config(decoder=True), "hidden_size", sharder.hidden_size)
+    for style in styles:
+        style.apply(sharder)
+    sharder.stored.read_whole(model)
+    model.requires_grad_(False)
+    for module in model.modules():
+        module.training = model.training
+
+
+def _shard_for_probe(decoder: Any) -> None:
+    """Splits just the blocks that the fast route computes itself, for a rank that is alone."""
+    sharder = Sharder(ALONE, Config(fc1="off"), Reader())
+    survey = Survey(decoder, None, sharder)
+    _apply([style for style in survey.styles.values() if isinstance(style, (Attention, MLP))], decoder, sharder)
+    sharder.state.must_be_fast = True
+    connect(survey, sharder, FastRoute("", decoder.config._attn_implementation))
+
+
+def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:
+    from flashcomm.hf.generation import keep_in_step
+
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and any(inner is decoder for inner in module.modules()):
+            module.save_pretrained = partial(_refuse, "save_pretrained")
+            module.resize_token_embeddings = partial(_refuse, "resize_token_embeddings")
+    if hasattr(model, "generate"):
+        keep_in_step(model, tp)
+
+
+def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        f"a parallelized model holds only this rank's shards, so {method} cannot work; call it before parallelize"
+    )

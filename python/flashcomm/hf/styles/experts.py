@@ -1,0 +1,154 @@
+"""A block's stacked experts, split by intermediate feature, by expert, or both."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from flashcomm.hf.extend import extend, is_from_transformers
+from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.stored import StoredExperts, can_stack, stored_of
+from flashcomm.hf.styles.base import CannotSplit
+from flashcomm.layers.base import check_unhooked, frozen, span_of, split_evenly
+from flashcomm.layers.moe import LocalExperts, share_of_experts
+from flashcomm.quantization import W8A8_DYNAMIC, Scheme, scheme_of
+
+_ROW_UNIT = 8  # torch's grouped matmul wants rows of whole 16 bytes
+
+
+class Layout(NamedTuple):
+    """How the weights lie. transformers declares this for most experts, under the same names."""
+
+    has_gate: bool = True
+    is_transposed: bool = False  # [experts, in, out]
+    is_concatenated: bool = True  # all gates and then all ups, not by turns
+
+
+def holds_experts(module: nn.Module) -> bool:
+    return isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3
+
+
+class Experts:
+    """SiLU-gated experts run in our own op. Any others keep their forward, over this rank's slices."""
+
+    def __init__(self, parent: nn.Module, name: str, title: str, layout: Layout | None, sharder: Sharder) -> None:
+        self.parent, self.name = parent, name
+        experts = getattr(parent, name)
+        # Declared experts take each token's choices and weights, and compute just what the declaration says.
+        self.declared = hasattr(experts, "has_gate") and is_from_transformers(experts)
+        if layout is None and not self.declared:
+            raise CannotSplit(f"{name} does not declare how its weights lie")
+        self.layout = layout or Layout(*(getattr(experts, flag, True) for flag in Layout._fields))
+        self.up = "gate_up_proj" if self.layout.has_gate else "up_proj"
+        self.count = len(experts.down_proj)
+        self.inner = experts.down_proj.shape[1 if self.layout.is_transposed else 2]
+        known = {self.up, "down_proj", f"{self.up}_bias", "down_proj_bias"}
+        if unknown := [path for path, _ in experts.named_parameters() if path not in known]:
+            raise CannotSplit(f"the plan does not say how to split {name}.{unknown[0]}")
+        if getattr(experts, "has_post_expert_norm", False) or len(getattr(experts, self.up)) != self.count:
+            raise CannotSplit(f"{name} does more than sum its experts' results")
+        check_unhooked(experts, title)
+
+        self.native = self.layout == Layout() and is_plain_swiglu(experts)
+        self.ep_size = sharder.config.ep_size if self.declared else 1
+        if not self.native and (self.count < self.ep_size or self.inner < sharder.tp.size // self.ep_size):
+            raise CannotSplit("it has too few experts or features for so many ranks")
+        self.description = f"{self.count} experts split by intermediate feature"
+        if self.ep_size > 1:
+            self.description = f"{self.count} experts dealt out to {self.ep_size} sets of ranks"
+        if sharder.config.quantization and not self.native:
+            self.description += ", and not quantised, since they are not plain SiLU-gated ones"
+        if (stored := stored_of(experts)) and not can_stack(stored.layers):
+            self.description += ", and run one by one, since they are not all dynamic W8A8 without a bias"
+
+    def split_weights(self, sharder: Sharder) -> nn.Module:
+        """Leaves a module that returns this rank's partial result."""
+        experts, tp, stack = getattr(self.parent, self.name), sharder.tp, sharder.reader.stack
+        config = dataclasses.replace(sharder.config, ep_size=self.ep_size)
+        own, inner = share_of_experts(self.count, self.inner, tp, config)
+        if stored := stored_of(experts):
+            setattr(self.parent, self.name, _read_stored(experts, stored, own, inner, sharder))
+            return getattr(self.parent, self.name)
+        set_size = tp.size // self.ep_size
+        if not self.native and self.inner % _ROW_UNIT == 0 and self.inner >= _ROW_UNIT * set_size:
+            sizes = [_ROW_UNIT * units for units in split_evenly(self.inner // _ROW_UNIT, set_size)]
+            inner = span_of(sizes, tp.rank % set_size)
+        out_dim, in_dim = (2, 1) if self.layout.is_transposed else (1, 2)
+        up = stack(getattr(experts, self.up), own, self._up_spans(inner), out_dim)
+        down = stack(experts.down_proj, own, [inner], in_dim)
+        if self.native:
+            native = _NativeExperts(up, down, own.start, scheme_of(config))
+            native.total = self.count
+            setattr(self.parent, self.name, native)
+            return native
+
+        setattr(experts, self.up, frozen(up))
+        experts.down_proj = frozen(down)
+        if (bias := getattr(experts, f"{self.up}_bias", None)) is not None:
+            setattr(experts, f"{self.up}_bias", frozen(stack(bias, own, self._up_spans(inner), 1)))
+        if (bias := getattr(experts, "down_proj_bias", None)) is not None:
+            bias = sharder.reader.take(bias, [own])
+            experts.down_proj_bias = frozen(bias if inner.start == 0 else bias.zero_())  # it must count once
+        if self.ep_size > 1:
+            experts.num_experts = len(own)
+            extend(experts, _SomeExperts).first = own.start
+        return experts
+
+    def _up_spans(self, inner: range) -> list[range]:
+        if not self.layout.has_gate:
+            return [inner]
+        if not self.layout.is_concatenated:
+            return [range(2 * inner.start, 2 * inner.stop)]
+        return [inner, range(self.inner + inner.start, self.inner + inner.stop)]
+
+
+def is_plain_swiglu(experts: Any) -> bool:
+    return (
+        hasattr(experts, "has_gate")
+        and is_from_transformers(experts)
+        and Layout(*(getattr(experts, flag, True) for flag in Layout._fields)) == Layout()
+        and not getattr(experts, "has_post_expert_norm", False)
+        and not experts.has_bias
+        and experts._apply_gate.__name__ == "_default_apply_gate"
+        and type(getattr(experts, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+    )
+
+
+def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, sharder: Sharder) -> nn.Module:
+    if not can_stack(stored.layers):
+        return sharder.stored.separate_experts(stored, own, inner)
+    down = experts.down_proj.new_empty(len(own), experts.down_proj.shape[1], len(inner))  # on the meta device
+    stacked = _NativeExperts(down.new_empty(len(own), 2 * len(inner), down.shape[1]), down, own.start, W8A8_DYNAMIC)
+    stacked.total = len(experts.down_proj)
+    sharder.stored.fill_experts(stacked, stored, own, inner)
+    return stacked
+
+
+class _NativeExperts(LocalExperts):
+    """This rank's experts, called as transformers' are."""
+
+    def __init__(self, gate_up: Tensor, down: Tensor, first: int, scheme: Scheme) -> None:
+        super().__init__(gate_up, down, first, scheme)
+        self._scheme = scheme
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
+        dtype = self.down_proj.dtype if self.down_proj.is_floating_point() else hidden_states.dtype
+        x, scale = self._scheme.quantize_input(hidden_states.to(dtype))
+        return super().forward(x, scale, top_k_index.long(), top_k_weights, dtype).to(hidden_states.dtype)
+
+
+class _SomeExperts(nn.Module):
+    """Mixed into experts of which this rank holds those from `first` on. It runs only the choices that fall to them."""
+
+    first: int
+    num_experts: int
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        own = top_k_index - self.first
+        chosen = torch.nonzero((own >= 0) & (own < self.num_experts), as_tuple=True)
+        total = torch.zeros_like(hidden_states)
+        if len(tokens := chosen[0]):
+            results = super().forward(hidden_states[tokens], own[chosen][:, None], top_k_weights[chosen][:, None])
+            total.index_add_(0, tokens, results)
+        return total

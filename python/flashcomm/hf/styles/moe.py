@@ -1,0 +1,106 @@
+"""A mixture-of-experts block: its routed experts and its shared ones."""
+
+import dataclasses
+from typing import Any
+
+from torch import Tensor, nn
+
+from flashcomm.context import FC1Context
+from flashcomm.hf.extend import extend
+from flashcomm.hf.forward_pass import ForwardPass
+from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.stored import StoredExperts, can_stack, needs_exact_wire, stored_of
+from flashcomm.hf.styles.base import is_norm
+from flashcomm.hf.styles.experts import Experts
+from flashcomm.hf.styles.mlp import MLP
+from flashcomm.layers.base import span_of, split_evenly
+from flashcomm.layers.moe import ParallelMoE, share_of_experts, split_block
+from flashcomm.layers.shares import Reader
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+class MoE:
+    """The block's own forward runs, with the router whole on every rank.
+
+    If all that it does is weigh and add the experts' results, the ranks sum its output, once. Otherwise they sum the
+    output of each part.
+    """
+
+    def __init__(self, block: nn.Module, experts: Experts, shared: list[MLP], is_linear: bool) -> None:
+        self.block, self.experts, self.shared = block, experts, shared
+        parts = [getattr(block, experts.name), *(mlp.block for mlp in shared)]
+        others = [child for name, child in block.named_children() if name not in _ROUTERS and child not in parts]
+        self.sums_once = is_linear and not any(is_norm(child) or list(child.parameters()) for child in others)
+        rows = [getattr(mlp.block, mlp.row) for mlp in shared if self.sums_once]
+        self.exact_wire = needs_exact_wire([parts[0], *rows])
+        self.description = experts.description + ("; the shared expert by intermediate feature" if shared else "")
+
+    def apply(self, sharder: Sharder) -> None:
+        experts = self.experts.split_weights(sharder)
+        for mlp in self.shared:
+            mlp.split_weights(sharder, reduce=not self.sums_once)
+            sharder.add_edges(mlp.block, "summed", outermost=False)
+        if not self.sums_once:
+            sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire)
+        sharder.add_edges(self.block, "partial" if self.sums_once else "whole", exact_wire=self.exact_wire)
+
+
+class LooseExperts:
+    """Experts that a layer calls itself, with no block around them."""
+
+    def __init__(self, experts: Experts) -> None:
+        self.experts, self.description = experts, experts.description
+        self.exact_wire = needs_exact_wire([getattr(experts.parent, experts.name)])
+
+    def apply(self, sharder: Sharder) -> None:
+        sharder.add_edges(self.experts.split_weights(sharder), "partial", outermost=False, exact_wire=self.exact_wire)
+
+
+class ProvenMoE:
+    """A block that a probe has shown to equal `ParallelMoE` becomes one. Under FC1 each rank routes its own tokens."""
+
+    def __init__(self, layer: nn.Module, name: str, description: str) -> None:
+        self.layer, self.name, self.description = layer, name, description
+
+    @staticmethod
+    def has_one_scheme(block: Any) -> bool:
+        """Whether a checkpoint has quantised none of the block's experts, or all as `ParallelMoE` would."""
+        stored, shared = stored_of(block.experts), _stored_shared(block)
+        return can_stack([*stored.layers, *shared]) if stored else not any(shared)
+
+    def apply(self, sharder: Sharder) -> None:
+        block = getattr(self.layer, self.name)
+        if stored_of(block.experts):
+            moe = _read_stored(block, sharder)
+        else:
+            moe = split_block(block, sharder.tp, sharder.config, sharder.reader)
+        extend(moe, _InModel)._pass = sharder.state
+        setattr(self.layer, self.name, moe)
+
+
+def _stored_shared(block: Any) -> list[Any]:
+    mlp = getattr(block, "shared_expert", None)
+    return [] if mlp is None else [stored_of(linear) for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+
+
+def _read_stored(block: Any, sharder: Sharder) -> ParallelMoE:
+    tp, config = sharder.tp, dataclasses.replace(sharder.config, quantization="w8a8_dynamic")
+    moe = split_block(block, tp, config, Reader())  # on the meta device
+    moe._keep_dtype_of(sharder.like)
+    count, _, inner = block.experts.down_proj.shape
+    sharder.stored.fill_experts(moe.experts, stored_of(block.experts), *share_of_experts(count, inner, tp, config))
+    if moe.shared_expert is not None:
+        span = span_of(split_evenly(block.shared_expert.down_proj.in_features, tp.size), tp.rank)
+        stored = StoredExperts(*([layer] for layer in _stored_shared(block)))
+        sharder.stored.fill_experts(moe.shared_expert, stored, range(1), span)
+    return moe
+
+
+class _InModel(nn.Module):
+    """Mixed into a `ParallelMoE` that a transformers layer calls, and so without a context."""
+
+    _pass: ForwardPass
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Any:
+        return super().forward(x, self._pass.ctx if ctx is None else ctx)

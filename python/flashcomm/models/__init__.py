@@ -1,6 +1,0 @@
-"""Tensor parallelism for transformers models. transformers itself is imported only when one is loaded or run."""
-
-from flashcomm.models.loading import from_pretrained
-from flashcomm.models.shard import parallelize
-
-__all__ = ["from_pretrained", "parallelize"]

@@ -1,0 +1,227 @@
+"""`flashcomm generate`: sampling, the chat, and how it ends when its surroundings fail."""
+
+import json
+import os
+import pty
+import resource
+import runpy
+import signal
+import sys
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from callers import children, is_running, wait_until
+from commands import ForkedRank, run_forked
+from flashcomm.bench.timing import TokenClock
+from flashcomm.cli import main
+from flashcomm.ranks import processes
+from ranks import FORKSERVER, prepare_fork
+from tiny_models import VOCAB, tiny
+
+TEMPLATE = (
+    "{% for m in messages %}{{ {'system': 'w3', 'user': 'w4', 'assistant': 'w5'}[m.role] }} {{ m.content }} "
+    "{% endfor %}w5"
+)
+ENDLESS = ["--max-new-tokens", "50000"]
+
+
+def save_chat_model(folder, seed=0):
+    """Its words are w0 to w100, and it never ends an answer."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=TEMPLATE).save_pretrained(folder)
+    model = tiny("llama", seed=seed, max_position_embeddings=60000)
+    model.generation_config.eos_token_id = VOCAB
+    model.save_pretrained(folder)
+    return model
+
+
+def words_after(model, ids, count, **options):
+    new = model.generate(torch.tensor([ids]), attention_mask=torch.ones(1, len(ids)), max_new_tokens=count, **options)
+    return new[0, len(ids) :].tolist()
+
+
+def text_of(ids):
+    return " ".join(f"w{n}" for n in ids)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chat")
+    return folder, save_chat_model(folder)
+
+
+def test_sampling_a_system_prompt_and_a_revision(tmp_path):
+    repository, commits = tmp_path / "models--some--model", {"main": "a" * 40, "v2": "b" * 40}
+    (repository / "refs").mkdir(parents=True)
+    for seed, (name, commit) in enumerate(commits.items()):
+        (repository / "refs" / name).write_text(commit)
+        model = save_chat_model(repository / "snapshots" / commit, seed)
+    options = {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}
+    flags = [part for name, value in options.items() for part in ("--" + name.replace("_", "-"), value)]
+    prompt = ["--prompt", "w7 w8", "--system", "w9", "--max-new-tokens", 8, "--seed", 5, "--json"]
+
+    result = Command("generate", "some/model", "--revision", "v2", *prompt, *flags, folder=tmp_path, hub=tmp_path)
+    assert result.finish() == 0, result.errors
+    torch.manual_seed(5)
+    assert json.loads(result.output)["token_ids"] == words_after(
+        model, [3, 9, 4, 7, 8, 5], 8, do_sample=True, **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--temperature", "-1"], "--temperature: '-1' is not 0, or"),
+        (["--temperature", "nan"], "--temperature: 'nan'"),
+        (["--top-p", "1.5"], "--top-p: '1.5' is not a number from 0 to 1"),
+        (["--system", "w9", "--raw"], "--system needs a chat template"),
+        (["--revision", "v2"], "is a folder"),
+    ],
+)
+def test_mistakes(arguments, message, saved, capsys):
+    assert main(["generate", str(saved[0]), "--prompt", "w7", *arguments]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_an_unsupported_model_is_told_what_to_do(tmp_path):
+    transformers.OPTConfig().save_pretrained(tmp_path)
+    assert "--plan FILE" in run_forked("flashcomm", "generate", tmp_path, "--prompt", "Hi").stderr
+
+
+class Command:
+    """`flashcomm ARGUMENTS` in a fork that a test can watch and signal. `prepare` runs in it first."""
+
+    def __init__(self, *arguments, folder, prepare=None, hub=None):
+        self._paths = [folder / "stdout", folder / "stderr"]
+        for path in self._paths:
+            path.write_text("")
+        self.process = FORKSERVER.Process(target=_run, args=(list(map(str, arguments)), self._paths, prepare, hub))
+        self.process.start()
+
+    output = property(lambda self: self._paths[0].read_text())
+    errors = property(lambda self: self._paths[1].read_text())
+
+    def finish(self):
+        self.process.join(120)
+        self.process.kill()
+        return self.process.exitcode
+
+    @property
+    def complaints(self):
+        return [line for line in self.errors.splitlines() if not line.startswith("Load")]
+
+
+def _run(arguments, paths, prepare, hub):
+    prepare_fork()
+    for descriptor, path in enumerate(paths, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    os.environ["TMPDIR"], processes._spawn = str(paths[0].parent), ForkedRank
+    if hub:
+        constants = sys.modules["huggingface_hub.constants"]
+        constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(hub), True
+    if prepare:
+        prepare[0](*prepare[1:])
+    sys.argv = ["flashcomm", *arguments]
+    runpy.run_module("flashcomm", run_name="__main__")
+
+
+def read_from(terminal):
+    os.dup2(os.open(terminal, os.O_RDWR | os.O_NOCTTY), 0)
+    sys.stdin = open(0)  # noqa: SIM115
+    put = TokenClock.put
+
+    def put_or_press_ctrl_c(clock, tokens):
+        put(clock, tokens)
+        if tokens.tolist() == [[4, 20, 5]]:
+            signal.raise_signal(signal.SIGINT)
+
+    TokenClock.put = put_or_press_ctrl_c
+
+
+def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):
+    (folder, model), (keyboard, terminal) = saved, pty.openpty()
+    chat = Command(
+        "generate", folder, "--max-new-tokens", 5, folder=tmp_path, prepare=(read_from, os.ttyname(terminal))
+    )
+
+    def say(text):
+        prompts = chat.output.count("> ")
+        os.write(keyboard, text.encode() + b"\n")
+        wait_until(lambda: chat.output.count("> ") > prompts)
+        return chat.output.split("> ")[-2].strip()
+
+    try:
+        wait_until(lambda: "> " in chat.output or not chat.process.is_alive())
+        (rank,) = children(chat.process.pid)
+        first = words_after(model, [4, 7, 5], 5)
+        assert say("w7") == text_of(first)
+        assert say("w8 w9") == text_of(words_after(model, [4, 7, 5, *first, 4, 8, 9, 5], 5))
+        assert say(" /Clear") == say("") == ""
+
+        say("w20")
+        assert "Stopped" in chat.errors
+        assert say("w7") == text_of(first)
+        os.write(keyboard, b"\x04")
+        assert chat.finish() == 0, chat.errors
+    finally:
+        chat.process.kill()
+        os.close(keyboard)
+        os.close(terminal)
+    assert not is_running(rank)
+    assert chat.errors.count("Loading") == 1
+
+
+def test_sigterm_is_one_line_and_leaves_nothing(saved, tmp_path):
+    command = Command("generate", saved[0], "--prompt", "w7", *ENDLESS, folder=tmp_path)
+    wait_until(lambda: command.output)
+    ranks = children(command.process.pid)
+    command.process.terminate()
+    assert (command.finish(), command.complaints) == (128 + signal.SIGTERM, ["flashcomm: stopped by SIGTERM"])
+    assert [is_running(rank) for rank in ranks] == [False, False]
+    assert not list(tmp_path.glob("flashcomm*"))
+
+
+def close_the_reader():
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+    os.close(reader)
+    sys.stdout = open(1, "w")  # noqa: SIM115
+
+
+def close_stream(descriptor):
+    """As Python starts without it."""
+    os.close(descriptor)
+    setattr(sys, ("stdin", "stdout", "stderr")[descriptor], None)
+
+
+def limit_files(spare):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "arguments", "message"),
+    [
+        ((close_the_reader,), ["--prompt", "w7", *ENDLESS], "standard output was closed before the end"),
+        ((close_the_reader,), ["--prompt", "w7", "--max-new-tokens", 1, "--json"], "standard output was closed before"),
+        ((close_stream, 1), ["--prompt", "w7"], "standard output is closed"),
+        ((close_stream, 0), ["--prompt-file", "-"], "standard input is closed"),
+        ((close_stream, 0), [], "a chat needs a terminal"),
+        ((limit_files, 8), ["--prompt", "w7"], "raise ulimit -n"),
+    ],
+    ids=["| head", "--json | head", ">&-", "<&-", "<&- with no prompt", "ulimit -n"],
+)
+def test_a_closed_stream_or_a_low_limit_is_one_line(prepare, arguments, message, saved, tmp_path):
+    command = Command("generate", saved[0], *arguments, folder=tmp_path, prepare=prepare)
+    assert command.finish() == 2
+    (line,) = command.complaints
+    assert message in line
+
+
+def test_it_answers_with_standard_error_closed(saved, tmp_path):
+    arguments = "generate", saved[0], "--prompt", "w7", "--max-new-tokens", 3
+    command = Command(*arguments, folder=tmp_path, prepare=(close_stream, 2))
+    assert (command.finish(), command.output) == (0, text_of(words_after(saved[1], [4, 7, 5], 3)) + "\n")

@@ -1,0 +1,130 @@
+"""A prefill that is cut into parts equals transformers' own, which is not."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import flashcomm
+from flashcomm import Config
+from flashcomm.hf.fast import overlap
+from ranks import c10d, on_hosts, shm, ucx
+from tiny_models import CACHE, CONFIGS, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
+
+
+def pair(family, tp, overrides=None, **settings):
+    whole, config = tiny(family, **overrides or {}), Config(**{"overlap": "on"} | settings)
+    return whole, flashcomm.parallelize(copy.deepcopy(whole).to(tp.device), tp.group, config)
+
+
+def deferred_sums(function):
+    with mock.patch.object(overlap, "_finish_block", side_effect=overlap._finish_block) as finish:
+        function()
+    return finish.call_count
+
+
+def check_chunked_prefill(whole, model, padding, tolerance=2e-4):
+    """A padded batch in two prefills and a decode step, so that the second meets a cache or a recurrent state."""
+    ids, mask = token_ids(3, 17), torch.ones(3, 17, dtype=torch.long)
+    mask[1, :padding] = 0
+    caches = {whole: {}, model: {}}
+    for begin, end in [(0, 11), (11, 16), (16, 17)]:
+        logits = {}
+        for each, cache in caches.items():
+            step, seen = ids[:, begin:end].to(each.device), mask[:, :end].to(each.device)
+            out = each(step, attention_mask=seen, use_cache=True, **cache)
+            cache[CACHE], logits[each] = out[CACHE], out.logits.cpu()[mask[:, begin:end].bool()]
+        assert_matches(logits[model], logits[whole], tolerance)
+
+
+@pytest.mark.versions
+@pytest.mark.on(ucx(3) + c10d(2))
+@pytest.mark.parametrize("family", CONFIGS)
+def test_batches_padding_caches_and_recurrent_states(tp, family):
+    whole, model = pair(family, tp)
+    for padding in (0, 7):  # the latter leaves the first part nothing but padding
+        check_chunked_prefill(whole, model, padding)
+    ids = token_ids(1, 9)
+    assert_matches(model(ids, use_cache=False).logits, whole(ids).logits)
+    assert deferred_sums(lambda: model(ids)) >= 2
+
+
+@pytest.mark.on(ucx(3) + c10d(3) + on_hosts("01021"))
+@pytest.mark.parametrize("wire", ["exact", "int8"])
+def test_four_parts_with_sums_of_two_steps(tp, wire):
+    whole, model = pair("llama", tp, {"hidden_size": 576, "initializer_range": 0.02}, wire=wire)
+    ids = token_ids(2, 131)
+    with mock.patch.object(overlap, "_PART_TOKENS", 8):
+        assert deferred_sums(lambda: model(ids)) == 2 * 2 * 4
+        got = model(ids).logits
+    expected = whole(ids).logits
+    error = (got - expected).norm() / expected.norm()
+    assert error < 1e-4 if wire == "exact" else 1e-4 < error < 0.1
+    assert all(torch.equal(got, theirs) for theirs in map(torch.tensor, tp.gather(got.tolist())))
+
+
+@pytest.mark.on(ucx(3) + c10d(3))
+def test_an_error_with_sums_on_their_way_reaches_all_ranks_and_the_next_pass_is_right(tp):
+    whole = tiny("llama", hidden_size=576, initializer_range=0.02)
+    model = flashcomm.parallelize(copy.deepcopy(whole), dist.new_group(), Config(overlap="on"))
+    ids = token_ids(1, 80)  # enough for sums of two steps
+    failing = mock.patch.object(overlap, "_finish_block", side_effect=MemoryError("no room"))
+    with failing if tp.rank == 2 else contextlib.nullcontext(), pytest.raises(Exception, match="no room"):
+        model(ids)
+    got, expected = model(ids).logits, whole(ids).logits
+    assert (got - expected).norm() / expected.norm() < 1e-4
+
+
+@pytest.mark.on(ucx(2))
+def test_what_cannot_be_cut_runs_whole(tp):
+    whole, model = pair("llama", tp)
+    ids = token_ids(1, 8)
+    both_ways = torch.ones(1, 1, 8, 8, dtype=torch.bool)
+    assert_matches(model(ids, attention_mask=both_ways).logits, whole(ids, attention_mask=both_ways).logits)
+    ours, theirs = (each(ids, **{CACHE: transformers.StaticCache(each.config, 12)}) for each in (model, whole))
+    assert_matches(ours.logits, theirs.logits)
+    ours, theirs = (each(ids, output_hidden_states=True).hidden_states for each in (model, whole))
+    assert_matches(torch.stack(ours), torch.stack(theirs))
+
+
+@pytest.mark.on(ucx(2) + c10d(2))
+def test_a_hook_on_one_rank_sees_whole_results_and_all_ranks_step_aside(tp):
+    whole, model = pair("llama", tp)
+    seen, ids = [], token_ids(1, 8)
+    if tp.rank == 1:
+        model.model.layers[0].register_forward_hook(lambda _, inputs, output: seen.append(output))
+    assert deferred_sums(lambda: model(ids)) == 0
+    for output in seen:
+        assert_matches(output, whole(ids, output_hidden_states=True).hidden_states[1])
+    assert len(seen) == tp.rank
+
+
+@pytest.mark.on(ucx(2))
+def test_an_image_model_and_generate(tp):
+    whole = tiny_with_vision("qwen3_5_text")
+    model = flashcomm.parallelize(copy.deepcopy(whole), tp.group, Config(overlap="on"))
+    options = image_prompt() | {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**options), whole.generate(**options))
+
+
+@pytest.mark.on(ucx(2) + c10d(2) + shm(2))
+def test_auto_cuts_long_prefills_across_links_and_explain_says_so(tp):
+    for family, settings, tokens, reason in [
+        ("llama", {}, 300, "from 256 tokens"),
+        ("llama", {}, 200, "from 256 tokens"),
+        ("llama", {"fc1": "on"}, 300, "FC1 has been asked for"),
+        ("qwen3_moe", {}, 300, "cannot be cut"),
+        ("gemma2", {}, 300, "fast route"),
+    ]:
+        _, model = pair(family, tp, overlap="auto", **settings)
+        is_cut = tp.backend != "shm" and (family, settings, tokens) == ("llama", {}, 300)
+        assert bool(deferred_sums(lambda: model(token_ids(1, tokens)))) == is_cut  # noqa: B023
+        found = flashcomm.explain(model, (1, tokens))
+        assert found.overlap == is_cut
+        assert not (found.overlap and found.context.enabled)
+        assert tp.backend == "shm" or reason in found.overlap_reason
+        assert f"overlap {'on' if is_cut else 'off'}" in str(found)
