@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 import flashcomm
 from cann import take_calls
 from flashcomm import Config, ParallelMoE
-from flashcomm.hf.trial import relative_error
+from flashcomm.hf.sample_run import relative_error
 from npu_ranks import fused_among, npu
 from quantized_models import DYNAMIC, STATIC, assert_same_logits, float64_model, write_modelslim
 from reference import randn

@@ -7,7 +7,7 @@ import torch
 
 import flashcomm
 from flashcomm import Config
-from flashcomm.hf.trial import relative_error, trial
+from flashcomm.hf.sample_run import relative_error, trial
 from ranks import shm
 from test_models import count_collectives, pair
 from tiny_models import PLAIN_EXPERTS, PUBLISHED, assert_matches, tiny, token_ids

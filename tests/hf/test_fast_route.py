@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama
 
 import flashcomm
 from flashcomm import Config
-from flashcomm.hf.trial import relative_error, trial
+from flashcomm.hf.sample_run import relative_error, trial
 from ranks import shm
 from test_models import pair
 from tiny_models import CACHE, CONFIGS, assert_matches, tiny, token_ids

@@ -14,8 +14,8 @@ from commands import run_forked
 from flashcomm import Config
 from flashcomm._group import group_info
 from flashcomm.hf.loading import checkpoint, load_unsharded, skeleton
-from flashcomm.hf.shard import shard_model
-from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.split_model import shard_model
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.shares import Reader
 from quantized_models import (
     DYNAMIC,

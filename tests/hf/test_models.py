@@ -16,8 +16,8 @@ import flashcomm
 from flashcomm import Config
 from flashcomm._group import GroupInfo
 from flashcomm.hf.heads import deal_delta_heads, deal_heads
-from flashcomm.hf.shard import shard_model
-from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.split_model import shard_model
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.shares import Reader
 from ranks import c10d, shm, subgroups
 from tiny_models import (

@@ -11,7 +11,7 @@ from torch import nn
 
 import flashcomm
 from flashcomm import Config
-from flashcomm.hf.trial import relative_error, trial
+from flashcomm.hf.sample_run import relative_error, trial
 from ranks import shm
 from tiny_models import COMMON, CONFIGS, assert_matches, randomize, tiny
 

@@ -15,8 +15,8 @@ import flashcomm
 from any_model import any_model, types_with_a_plan
 from flashcomm import Config
 from flashcomm.hf.families import family_of
-from flashcomm.hf.swept import SWEPT
-from flashcomm.hf.trial import relative_error, trial
+from flashcomm.hf.sample_run import relative_error, trial
+from flashcomm.hf.tested_types import TESTED_TYPES
 from ranks import World, shm
 from tiny_models import ONLY_WITH_VISION
 
@@ -63,21 +63,21 @@ def test_right_and_really_sharded_or_refused_by_name(tp, model_type):
     assert relative_error(trial(model), expected) < 2e-4
     split = [name for name, how in flashcomm.explain(model).blocks.items() if "split by" in how and "vocab" not in how]
     assert weights_in(model, split) < 0.75 * weights_in(whole, split)
-    if model_type in SWEPT:
+    if model_type in TESTED_TYPES:
         assert not warning.called
         assert listed()[model_type] == summary(model), "run this file to write the docs' list anew"
     assert relative_error(trial(flashcomm.parallelize(whole, config=Config(fc1="off"))), expected) < 2e-4
 
 
 def test_the_list_holds_only_what_is_tested():
-    assert {model_type for model_type in TYPES if not refusal(model_type)} >= SWEPT - BY_NAME
-    assert listed().keys() >= SWEPT - BY_NAME
-    assert len(SWEPT - BY_NAME) >= 100
+    assert {model_type for model_type in TYPES if not refusal(model_type)} >= TESTED_TYPES - BY_NAME
+    assert listed().keys() >= TESTED_TYPES - BY_NAME
+    assert len(TESTED_TYPES - BY_NAME) >= 100
 
 
 def table():
     groups = {}
-    for model_type in sorted(SWEPT - BY_NAME):
+    for model_type in sorted(TESTED_TYPES - BY_NAME):
         row = summary(flashcomm.parallelize(any_model(model_type), config=Config(fc1="on")))
         groups.setdefault(row, []).append(f"`{model_type}`")
     rows = sorted(groups.items(), key=lambda row: (-len(row[1]), row[1]))

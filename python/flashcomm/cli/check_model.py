@@ -13,7 +13,7 @@ from flashcomm.cli import arguments, launch
 from flashcomm.hf.loading import download, is_quantized, load_unsharded
 from flashcomm.hf.report import decoder_in
 from flashcomm.hf.requirements import import_transformers
-from flashcomm.hf.trial import relative_error, trial
+from flashcomm.hf.sample_run import relative_error, trial
 
 _LENGTH, _STEPS = 25, 4
 # In float32 the largest error counts. With coarser numbers rounding alone sends a few tokens far apart, so the median

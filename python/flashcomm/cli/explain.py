@@ -14,8 +14,8 @@ from flashcomm.context import FC1Context
 from flashcomm.hf.loading import skeleton
 from flashcomm.hf.report import decoder_in, describe_blocks, describe_fast_route, summarize
 from flashcomm.hf.requirements import import_transformers
-from flashcomm.hf.shard import shard_model
-from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.split_model import shard_model
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.shares import Reader
 from flashcomm.routes import planned_calls, without_fc1
 

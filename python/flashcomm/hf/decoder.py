@@ -10,15 +10,15 @@ from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
-from flashcomm.hf.extend import extend
+from flashcomm.hf.choose_styles import Survey
 from flashcomm.hf.fast.layer import FastLayer, cache_in, release_scratch_if_large
 from flashcomm.hf.fast.overlap import Overlap, overlap_obstacle, wants_overlap
 from flashcomm.hf.fast.route import FastRoute
 from flashcomm.hf.fast.stack import Stack
 from flashcomm.hf.forward_pass import ForwardPass
-from flashcomm.hf.request import begin_pass, check_batched, running_request, turn
-from flashcomm.hf.sharder import Sharder
-from flashcomm.hf.survey import Survey
+from flashcomm.hf.lockstep import begin_pass, check_batched, running_request, turn
+from flashcomm.hf.mixins import extend
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.moe import ParallelMoE
 

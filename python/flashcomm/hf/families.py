@@ -5,7 +5,7 @@ from typing import Any
 
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.styles.experts import Layout
-from flashcomm.hf.swept import SWEPT
+from flashcomm.hf.tested_types import TESTED_TYPES
 
 # What the usual names mean. It fills the gaps in the plans of swept types, which vary between transformers' releases.
 USUAL_PLAN: Plan = {
@@ -70,7 +70,7 @@ def family_of(config: Any) -> Family:
 
 def is_swept(config: Any) -> bool:
     types = (getattr(each, "model_type", "") for each in (config, text_config_of(config)))
-    return all(model_type.removesuffix("_text_model") in SWEPT for model_type in types)
+    return all(model_type.removesuffix("_text_model") in TESTED_TYPES for model_type in types)
 
 
 def own_plan(config: Any) -> Plan:

@@ -13,9 +13,9 @@ from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 from flashcomm import _ops
 from flashcomm._compare import fingerprint, first_difference, summary
 from flashcomm._group import GroupInfo
-from flashcomm.hf.extend import intercept
 from flashcomm.hf.graphs.generate import generate_with_graph
-from flashcomm.hf.request import Request, cached_tokens, check_batched, running_request, turn
+from flashcomm.hf.lockstep import Request, cached_tokens, check_batched, running_request, turn
+from flashcomm.hf.mixins import intercept
 
 # The parameters of `generate` that may be given by position.
 _POSITIONAL = ["inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"]

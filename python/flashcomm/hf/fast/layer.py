@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from flashcomm._native import _C
 from flashcomm.hf.biased_norm import BiasedNorm
-from flashcomm.hf.extend import PicklableClass
 from flashcomm.hf.forward_pass import ForwardPass, Normed
+from flashcomm.hf.mixins import PicklableClass
 from flashcomm.hf.projections import BlockColumn, BlockRow
 from flashcomm.quantization import W8A8Static
 

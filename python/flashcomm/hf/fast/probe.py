@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from flashcomm.hf.trial import relative_error, trial
+from flashcomm.hf.sample_run import relative_error, trial
 
 _SIZES = {
     **{"vocab_size": 32, "pad_token_id": None, "hidden_size": 24, "intermediate_size": 16, "num_hidden_layers": 3},

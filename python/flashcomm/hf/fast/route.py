@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from flashcomm.hf.extend import PicklableClass, original_class
+from flashcomm.hf.choose_styles import Survey
 from flashcomm.hf.fast.layer import FastLayer
 from flashcomm.hf.fast.probe import probe
 from flashcomm.hf.fast.stack import Stack, shape_of
 from flashcomm.hf.forward_pass import ForwardPass
-from flashcomm.hf.survey import Survey
+from flashcomm.hf.mixins import PicklableClass, original_class
 
 _PATCHED = "transformers' code has been patched since the probe"
 

@@ -8,9 +8,9 @@ from transformers import GenerationMixin
 from transformers.generation import GenerationMode
 
 from flashcomm.config import normalize
-from flashcomm.hf.extend import is_from_transformers
 from flashcomm.hf.fast.layer import any_real
 from flashcomm.hf.graphs.device import device_obstacle
+from flashcomm.hf.mixins import is_from_transformers
 
 # Types whose step is known to keep its state in tensors. Phi-3 is not one: it may drop its cache between two steps.
 MODEL_TYPES = {

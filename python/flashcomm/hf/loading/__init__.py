@@ -22,10 +22,10 @@ from flashcomm.hf.loading.repository import Repository, locate
 from flashcomm.hf.loading.settings import generation_config, model_config
 from flashcomm.hf.loading.skeletons import fitting_skeleton, skeletons, warn_of_unused
 from flashcomm.hf.plan import Plan
+from flashcomm.hf.prequantized import StoredReader
 from flashcomm.hf.requirements import import_transformers
-from flashcomm.hf.shard import check_ranks_agree, check_same_model, shard_model
-from flashcomm.hf.sharder import Sharder
-from flashcomm.hf.stored import StoredReader
+from flashcomm.hf.split_model import check_ranks_agree, check_same_model, shard_model
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.ranks import must_start_ranks
 
 

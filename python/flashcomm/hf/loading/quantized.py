@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from flashcomm.hf.biased_norm import BiasedNorm
-from flashcomm.hf.extend import extend
 from flashcomm.hf.loading.checkpoint import Checkpoint, StoredTensor
 from flashcomm.hf.loading.conversion import Weights
 from flashcomm.hf.loading.formats import Format
 from flashcomm.hf.loading.formats.base import QuantizedWeight
-from flashcomm.hf.stored import StoredExperts, StoredLinear, mark
+from flashcomm.hf.mixins import extend
+from flashcomm.hf.prequantized import StoredExperts, StoredLinear, mark
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import is_plain_swiglu
 from flashcomm.layers.base import frozen

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from flashcomm import _ops
 from flashcomm._group import GroupInfo
 from flashcomm.hf.block import HeadLayout
-from flashcomm.hf.extend import extend
 from flashcomm.hf.heads import HeadShare, deal_heads, features
+from flashcomm.hf.mixins import extend
 from flashcomm.hf.projections import BlockColumn
-from flashcomm.hf.sharder import Sharder, in_features, out_features
+from flashcomm.hf.split_weights import Sharder, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
 
 # What blocks call their sizes.

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from flashcomm.hf.extend import is_from_transformers
-from flashcomm.hf.sharder import Sharder, is_transposed
+from flashcomm.hf.mixins import is_from_transformers
+from flashcomm.hf.split_weights import Sharder, is_transposed
 from flashcomm.layers.base import check_plain, check_unhooked
 
 

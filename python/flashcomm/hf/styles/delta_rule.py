@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm.hf.extend import extend
+from flashcomm.hf.mixins import extend
 
 _RULE = "torch_chunk_gated_delta_rule"
 

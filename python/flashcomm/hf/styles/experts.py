@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from flashcomm.hf.extend import extend, is_from_transformers
-from flashcomm.hf.sharder import Sharder
-from flashcomm.hf.stored import StoredExperts, can_stack, stored_of
+from flashcomm.hf.mixins import extend, is_from_transformers
+from flashcomm.hf.prequantized import StoredExperts, can_stack, stored_of
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_unhooked, frozen, span_of, split_evenly
 from flashcomm.layers.moe import LocalExperts, share_of_experts

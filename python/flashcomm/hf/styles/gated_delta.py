@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from flashcomm.hf.heads import DeltaShare, deal_delta_heads, features
-from flashcomm.hf.sharder import Sharder
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit, check_projection, other_tensors
 from flashcomm.hf.styles.delta_rule import hide_from_compiler, keep_step_on_device
 from flashcomm.layers.base import check_plain

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from flashcomm.hf.projections import BlockColumn
-from flashcomm.hf.sharder import Sharder, in_features, out_features
+from flashcomm.hf.split_weights import Sharder, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
 from flashcomm.layers.base import span_of, split_evenly
 

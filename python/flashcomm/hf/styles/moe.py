@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from flashcomm.context import FC1Context
-from flashcomm.hf.extend import extend
 from flashcomm.hf.forward_pass import ForwardPass
-from flashcomm.hf.sharder import Sharder
-from flashcomm.hf.stored import StoredExperts, can_stack, needs_exact_wire, stored_of
+from flashcomm.hf.mixins import extend
+from flashcomm.hf.prequantized import StoredExperts, can_stack, needs_exact_wire, stored_of
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import Experts
 from flashcomm.hf.styles.mlp import MLP

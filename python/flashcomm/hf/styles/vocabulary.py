@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from flashcomm import _faults
 from flashcomm._compare import expect_equal
-from flashcomm.hf.extend import extend, is_from_transformers
+from flashcomm.hf.mixins import extend, is_from_transformers
+from flashcomm.hf.prequantized import stored_of
 from flashcomm.hf.projections import Sum
-from flashcomm.hf.sharder import Sharder
-from flashcomm.hf.stored import stored_of
+from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_plain, check_unhooked, frozen, span_of, split_evenly
 from flashcomm.layers.embedding import VocabParallelEmbedding, index_tokens, look_up

@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 
 import flashcomm
 from flashcomm.config import Config
-from flashcomm.hf.extend import extend
+from flashcomm.hf.mixins import extend
 from flashcomm.integrations.vllm import _ascend, _layers, _matmul
 from flashcomm.integrations.vllm._decoders import Decoder, UnknownShape, find_decoder, is_plain, weight_offset
 from flashcomm.integrations.vllm._deferred import Comm

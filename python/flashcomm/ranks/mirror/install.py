@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from flashcomm.hf.extend import intercept
 from flashcomm.hf.fast.layer import any_real
+from flashcomm.hf.lockstep import check_batched
+from flashcomm.hf.mixins import intercept
 from flashcomm.hf.report import decoder_in
-from flashcomm.hf.request import check_batched
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.ranks.mirror.borrowed import ctrl_c_gated, fewer_threads
 from flashcomm.ranks.mirror.leader import Leader

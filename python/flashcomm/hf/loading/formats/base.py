@@ -10,7 +10,7 @@ from torch import Tensor
 from flashcomm.hf.loading.checkpoint import FLOAT_FORMATS, Checkpoint, StoredTensor, open_checkpoint
 from flashcomm.hf.loading.lazy import Box
 from flashcomm.hf.loading.repository import Repository
-from flashcomm.hf.stored import StoredLinear, channels
+from flashcomm.hf.prequantized import StoredLinear, channels
 from flashcomm.quantization import W8A8_DYNAMIC, W8A8_STATIC
 
 INTEGERS_OR_FLOATS = ("I8", "I32", "I64", *FLOAT_FORMATS)

@@ -7,7 +7,7 @@ from torch import Tensor
 from flashcomm.hf.loading.checkpoint import Checkpoint
 from flashcomm.hf.loading.formats.base import INTEGERS_OR_FLOATS, Format, Int8Linear, setting
 from flashcomm.hf.loading.repository import Repository
-from flashcomm.hf.stored import channels
+from flashcomm.hf.prequantized import channels
 from flashcomm.quantization import W8A8_STATIC
 
 _UNPACKED = ("int-quantized", "naive-quantized")

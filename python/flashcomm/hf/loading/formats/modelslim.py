@@ -9,7 +9,7 @@ from torch import Tensor
 from flashcomm.hf.loading.checkpoint import FLOAT_FORMATS, Checkpoint, open_entry, read_headers
 from flashcomm.hf.loading.formats.base import INTEGERS_OR_FLOATS, Format, Int8Linear, setting
 from flashcomm.hf.loading.repository import Repository, read_json
-from flashcomm.hf.stored import channels
+from flashcomm.hf.prequantized import channels
 
 _DESCRIPTION = "quant_model_description"
 _TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC")

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from flashcomm.hf import families
-from flashcomm.hf.extend import is_from_transformers
+from flashcomm.hf.mixins import is_from_transformers
 from flashcomm.hf.plan import Plan, roles_of, users_roles
-from flashcomm.hf.sharder import DTYPES, Sharder
+from flashcomm.hf.split_weights import DTYPES, Sharder
 from flashcomm.hf.styles.attention import Attention, is_attention
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, Style, Whole
 from flashcomm.hf.styles.experts import Experts, holds_experts

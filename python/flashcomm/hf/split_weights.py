@@ -12,10 +12,10 @@ from flashcomm import _ops
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.hf.block import Block, Edges
-from flashcomm.hf.extend import extend
 from flashcomm.hf.forward_pass import ForwardPass
+from flashcomm.hf.mixins import extend
+from flashcomm.hf.prequantized import StoredReader, can_merge, stored_of
 from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, Sum
-from flashcomm.hf.stored import StoredReader, can_merge, stored_of
 from flashcomm.layers.base import frozen, span_of
 from flashcomm.layers.shares import Reader
 

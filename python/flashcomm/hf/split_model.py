@@ -11,15 +11,15 @@ from flashcomm._compare import check_same, summary
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
+from flashcomm.hf.choose_styles import Survey
 from flashcomm.hf.decoder import connect
 from flashcomm.hf.fast.route import FastRoute
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.requirements import import_transformers
-from flashcomm.hf.sharder import ALONE, Sharder
+from flashcomm.hf.split_weights import ALONE, Sharder
 from flashcomm.hf.styles.attention import Attention
 from flashcomm.hf.styles.base import Style
 from flashcomm.hf.styles.mlp import MLP
-from flashcomm.hf.survey import Survey
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.shares import Reader
 from flashcomm.layers.state import bind_state_to_rank

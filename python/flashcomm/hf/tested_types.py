@@ -15,4 +15,4 @@ qwen3 qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next qwe
 qwen3_vl_text qwen4 qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text qwen4_text sarvam_mla sarvam_moe seed_oss
 smollm3 solar_open starcoder2 vaultgemma youtu
 """
-SWEPT = frozenset(_NAMES.split())
+TESTED_TYPES = frozenset(_NAMES.split())
