@@ -7,12 +7,12 @@ import torch
 import transformers
 
 import flashcomm
+from blocks import Block
 from cann import take_calls
 from flashcomm import Config, build_context
 from npu_ranks import CHIP, ENTRIES, fused_among, npu
 from ranks import World
 from reference import randn
-from test_layers import Block
 from tiny_models import CACHE, assert_matches, tiny, token_ids
 
 

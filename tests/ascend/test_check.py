@@ -5,10 +5,10 @@ import os
 import pytest
 import torch
 
-import test_faults
+import faulty_calls
+from captured_ops import capture
 from npu_ranks import npu
 from ranks import World
-from test_routes import capture
 
 ops = torch.ops.flashcomm
 
@@ -16,12 +16,12 @@ ops = torch.ops.flashcomm
 @pytest.mark.on(npu(2))
 def test_ranks_that_disagree_all_see_both_calls(tp):
     odd_call = ("reduce_scatter", (9, 4), torch.float16)
-    test_faults.test_ranks_that_disagree_all_see_both_calls(tp, odd_call, r"reduce_scatter\(9 rows")
+    faulty_calls.check_ranks_that_disagree_all_see_both_calls(tp, odd_call, r"reduce_scatter\(9 rows")
 
 
 @pytest.mark.on(npu(2))
 def test_an_error_on_one_rank_fails_its_peer(tp):
-    group, x = test_faults.comparing_group(tp).group_name, torch.ones(2, 2).npu()
+    group, x = faulty_calls.comparing_group(tp).group_name, torch.ones(2, 2).npu()
     if tp.rank == 1:
         with pytest.raises(TypeError, match="int64"):
             ops.all_reduce(x.long(), group)

@@ -5,10 +5,9 @@ import torch
 
 import cpp_probe
 from cann import take_calls
-from cpp_probe import ThroughCpp
+from cpp_probe import ThroughCpp, check_contract
 from npu_ranks import fused_among, npu
 from ranks import World
-from test_cpp_ops import check_contract
 
 
 def use_from_cpp(tp, bare):

@@ -7,7 +7,7 @@ import pytest
 
 import flashcomm
 from callers import children, in_new_process, wait_until
-from test_no_launcher import GREEDY, IDS, assert_generates_alike
+from generation_cases import GREEDY, IDS, assert_generates_alike
 from tiny_models import VOCAB, tiny
 
 pytestmark = pytest.mark.slow

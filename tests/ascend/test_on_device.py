@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.functional import silu
 
 import flashcomm
+from blocks import block_of, run
 from cann import take_calls
 from flashcomm import Config, ParallelMoE
 from flashcomm.hf.sample_run import relative_error
 from npu_ranks import fused_among, npu
 from quantized_models import DYNAMIC, STATIC, assert_same_logits, float64_model, write_modelslim
 from reference import randn
-from test_moe import block_of, run
 from tiny_models import CACHE, assert_matches, tiny, tiny_with_vision, token_ids
 
 W8A8 = "w8a8_dynamic"

@@ -13,10 +13,10 @@ from quantized_models import (
     STATIC,
     assert_same_logits,
     float64_model,
+    prefill_and_step,
     write_compressed,
     write_modelslim,
 )
-from test_loading_quantized import prefill_and_step
 from tiny_models import tiny, token_ids
 
 # Large enough for the fused ops on two ranks.

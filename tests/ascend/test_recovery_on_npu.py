@@ -5,8 +5,8 @@ import torch
 
 import flashcomm
 from npu_ranks import npu
-from test_recovery import Trap, check_all_raise_and_go_on, trapped
 from tiny_models import assert_matches, tiny, token_ids
+from traps import Trap, check_all_raise_and_go_on, trapped
 
 
 @pytest.mark.on(npu(2))

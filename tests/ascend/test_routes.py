@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
-from cann import take_calls
-from npu_ranks import CHIP, ENTRIES, fused_among, npu, npu_subgroups
+from captured_ops import capture
+from contract import reducing_operands
+from npu_ranks import CHIP, ENTRIES, npu, npu_subgroups
 from ranks import World
 from reference import Product, randn, share_of
-from test_contract import reducing_operands
 
 SHARDED_OPS = ["mm_reduce_scatter", "all_gather_mm"]
 PREFERRED = "ai_cpu" if CHIP == "A5" else "aiv"
@@ -260,32 +260,6 @@ def warnings_of_repeated_fallbacks(tp):
 def test_a_fallback_is_logged_once():
     (message,) = in_new_world(2, warnings_of_repeated_fallbacks)
     assert message.startswith("mm_reduce_scatter runs as a matmul and a collective: K must be from 256")
-
-
-def capture(tp):
-    x, w, bias = torch.ones(3, 256).half().npu(), torch.ones(8, 256).half().npu().t(), torch.ones(8).half().npu()
-    options = {"bias": bias, "fusion": "on"}
-    ops = torch.ops.flashcomm
-
-    def calls():
-        shard = ops.mm_reduce_scatter(x, w, tp.name, 2, **options)
-        return [
-            ops.all_gather(shard, tp.name, num_tokens=3),
-            ops.mm_all_reduce(x, w, tp.name, **options),
-            ops.all_gather_mm(x[:2], w, tp.name, num_tokens=3, **options) * 2 - 1,
-        ]
-
-    with pytest.raises(RuntimeError, match=r"call flashcomm.warmup\(group\)"), torch.npu.graph(torch.npu.NPUGraph()):
-        calls()
-    flashcomm.warmup()
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        take_calls()
-        results = calls()  # the stand-in refuses to create, synchronise or read back in here
-        assert len(fused_among(take_calls())) == (2 if CHIP == "A3" else 3)
-    x.fill_(2)
-    graph.replay()
-    return [result.cpu().unique().tolist() for result in results]
 
 
 @pytest.mark.each_chip

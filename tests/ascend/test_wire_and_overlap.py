@@ -6,11 +6,11 @@ import torch
 import flashcomm
 from cann import take_calls
 from npu_ranks import CHIP, fused_among, npu
+from overlapped import check_chunked_prefill, deferred_sums, pair
 from ranks import GroupSpec
 from reference import randn
-from test_overlap import check_chunked_prefill, deferred_sums, pair
-from test_wire import check_matmul_ops, check_special_values, check_sums
 from tiny_models import token_ids
+from wire_contract import check_matmul_ops, check_special_values, check_sums
 
 
 def untraced(*sizes):

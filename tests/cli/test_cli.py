@@ -9,8 +9,8 @@ import transformers
 from commands import TORCHRUN, run, run_forked
 from flashcomm.cli import check, launch, main
 from flashcomm.cli.prompt import LARGEST_FILE, read_prompt
+from generation_cases import SMOLLM
 from ranks import World
-from test_generate import SMOLLM
 
 PROMPT = "The capital of France is"
 

@@ -7,8 +7,7 @@ import pytest
 import transformers
 
 from commands import run_forked
-from test_plans import OPT_PLAN, tiny_opt
-from tiny_models import randomize, tiny
+from tiny_models import OPT_PLAN, randomize, tiny, tiny_opt
 
 
 def flashcomm(*arguments):

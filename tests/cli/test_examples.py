@@ -1,10 +1,6 @@
-from pathlib import Path
-
 import pytest
 
-from commands import TORCHRUN, run_forked
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
+from commands import EXAMPLES, TORCHRUN, run_forked
 
 
 @pytest.mark.parametrize(

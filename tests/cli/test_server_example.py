@@ -9,13 +9,11 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from callers import children, cpu_seconds, is_running, wait_until
-from commands import ForkedRank
+from callers import children, cpu_seconds, free_port, is_running, wait_until
+from chat_model import save_chat_model, text_of, words_after
+from commands import EXAMPLES, ForkedRank
 from flashcomm.ranks import processes
 from ranks import FORKSERVER, prepare_fork
-from test_cli_generate import save_chat_model, text_of, words_after
-from test_examples import EXAMPLES
-from test_launch import free_port
 
 
 def serve(folder, port):

@@ -7,9 +7,9 @@ import transformers
 from safetensors.torch import save_file
 
 import flashcomm
+from faulty_calls import comparing_group
+from model_pairs import pair
 from ranks import c10d, shm, ucx
-from test_faults import comparing_group
-from test_models import pair
 from tiny_models import CACHE, assert_matches, tiny, token_ids
 
 ops = torch.ops.flashcomm

@@ -8,8 +8,8 @@ import torch
 import flashcomm
 from flashcomm import Config
 from flashcomm.hf.sample_run import relative_error, trial
+from model_pairs import count_collectives, pair
 from ranks import shm
-from test_models import count_collectives, pair
 from tiny_models import PLAIN_EXPERTS, PUBLISHED, assert_matches, tiny, token_ids
 
 QUICK = ("gemma3_text", "deepseek_v3", "gpt_oss", "olmo2", "granite", "gpt2")

@@ -12,8 +12,8 @@ from transformers.models.llama import modeling_llama
 import flashcomm
 from flashcomm import Config
 from flashcomm.hf.sample_run import relative_error, trial
+from model_pairs import pair
 from ranks import shm
-from test_models import pair
 from tiny_models import CACHE, CONFIGS, assert_matches, tiny, token_ids
 
 IDS = token_ids(2, 6)

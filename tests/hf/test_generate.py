@@ -9,21 +9,10 @@ import transformers
 
 import flashcomm
 from flashcomm import Config
+from generation_cases import OPTIONS, SMOLLM
+from model_pairs import count_collectives, pair
 from ranks import c10d, shm
-from test_models import count_collectives, pair
 from tiny_models import assert_matches, tiny, token_ids
-
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-OPTIONS = {
-    "greedy": {},
-    "sampling": {"do_sample": True, "top_k": 20, "temperature": 1.5, "num_return_sequences": 2},
-    "beams": {"num_beams": 3},
-    "sampled beams": {"num_beams": 2, "do_sample": True},
-    "penalties": {"repetition_penalty": 1.3, "no_repeat_ngram_size": 2, "min_new_tokens": 3},
-    "no cache": {"use_cache": False},
-    "static cache, chunked": {"cache_implementation": "static", "prefill_chunk_size": 3},
-}
 
 
 @pytest.mark.versions

@@ -1,6 +1,5 @@
 """`from_pretrained`: every layout of a checkpoint, every way that one can be broken, and the memory that it takes."""
 
-import re
 import shutil
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 import flashcomm
+from callers import status_bytes
 from flashcomm import Config
 from ranks import World, shm
 from saved_models import edit_config, edit_tensors
@@ -103,10 +103,6 @@ def test_damage_on_one_ranks_disk_is_named_on_every_rank(tp, saved, tmp_path):
             damage(folder)
         with pytest.raises((OSError, ValueError, RuntimeError), match=message):
             flashcomm.from_pretrained(folder)
-
-
-def status_bytes(field):
-    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def load_and_measure(folder, small_folder, quantization):

@@ -17,6 +17,7 @@ from flashcomm.hf.loading import checkpoint, load_unsharded, skeleton
 from flashcomm.hf.split_model import shard_model
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.shares import Reader
+from generation_cases import SMOLLM
 from quantized_models import (
     DYNAMIC,
     FLOAT,
@@ -24,13 +25,13 @@ from quantized_models import (
     assert_same_logits,
     compressed_group,
     float64_model,
+    prefill_and_step,
     write_compressed,
     write_modelslim,
 )
 from ranks import c10d, shm
 from saved_models import edit_config, edit_tensors
-from test_generate import SMOLLM
-from tiny_models import CACHE, tiny, token_ids
+from tiny_models import tiny, token_ids
 
 ALL = "_proj"
 # A family, a writer, each layer's type by a pattern of its name, and the writer's options.
@@ -67,11 +68,6 @@ def saved(tmp_path_factory):
     for case, (family, write, rules, options) in CASES.items():
         write(root / case, tiny(family), rules, **options)
     return root
-
-
-def prefill_and_step(model, ids):
-    first = model(ids[:, :-1], use_cache=True)
-    return torch.cat([first.logits, model(ids[:, -1:], **{CACHE: first[CACHE]}).logits], 1)
 
 
 def check_against_float64(tp, folder, family):

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import flashcomm
+from callers import status_bytes
 from ranks import World
-from test_loading import status_bytes
 from tiny_models import tiny, token_ids
 
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64}

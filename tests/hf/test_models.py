@@ -19,6 +19,7 @@ from flashcomm.hf.heads import deal_delta_heads, deal_heads
 from flashcomm.hf.split_model import shard_model
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.shares import Reader
+from model_pairs import count_collectives, pair
 from ranks import c10d, shm, subgroups
 from tiny_models import (
     CACHE,
@@ -36,22 +37,10 @@ each_family = pytest.mark.parametrize("family", list(CONFIGS))
 fc1_on_and_off = pytest.mark.parametrize("fc1", ["on", "off"])
 
 
-def pair(family, tp, fc1="on", **overrides):
-    whole = tiny(family, **overrides)
-    return whole, flashcomm.parallelize(copy.deepcopy(whole), tp.group, Config(fc1=fc1))
-
-
 def on_the_general_route(model):
     """Where the profiler sees each collective. The fast route steps aside for an attention that it has not probed."""
     model.set_attn_implementation("eager")
     return model
-
-
-def count_collectives(function):
-    with torch.profiler.profile() as profile:
-        function()
-    names = (event.name.removeprefix("flashcomm::") for event in profile.events() if "flashcomm::" in event.name)
-    return collections.Counter(name for name in names if not name.startswith("_"))
 
 
 @pytest.mark.versions

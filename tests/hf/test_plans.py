@@ -13,19 +13,7 @@ import flashcomm
 from flashcomm import Config
 from flashcomm.hf.sample_run import relative_error, trial
 from ranks import shm
-from tiny_models import COMMON, CONFIGS, assert_matches, randomize, tiny
-
-OPT_PLAN = {
-    **{f"layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
-    "layers.*.self_attn.out_proj": " RowWise ",
-    "embed_tokens": "embedding_rowwise",
-    "lm_head": "colwise_gather_output",
-}
-
-
-def tiny_opt():
-    sizes = {"hidden_size": 40, "word_embed_proj_dim": 40, "ffn_dim": 50, "num_attention_heads": 5}
-    return randomize(transformers.OPTForCausalLM(transformers.OPTConfig(**sizes, vocab_size=101, num_hidden_layers=2)))
+from tiny_models import COMMON, CONFIGS, OPT_PLAN, assert_matches, randomize, tiny, tiny_opt
 
 
 def parallelize_with_a_warning(tp, whole, **options):

@@ -7,7 +7,6 @@ import pickle
 import resource
 import signal
 import threading
-import time
 import weakref
 from pathlib import Path
 
@@ -17,74 +16,14 @@ import torch.distributed as dist
 from torch import nn
 
 import flashcomm
+from model_pairs import pair
 from ranks import World, c10d, new_group, on_hosts, shm, ucx
-from test_models import pair
 from tiny_models import assert_matches, tiny, token_ids
+from traps import LENGTH, Trap, check_all_raise_and_go_on, trapped
 
 ops = torch.ops.flashcomm
 EVERY_BACK_END = shm(3) + ucx(3) + c10d(3) + on_hosts("011")
 PAIRS = shm(2) + ucx(2) + c10d(2)
-LENGTH = {"max_new_tokens": 6, "min_new_tokens": 6}
-
-
-class Trap:
-    """A streamer, criterion, processor or hook that raises at its `count`th call."""
-
-    def __init__(self, count=3, error=ConnectionError):
-        self.left, self.error, self.sprung_at = count, error, None
-
-    def put(self, *_):
-        self.left -= 1
-        if self.left == 0:
-            self.sprung_at = time.monotonic()
-            if self.error is KeyboardInterrupt:
-                signal.raise_signal(signal.SIGINT)
-            else:
-                raise self.error("the client hung up")
-
-    def end(self):
-        pass
-
-    def criterion(self, ids, scores, **_):
-        self.put()
-        return ids.new_zeros(len(ids), dtype=torch.bool)
-
-    def processor(self, ids, scores):
-        self.put()
-        return scores
-
-
-@contextlib.contextmanager
-def trapped(model, where, trap):
-    """The options of a `generate` call that meets `trap`."""
-    if where == "forward":
-        with model.model.layers[1].mlp.register_forward_pre_hook(trap.put):
-            yield {}
-        return
-    if where == "end":
-        trap.left, trap.put, trap.end = 1, lambda _: None, trap.put
-    options = {
-        "criterion": {"stopping_criteria": [trap.criterion]},
-        "processor": {"logits_processor": [trap.processor]},
-    }
-    yield options.get(where, {"streamer": trap})
-
-
-def check_all_raise_and_go_on(tp, whole, model, where, error, culprit):
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    ids, trap = token_ids(1, 5), Trap(error=error)
-    expected = (error, None) if tp.rank == culprit else (RuntimeError, f"rank {culprit} .*{error.__name__}")
-    with (
-        trapped(model, where, trap) if tp.rank == culprit else contextlib.nullcontext({}) as options,
-        pytest.raises(expected[0], match=expected[1]) as raised,
-    ):
-        model.generate(ids.to(tp.device), **LENGTH, **options)
-    raised_at = time.monotonic()
-    assert "create a new one" not in str(raised.value)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    delay = raised_at - tp.gather(trap.sprung_at)[culprit]  # which shows that torch's own calls still work
-    assert torch.equal(model.generate(ids.to(tp.device), **LENGTH).cpu(), whole.generate(ids, **LENGTH))
-    return delay
 
 
 @pytest.mark.on(EVERY_BACK_END)
@@ -173,7 +112,7 @@ def test_a_failed_generate_keeps_no_weight_alive(tp):
         for where in ("streamer", "criterion"):
             model = pair("llama", tp)[1]
             weight = weakref.ref(model.lm_head.weight)
-            with trapped(model, where, Trap(3 * tp.rank)) as options, contextlib.suppress(RuntimeError, OSError):
+            with trapped(model, where, Trap(3 * tp.rank)) as options, pytest.raises(Exception, match="client hung up"):
                 model.generate(token_ids(1, 3), **LENGTH, **options)
             del model
             assert weight() is None, where

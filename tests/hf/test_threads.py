@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from model_pairs import pair
 from ranks import c10d, new_group, shm, ucx
-from test_models import pair
 from tiny_models import token_ids
 
 ops = torch.ops.flashcomm

@@ -7,28 +7,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import flashcomm
-from flashcomm import ColumnParallelLinear, Config, RowParallelLinear, build_context, gather_sequence, shard_sequence
+from blocks import Block
+from flashcomm import ColumnParallelLinear, Config, RowParallelLinear, build_context, shard_sequence
 from ranks import c10d, shm, subgroups
 from reference import poison_allocator, randn, share_of
-
-
-class Block(nn.Module):
-    """A column + row block with a residual, beside the float64 layers that it was cut from."""
-
-    def __init__(self, group, config, width=24, inner=50, dtype=torch.float32, device="cpu"):
-        super().__init__()
-        torch.manual_seed(0)
-        up, down = nn.Linear(width, inner, dtype=dtype), nn.Linear(inner, width, dtype=dtype)
-        self.group, self.config = group, config
-        self.up = ColumnParallelLinear.from_linear(up, group, config=config).to(device)
-        self.down = RowParallelLinear.from_linear(down, group, config=config).to(device)
-        whole = nn.Sequential(up, nn.ReLU(), down).double().requires_grad_(False)
-        self.expected = lambda x: (x.double() + whole(x.double())).to(dtype)
-
-    def forward(self, x):
-        ctx = build_context(x.shape[:-1], self.group, config=self.config)
-        x = shard_sequence(x, ctx)
-        return gather_sequence(x + self.down(self.up(x, ctx).relu(), ctx), ctx)
 
 
 @pytest.mark.on(shm(1, 3, 4) + c10d(3) + subgroups("shm")[:1])

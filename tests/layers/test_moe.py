@@ -3,56 +3,21 @@ import copy
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import flashcomm
-from flashcomm import Config, ParallelMoE, build_context, gather_sequence, shard_sequence
+from blocks import Collectives, block_of, run
+from flashcomm import Config, ParallelMoE, build_context
 from ranks import c10d, shm
 from reference import poison_allocator, randn
 from tiny_models import assert_matches, tiny, token_ids
-
-
-def block_of(family, **overrides):
-    """One MoE block of transformers', with 5 random experts of 7 features."""
-    sizes = {"hidden_size": 36, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 7}
-    experts = {"num_experts": 5, "num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
-    settings = {**sizes, **experts, "shared_expert_intermediate_size": 11, "num_hidden_layers": 1, **overrides}
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(
-            transformers.AutoConfig.for_model(family, **settings), experts_implementation="eager"
-        )
-    block = model.layers[0].mlp.to_empty(device="cpu").eval().requires_grad_(False)
-    for seed, tensor in enumerate(block.state_dict().values()):
-        tensor.copy_(0.2 * randn(*tensor.shape, seed=seed))
-    return block
-
-
-class Collectives(TorchDispatchMode):
-    """Records the name and the input's type of each public op."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        library, name = str(function).split(".")[:2]
-        if library == "flashcomm" and not name.startswith("_"):
-            self.calls.append((name, args[0].dtype))
-        return function(*args, **kwargs or {})
 
 
 def count_collectives(function):
     with Collectives() as recorded:
         function()
     return collections.Counter(name for name, _ in recorded.calls)
-
-
-def run(layer, x, fc1, group=None):
-    ctx = build_context(x.shape[:-1], group, config=Config(fc1=fc1))
-    return gather_sequence(layer(shard_sequence(x, ctx), ctx), ctx)
 
 
 @pytest.mark.on(shm(1, 3, 4) + c10d(2))

@@ -11,12 +11,12 @@ from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import flashcomm
+from blocks import Collectives, block_of, run
+from contract import int8_matrix
 from flashcomm import ColumnParallelLinear, Config, ParallelMoE, RowParallelLinear, build_context, shard_sequence
+from generation_cases import SMOLLM
 from ranks import c10d, shm
 from reference import Product, poison_allocator, randn, share_of
-from test_contract import int8_matrix
-from test_generate import SMOLLM
-from test_moe import Collectives, block_of, run
 from tiny_models import assert_matches, tiny, token_ids
 
 

@@ -12,10 +12,10 @@ from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
 import flashcomm
+from blocks import Block
 from flashcomm import Config, RowParallelLinear
 from ranks import World, shm
 from reference import randn, share_of
-from test_layers import Block
 from tiny_models import assert_matches, tiny, token_ids
 
 ops = torch.ops.flashcomm

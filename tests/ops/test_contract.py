@@ -1,35 +1,25 @@
 """What the six ops promise, on every back end. Each test runs on all ranks of each group."""
 
-import itertools
-
 import pytest
 import torch
 
 import flashcomm
+from contract import (
+    FUSIONS,
+    check_all_gather_mm,
+    check_all_gather_moves_any_dtype_and_shape,
+    check_fused_ops_match_float64,
+    check_inference_mode,
+    check_inputs_are_kept_and_outputs_are_new,
+    check_int8_with_scales_that_differ_between_ranks,
+    check_plain_sums,
+    check_reducing_ops,
+    check_shards_may_be_uneven_or_empty,
+    int8_matrix,
+    layouts,
+    reducing_operands,
+)
 from reference import DTYPES, Product, poison_allocator, randn, rows_per_rank, share_of
-
-FUSIONS = ["on", "off", "auto"]
-
-
-def reducing_operands(tp, tokens, ks, n, dtype):
-    xs = [randn(tokens, k, seed=rank, dtype=dtype) for rank, k in enumerate(ks)]
-    ws = [(randn(n, k, seed=50 + rank) / 8).to(dtype).t() for rank, k in enumerate(ks)]
-    bias = randn(n, seed=99, dtype=dtype)
-    return xs[tp.rank], ws[tp.rank], bias, Product(xs, ws, bias)
-
-
-def check_reducing_ops(tp, x, w, expected, align=1, **keywords):
-    expected.check(tp.op("mm_all_reduce", x, w, **keywords))
-    got = tp.op("mm_reduce_scatter", x, w, align=align, **keywords)
-    expected.check(got, lambda whole: share_of(whole, tp.rank, tp.size, align))
-
-
-def check_all_gather_mm(tp, tokens, k, n, dtype, align=1, **keywords):
-    x, w = randn(tokens, k, seed=1, dtype=dtype), (randn(n, k, seed=tp.rank + 2) / 8).to(dtype).t()
-    bias = randn(n, seed=0, dtype=dtype)
-    mine = share_of(x, tp.rank, tp.size, align)
-    mine[max(tokens - tp.rank * len(mine), 0) :] = float("nan")  # pad rows are never read
-    Product([x], [w], bias).check(tp.op("all_gather_mm", mine, w, num_tokens=tokens, bias=bias, **keywords))
 
 
 def test_the_expected_back_end_serves_the_group(tp):
@@ -41,23 +31,13 @@ def test_the_expected_back_end_serves_the_group(tp):
 @pytest.mark.each_chip
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_fused_ops_match_float64(tp, dtype):
-    cases = [(0, 1), (1, 1), (2, 16), (3, 1), (16, 16), (37, 4), (131, 1)]
-    for (tokens, align), fusion in itertools.product(cases, ["on", "off"]):
-        x, w, bias, expected = reducing_operands(tp, tokens, [259] * tp.size, 53, dtype)
-        check_reducing_ops(tp, x, w, expected, align, bias=bias, fusion=fusion)
-        check_all_gather_mm(tp, tokens, 259, 53, dtype, align, fusion=fusion)
+    check_fused_ops_match_float64(tp, dtype)
 
 
 @pytest.mark.each_chip
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_shards_may_be_uneven_or_empty(tp, fusion):
-    sizes = [(300, 0, 17, 256)[rank % 4] for rank in range(tp.size)]
-    for tokens in (5, 110):
-        x, w, bias, expected = reducing_operands(tp, tokens, sizes, 40, torch.bfloat16)
-        # An NPU needs to be told of uneven shards; elsewhere it is optional.
-        for listed in (sizes, None)[: 1 if tp.device == "npu" else 2]:
-            check_reducing_ops(tp, x, w, expected, bias=bias, shard_sizes=listed, fusion=fusion)
-            check_all_gather_mm(tp, tokens, 264, sizes[tp.rank], torch.float16, shard_sizes=listed, fusion=fusion)
+    check_shards_may_be_uneven_or_empty(tp, fusion)
 
 
 @pytest.mark.each_chip
@@ -67,15 +47,6 @@ def test_empty_dimensions(tp, fusion):
         x, w, bias, expected = reducing_operands(tp, 5, [k] * tp.size, n, torch.float16)
         check_reducing_ops(tp, x, w, expected, bias=bias, fusion=fusion)
         check_all_gather_mm(tp, 5, k, n, torch.float16, fusion=fusion)
-
-
-def layouts(matrix):
-    """The same values under other strides."""
-    rows, cols = matrix.shape
-    spread = matrix.new_zeros(2 * rows + 1, 3 * cols + 1)[1::2, 1::3].copy_(matrix)
-    window = matrix.new_zeros(rows, cols + 3)[:, 3:].copy_(matrix)
-    tall = matrix.new_zeros(cols, rows + 3)[:, 3:].t().copy_(matrix)
-    return [matrix.contiguous(), matrix.t().contiguous().t(), spread, window, tall]
 
 
 @pytest.mark.each_chip
@@ -95,46 +66,18 @@ def test_any_strides(tp, tokens):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_plain_sums(tp, dtype):
-    for tokens, cols, align in [(0, 4, 1), (1, 1, 1), (3, 33, 1), (7, 0, 2), (17, 96, 16), (301, 257, 1)]:
-        parts = [(randn(tokens, cols, seed=rank) * 4).round().to(dtype) for rank in range(tp.size)]
-        total = sum(part.double() for part in parts).to(dtype)  # small whole numbers, so exact in any order
-        assert torch.equal(tp.op("all_reduce", parts[tp.rank]), total)
-        got = tp.op("reduce_scatter", parts[tp.rank], align=align)
-        assert torch.equal(got, share_of(total, tp.rank, tp.size, align))
+    check_plain_sums(tp, dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.int64, torch.bool], ids=str)
 def test_all_gather_moves_any_dtype_and_shape(tp, dtype):
-    for tokens, trailing in [(0, (3,)), (1, ()), (5, (2, 3)), (19, (7,)), (4, (0,))]:
-        whole = (randn(tokens, *trailing, seed=3) * 3).to(dtype)
-        got = tp.op("all_gather", share_of(whole, tp.rank, tp.size, 2), num_tokens=tokens)
-        assert got.dtype == dtype
-        assert torch.equal(got, whole)
-
-
-def int8_matrix(rows, cols, seed):
-    """Values that reach both ends of int8, a scale for each row, and what they stand for."""
-    values = (randn(rows, cols, seed=seed) * 60).clamp(-128, 127).to(torch.int8)
-    scales = (randn(rows, seed=seed + 1000).abs() + 0.5) / 100
-    return values, scales, values.double() * scales.double()[:, None]
+    check_all_gather_moves_any_dtype_and_shape(tp, dtype)
 
 
 @pytest.mark.each_chip
 @pytest.mark.parametrize("out_dtype", [None, torch.float16, torch.float32], ids=str)
 def test_int8_with_scales_that_differ_between_ranks(tp, out_dtype):
-    bias = randn(21, seed=0, dtype=out_dtype or torch.bfloat16)
-    for (tokens, k), fusion in itertools.product([(0, 256), (1, 256), (37, 259), (5, 0), (3, 40)], ["on", "off"]):
-        xs = [int8_matrix(tokens, k, seed=rank) for rank in range(tp.size)]
-        ws = [int8_matrix(21, k, seed=50 + rank) for rank in range(tp.size)]
-        (x, x_scale, _), (w, w_scale, real_w) = xs[tp.rank], ws[tp.rank]
-        w = w.t() if tokens != 3 else w.t().contiguous()
-        options = {"bias": bias, "w_scale": w_scale, "out_dtype": out_dtype, "fusion": fusion}
-        expected = Product([x[2] for x in xs], [w[2].t() for w in ws], bias, bias.dtype)
-        check_reducing_ops(tp, x, w, expected, align=2, x_scale=x_scale, **options)
-
-        mine, scales = (share_of(whole, tp.rank, tp.size, 2) for whole in xs[0][:2])
-        got = tp.op("all_gather_mm", mine, w, num_tokens=tokens, x_scale=scales, **options)
-        Product([xs[0][2]], [real_w.t()], bias, bias.dtype).check(got)
+    check_int8_with_scales_that_differ_between_ranks(tp, out_dtype)
 
 
 @pytest.mark.parametrize(("tokens", "n", "align"), [(261, 200, 1), (515, 520, 16)])
@@ -174,31 +117,11 @@ def test_a_sum_is_not_a_mean(tp):
 
 
 def test_inputs_are_kept_and_outputs_are_new(tp):
-    x, w = (tp.move(randn(8, 256, seed=0).half()), tp.move(randn(256, 8, seed=1).half()))
-    kept_x, kept_w = x.cpu().clone(), w.cpu().clone()
-    calls = [
-        ("all_reduce", [x], {}),
-        ("reduce_scatter", [x], {}),
-        ("all_gather", [x], {"num_tokens": 8}),
-        ("mm_all_reduce", [x, w], {"fusion": "on"}),
-        ("mm_reduce_scatter", [x, w], {"fusion": "on"}),
-        ("all_gather_mm", [x, w], {"num_tokens": 8, "fusion": "on"}),
-    ]
-    results = [(out := tp.call(*call), out.cpu().clone()) for call in calls]
-    for _ in range(3):
-        tp.op("all_reduce", torch.full((64, 256), 7.0))  # overwrites any buffer that a result could share
-    for out, kept in results:
-        assert torch.equal(out.cpu(), kept)
-        out.zero_()
-    assert torch.equal(x.cpu(), kept_x)
-    assert torch.equal(w.cpu(), kept_w)
+    check_inputs_are_kept_and_outputs_are_new(tp)
 
 
 def test_inference_mode(tp):
-    with torch.inference_mode():
-        x, w, bias, expected = reducing_operands(tp, 9, [256] * tp.size, 20, torch.float16)
-        check_reducing_ops(tp, x, w, expected, bias=bias, fusion="on")
-        check_all_gather_mm(tp, 9, 256, 20, torch.float16, fusion="on")
+    check_inference_mode(tp)
 
 
 def test_a_refused_call_leaves_the_group_working(tp):

@@ -4,24 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import test_contract as contract
-import test_norm_ops as norm_ops
-from cpp_probe import ThroughCpp, communicator, probe
+import norm_contract
+from cpp_probe import ThroughCpp, check_contract, communicator, probe
 from ranks import c10d, shm, subgroups
-from test_arguments import WRONG
+from wrong_arguments import WRONG
 
 pytestmark = pytest.mark.usefixtures("built_probe")
-
-
-def check_contract(tp):
-    assert probe().warmup(tp.handle) == tp.backend
-    contract.test_fused_ops_match_float64(tp, torch.bfloat16)
-    contract.test_shards_may_be_uneven_or_empty(tp, "on")
-    contract.test_plain_sums(tp, torch.float32)
-    contract.test_all_gather_moves_any_dtype_and_shape(tp, torch.int64)
-    contract.test_int8_with_scales_that_differ_between_ranks(tp, torch.float16)
-    contract.test_inputs_are_kept_and_outputs_are_new(tp)
-    contract.test_inference_mode(tp)
 
 
 @pytest.mark.on(shm(3) + c10d(2) + subgroups("shm")[:1])
@@ -33,8 +21,8 @@ def test_contract(tp, bare):
 @pytest.mark.on(shm(3))
 def test_sums_in_place_and_with_a_norm(tp):
     cpp = ThroughCpp.on(tp, bare=False)
-    norm_ops.test_norm_ops_match_float64(cpp)
-    norm_ops.test_all_reduce_in_place(cpp)
+    norm_contract.check_norm_ops_match_float64(cpp)
+    norm_contract.check_all_reduce_in_place(cpp)
 
 
 @pytest.mark.on(shm(2))

@@ -9,9 +9,9 @@ import torch.distributed as dist
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from contract import check_all_gather_mm, check_reducing_ops, layouts, reducing_operands
 from ranks import World, c10d, shm
 from reference import DTYPES, Product, randn, share_of
-from test_contract import check_all_gather_mm, check_reducing_ops, layouts, reducing_operands
 
 ops = torch.ops.flashcomm
 

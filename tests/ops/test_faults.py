@@ -12,30 +12,13 @@ import torch.distributed as dist
 from torch import nn
 
 import flashcomm
+from faulty_calls import check_ranks_that_disagree_all_see_both_calls, comparing_group, reduce_until_error
 from namespaces import link_traffic
 from ranks import World, c10d, new_group, shm, ucx
 from soak import Requests, error_at_call, soak
 from tiny_models import tiny
 
 ops = torch.ops.flashcomm
-
-
-def comparing_group(tp):
-    """A new group that compares its ranks' calls: shm and ucx always do, and the others on request."""
-    with pytest.MonkeyPatch.context() as patch:
-        if tp.backend not in ("shm", "ucx"):
-            patch.setenv("FLASHCOMM_CHECK", "1")
-        group = dist.new_group()
-        ops.all_reduce(torch.ones(1, 1, device=tp.device), group.group_name)
-    return group
-
-
-def reduce_until_error():
-    try:
-        while True:
-            ops.mm_all_reduce(torch.ones(4, 8), torch.ones(8, 16), dist.group.WORLD.group_name)
-    except RuntimeError as error:
-        return str(error), time.monotonic()
 
 
 def test_a_killed_peer_is_named_within_a_second():
@@ -261,17 +244,7 @@ def test_c10d_works_when_gloo_connects_lazily():
     ],
 )
 def test_ranks_that_disagree_all_see_both_calls(tp, odd_call, shown):
-    group = comparing_group(tp).group_name
-    name, shape, dtype = odd_call if tp.rank == 1 else ("all_reduce", (8, 4), torch.float32)
-    x = torch.ones(shape, dtype=dtype, device=tp.device)
-    usual = r"called all_reduce\(8 rows, 4 columns, float32"
-    or_on_ucx = rf"|rank 1 called {shown}.*rank 2 {usual}" * (tp.backend == "ucx")  # whichever two meet first
-    with pytest.raises(RuntimeError, match=rf"rank 0 {usual}.*1 called {shown}{or_on_ucx}"):
-        getattr(ops, name)(x, group, *[tp.size][: "scatter" in name])
-    one = torch.ones(1, 1, device=tp.device)
-    with pytest.raises(RuntimeError, match="group is broken, so create a new one: ranks disagree"):
-        ops.all_reduce(one, group)
-    assert ops.all_reduce(one, comparing_group(tp).group_name).item() == tp.size
+    check_ranks_that_disagree_all_see_both_calls(tp, odd_call, shown)
 
 
 def bare_op(group):

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
+from contract import check_all_gather_mm, check_reducing_ops, reducing_operands
 from namespaces import PYTHON, run_isolated
 from ranks import GroupSpec
-from test_contract import check_all_gather_mm, check_reducing_ops, reducing_operands
 
 TWO_HOSTS = Path(__file__).parents[2] / "benchmarks/two_hosts.sh"
 

@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
+from faulty_calls import reduce_until_error
 from namespaces import link_traffic
 from ranks import World, on_hosts, ucx
-from test_faults import reduce_until_error
 
 ops = torch.ops.flashcomm
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
-from callers import LOOPBACK_HOST, children, in_new_process, listening_hosts
+from callers import LOOPBACK_HOST, children, free_port, in_new_process, listening_hosts
 from commands import run
 from flashcomm.ranks import cores, external
 from tiny_models import tiny, token_ids
@@ -74,11 +73,6 @@ print(result, type(result) is Result)
     result = run(sys.executable, "-c", program)
     assert (result.stdout.count("once on each rank"), result.stderr) == (2, "")
     assert result.stdout.endswith("42 True\n")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 def as_a_task(variables, folder):

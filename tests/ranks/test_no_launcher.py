@@ -23,12 +23,9 @@ from commands import ForkedRank
 from flashcomm.ranks import cores, processes
 from flashcomm.ranks.mirror.follower import Follower
 from flashcomm.ranks.mirror.messages import Here
+from generation_cases import GREEDY, IDS, OPTIONS, SMOLLM, assert_generates_alike
 from ranks import shm
-from test_generate import OPTIONS, SMOLLM
 from tiny_models import CACHE, VOCAB, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
-
-IDS = token_ids(2, 7)
-GREEDY = {"max_new_tokens": 6, "do_sample": False}
 
 
 @pytest.fixture(scope="module")
@@ -46,15 +43,6 @@ def whole():
 @pytest.fixture(scope="module")
 def model(folder):
     return flashcomm.from_pretrained(folder, tp=2, config=flashcomm.Config(fc1_min_tokens=10))
-
-
-def assert_generates_alike(model, whole, ids=IDS, **options):
-    results = []
-    for each in (model, whole):
-        torch.manual_seed(3)
-        tokens = each.generate(ids.to(each.device), **{"max_new_tokens": 6, **options})
-        results.append((tokens.tolist(), torch.rand(1).item()))
-    assert results[0] == results[1]
 
 
 def test_it_is_an_ordinary_model(model, whole):

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import socket
 import time
 from pathlib import Path
 
@@ -61,3 +63,12 @@ def listening_hosts(pid):
 
 
 LOOPBACK_HOST = "0100007F"
+
+
+def status_bytes(field):
+    return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])

@@ -60,3 +60,6 @@ def _run_module(command, variables, outputs):
     processes._spawn = ForkedRank
     sys.argv = command
     runpy.run_module(command[0], run_name="__main__", alter_sys=True)
+
+
+EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 
+import contract
 import flashcomm
 from ranks import GroupSpec
 
@@ -77,3 +78,14 @@ def shard_sequence(x, ctx):
 
 def gather_sequence(x, ctx):
     return probe().gather_sequence(x, ctx.handle)
+
+
+def check_contract(tp):
+    assert probe().warmup(tp.handle) == tp.backend
+    contract.check_fused_ops_match_float64(tp, torch.bfloat16)
+    contract.check_shards_may_be_uneven_or_empty(tp, "on")
+    contract.check_plain_sums(tp, torch.float32)
+    contract.check_all_gather_moves_any_dtype_and_shape(tp, torch.int64)
+    contract.check_int8_with_scales_that_differ_between_ranks(tp, torch.float16)
+    contract.check_inputs_are_kept_and_outputs_are_new(tp)
+    contract.check_inference_mode(tp)

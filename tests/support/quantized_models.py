@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from reference import randn
-from tiny_models import tiny
+from tiny_models import CACHE, tiny
 
 FLOAT, STATIC, DYNAMIC = "FLOAT", "W8A8", "W8A8_DYNAMIC"
 _PROJECTION = re.compile(r".*(_proj\w*|lm_head|mlp\.gate|shared_expert_gate)\.weight")
@@ -203,3 +203,8 @@ def assert_same_logits(got, expected):
     errors = (got.cpu().double() - expected).abs().flatten(1).amax(1) / expected.abs().max()
     assert errors.median() <= 1e-4, errors
     assert errors.max() <= 0.1, errors
+
+
+def prefill_and_step(model, ids):
+    first = model(ids[:, :-1], use_cache=True)
+    return torch.cat([first.logits, model(ids[:, -1:], **{CACHE: first[CACHE]}).logits], 1)

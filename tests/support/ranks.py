@@ -11,6 +11,7 @@ import tempfile
 import time
 import traceback
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +24,9 @@ FORKSERVER = multiprocessing.get_context("forkserver")
 FORKSERVER.set_forkserver_preload(
     ["flashcomm.cli", "pytest", "torch._dynamo", "transformers.models.llama.modeling_llama"]
 )
-HELPERS = ["commands", "npu_ranks", "reference", "soak", "tiny_models"]  # they assert, but hold no tests
+# The modules that assert, but hold no tests.
+HELPERS = [path.stem for path in Path(__file__).parent.glob("*.py") if path.stem not in ("namespaces", "ranks")]
+HELPERS += ["captured_ops", "npu_ranks"]
 
 
 class RankError(AssertionError):

@@ -180,3 +180,16 @@ def assert_matches(got, expected, tolerance=2e-4):
     assert got.shape == expected.shape, (got.shape, expected.shape)
     error = (got.cpu().double() - expected.double()).abs().max() / expected.abs().max()
     assert error <= tolerance, f"off by {error:.2e} of the largest value"
+
+
+OPT_PLAN = {
+    **{f"layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
+    "layers.*.self_attn.out_proj": " RowWise ",
+    "embed_tokens": "embedding_rowwise",
+    "lm_head": "colwise_gather_output",
+}
+
+
+def tiny_opt():
+    sizes = {"hidden_size": 40, "word_embed_proj_dim": 40, "ffn_dim": 50, "num_attention_heads": 5}
+    return randomize(transformers.OPTForCausalLM(transformers.OPTConfig(**sizes, vocab_size=101, num_hidden_layers=2)))
