@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from flashcomm import _huge_pages
 from flashcomm.layers.base import frozen
 from flashcomm.layers.local import Expert, Held, LocalLinear, SeparateExperts
 from flashcomm.layers.moe import LocalExperts
@@ -154,7 +155,7 @@ class StoredReader:
 
     def fill_experts(self, experts: LocalExperts, stored: StoredExperts, own: range, inner: range) -> None:
         """Gives memory and values to stacked W8A8 experts that were built on the meta device."""
-        experts.to_empty(device=self._like.device, recurse=False)
+        _huge_pages.allocate(experts, self._like.device)
         hidden = range(stored.down[0].weight.shape[0])
         for number in () if self._like.is_meta else own:
             for projection, layers in stored._asdict().items():

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import nn
 
+from flashcomm import _huge_pages
 from flashcomm._compare import check_same, summary
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm._ops import share_text
@@ -46,6 +47,7 @@ def parallelize(
     if not any(isinstance(module, ParallelLayer) for module in model.modules()):  # or the survey refuses it
         check_same_model(model, tp)
     shard_model(model, Sharder(tp, config, Reader()), plan)
+    _huge_pages.move(model)  # what stays whole
     return model
 
 

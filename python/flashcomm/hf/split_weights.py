@@ -18,6 +18,7 @@ from flashcomm.hf.prequantized import StoredReader, can_merge, stored_of
 from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, Sum
 from flashcomm.layers.base import frozen, span_of
 from flashcomm.layers.shares import Reader
+from flashcomm.quantization import scheme_of
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Spans = Sequence[range]
@@ -151,6 +152,8 @@ class Sharder:
     def _weight(self, parts: Sequence[tuple[Any, range]], dim: int) -> Tensor:
         """Slices along `dim` of `[out, in]` weights, joined."""
         weights = [(linear.weight, span) for linear, span in parts]
+        reader = self.reader.for_scheme(scheme_of(self.config))
         if is_transposed(parts[0][0]):
-            return self.reader.join(weights, 1 - dim).t().contiguous()
-        return self.reader.join(weights, dim)
+            weight = reader.join(weights, 1 - dim).t()
+            return reader.empty(weight, weight.shape).copy_(weight)
+        return reader.join(weights, dim)

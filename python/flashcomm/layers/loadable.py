@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flashcomm import _huge_pages
 from flashcomm._group import GroupInfo, GroupLike
 from flashcomm.config import Config
 from flashcomm.layers.base import ParallelLayer
@@ -83,7 +84,7 @@ class LoadableLayer(ParallelLayer):
         if device.type == "meta":
             raise ValueError(f"{type(self).__name__} needs a real device to load into; its memory is not initialised")
         for module in (self, *holders):
-            module.to_empty(device=device, recurse=False)
+            _huge_pages.allocate(module, device)
         self._shards = dict(shards)
         self._missing = {
             (name, shard_id) for shard_id, shard in shards.items() if shard.rows for name in self._tensor_names

@@ -15,7 +15,7 @@ from flashcomm.layers.base import PlannedCall, held_weight, planned_sum, span_of
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.moe_block import check_block
 from flashcomm.layers.shares import Reader
-from flashcomm.quantization import KeepsScales, Scheme, Shard
+from flashcomm.quantization import KeepsScales, Scheme, Shard, scheme_of
 
 
 class LocalExperts(KeepsScales):
@@ -253,6 +253,7 @@ def _expert_shards(expert: int | str, hidden: int, inner: int, span: range | Non
 def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> ParallelMoE:
     """This rank's share of a block that `check_block` would accept. It runs nothing, and talks to no other rank."""
     count, _, inner = block.experts.down_proj.shape
+    reader = reader.for_scheme(scheme_of(config))
     experts, gate = share_of_experts(count, inner, tp, config)
     up = range(inner + gate.start, inner + gate.stop)
     gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, up], dim=1)

@@ -1,19 +1,34 @@
 """Copies slices of parameters into tensors of their own."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from flashcomm import _huge_pages
+from flashcomm.quantization import UNQUANTIZED, Scheme
+
 
 class Reader:
     """Reads parameters that are in memory. A subclass may read them from elsewhere, and place the copies elsewhere."""
+
+    _device: torch.device | None = None  # of the copies; by default, each parameter's own
+    _is_temporary = False
+
+    def for_scheme(self, scheme: Scheme) -> "Reader":
+        """The reader for weights that a layer will hold under `scheme`, and so may quantise and drop."""
+        reader = copy.copy(self)
+        reader._is_temporary = scheme is not UNQUANTIZED
+        return reader
 
     def read(self, parameter: Tensor, index: tuple[slice | int, ...]) -> Tensor:
         return parameter.detach()[index]
 
     def empty(self, parameter: Tensor, shape: Sequence[int]) -> Tensor:
-        return torch.empty(shape, dtype=parameter.dtype, device=parameter.device)
+        return _huge_pages.empty(
+            shape, parameter.dtype, self._device or parameter.device, is_temporary=self._is_temporary
+        )
 
     def join(self, parts: Sequence[tuple[Tensor, range]], dim: int = 0) -> Tensor:
         """Slices along `dim` of several parameters, one after another."""

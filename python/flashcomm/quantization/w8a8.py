@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashcomm import _ops
+from flashcomm import _huge_pages, _ops
 from flashcomm.quantization.scheme import Linear, Scheme, Shard, check_float
+
+_BLOCK = 1 << 20  # elements
 
 
 class W8A8Dynamic(Scheme):
@@ -14,7 +16,15 @@ class W8A8Dynamic(Scheme):
     tensor_names = ("weight", "weight_scale")
 
     def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        values, scales = _ops.quantize(weight.flatten(0, -2))
+        rows = weight.flatten(0, -2)
+        if rows.is_cpu and rows.numel():  # a little at a time, so that the values are never held twice
+            values, step = _huge_pages.empty(rows.shape, torch.int8, rows.device), -(-_BLOCK // rows.shape[1])
+            scales = rows.new_empty(len(rows), dtype=torch.float32)
+            for start in range(0, len(rows), step):
+                block = slice(start, start + step)
+                values[block], scales[block] = _ops.quantize(rows[block])
+        else:
+            values, scales = _ops.quantize(rows)
         return values.view(weight.shape), scales.view(weight.shape[:-1])
 
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
@@ -23,7 +33,7 @@ class W8A8Dynamic(Scheme):
             return {name: shard.of_vector(check_float(scale))}
         if whole.dtype == torch.int8:
             return {name: shard.of_matrix(whole)}
-        values, scale = self.quantize_weight(shard.of_matrix(check_float(whole)).to(like))
+        values, scale = _ops.quantize(shard.of_matrix(check_float(whole)).to(like))
         return {"weight": values, "weight_scale": scale}
 
     def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, Tensor]:

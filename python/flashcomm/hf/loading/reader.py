@@ -1,9 +1,6 @@
 """Gives a model on the meta device its values: slices of them to the sharder, and then the rest whole."""
 
-import contextlib
-import math
-import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,8 +8,6 @@ from torch import Tensor, nn
 
 from flashcomm.hf.loading.lazy import LazyTensor, blocks
 from flashcomm.layers.shares import Reader
-
-_SMALLEST_MAPPING = 1 << 20
 
 
 class CheckpointReader(Reader):
@@ -41,16 +36,6 @@ class CheckpointReader(Reader):
         )
         within = tuple(slice(None, None, span.step) if isinstance(span, range) else 0 for span in spans)
         return self._sources[parameter].read(box)[within]
-
-    def empty(self, parameter: Tensor, shape: Sequence[int]) -> Tensor:
-        size = math.prod(shape) * parameter.element_size()
-        if self._device.type != "cpu" or size < _SMALLEST_MAPPING:
-            return torch.empty(shape, dtype=parameter.dtype, device=self._device)
-        # Not from malloc, whose heap would keep the holes that weights leave when they are quantised and dropped.
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel may have no huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=parameter.dtype).view(*shape)
 
     def fill(self, model: nn.Module) -> None:
         """Reads, whole, all that is still on the meta device. What is tied stays tied."""

@@ -64,7 +64,8 @@ class Experts:
 
     def split_weights(self, sharder: Sharder) -> nn.Module:
         """Leaves a module that returns this rank's partial result."""
-        experts, tp, stack = getattr(self.parent, self.name), sharder.tp, sharder.reader.stack
+        experts, tp = getattr(self.parent, self.name), sharder.tp
+        stack = (sharder.reader.for_scheme(scheme_of(sharder.config)) if self.native else sharder.reader).stack
         config = dataclasses.replace(sharder.config, ep_size=self.ep_size)
         own, inner = share_of_experts(self.count, self.inner, tp, config)
         if stored := stored_of(experts):
