@@ -41,7 +41,7 @@ def test_check(only, count, route):
 
 def test_a_refusal_spoils_no_other_row_of_check():
     only = ["--only", "small", "float16", "mm_reduce_scatter"]
-    result = run_forked("flashcomm", "check", "--device", "npu", *only, STAND_IN_FAULTY_MODE="aiv")
+    result = run_forked("flashcomm", "check", "--tp", "2", "--device", "npu", *only, STAND_IN_FAULTY_MODE="aiv")
     rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("| mm_")]
     assert [row[3].strip() for row in rows if "FAILED" in row[7]] == ["auto", "aiv"], result.stdout
     assert "| ascend ai_cpu" in result.stdout
@@ -79,7 +79,7 @@ def test_our_signatures_match_the_wheels_headers(tmp_path):
 
 def test_tune_measures_the_comm_modes(tmp_path):
     tiny("qwen3", hidden_size=256, intermediate_size=512, num_hidden_layers=1).half().save_pretrained(tmp_path)
-    options = ["--device", "npu", "--tokens", "33", "--rounds", "1", "--output", tmp_path / "profile.json"]
+    options = ["--tp", "2", "--device", "npu", "--tokens", "33", "--rounds", "1", "--output", tmp_path / "profile.json"]
     report = flashcomm("tune", tmp_path, *options)
     assert "fused, aiv" in report
     assert "ai_cpu" not in report

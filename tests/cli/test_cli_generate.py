@@ -17,7 +17,7 @@ from chat_model import save_chat_model, text_of, words_after
 from commands import ForkedRank, run_forked
 from flashcomm.bench.timing import TokenClock
 from flashcomm.cli import main
-from flashcomm.ranks import processes
+from flashcomm.ranks import cores, processes
 from ranks import FORKSERVER, prepare_fork
 
 ENDLESS = ["--max-new-tokens", "50000"]
@@ -41,6 +41,7 @@ def test_sampling_a_system_prompt_and_a_revision(tmp_path):
 
     result = Command("generate", "some/model", "--revision", "v2", *prompt, *flags, folder=tmp_path, hub=tmp_path)
     assert result.finish() == 0, result.errors
+    assert json.loads(result.output)["tp"] == cores.count_nodes()
     torch.manual_seed(5)
     assert json.loads(result.output)["token_ids"] == words_after(
         model, [3, 9, 4, 7, 8, 5], 8, do_sample=True, **options
@@ -119,9 +120,8 @@ def read_from(terminal):
 
 def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):
     (folder, model), (keyboard, terminal) = saved, pty.openpty()
-    chat = Command(
-        "generate", folder, "--max-new-tokens", 5, folder=tmp_path, prepare=(read_from, os.ttyname(terminal))
-    )
+    arguments = "generate", folder, "--tp", 2, "--max-new-tokens", 5
+    chat = Command(*arguments, folder=tmp_path, prepare=(read_from, os.ttyname(terminal)))
 
     def say(text):
         prompts = chat.output.count("> ")
@@ -151,7 +151,7 @@ def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):
 
 
 def test_sigterm_is_one_line_and_leaves_nothing(saved, tmp_path):
-    command = Command("generate", saved[0], "--prompt", "w7", *ENDLESS, folder=tmp_path)
+    command = Command("generate", saved[0], "--tp", 2, "--prompt", "w7", *ENDLESS, folder=tmp_path)
     wait_until(lambda: command.output)
     ranks = children(command.process.pid)
     command.process.terminate()

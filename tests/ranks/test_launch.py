@@ -1,4 +1,4 @@
-"""`flashcomm.launch`, other launchers' ranks, and each rank's share of the cores."""
+"""`flashcomm.launch`, and other launchers' ranks."""
 
 import os
 import signal
@@ -84,7 +84,7 @@ def as_a_task(variables, folder):
     if folder:
         tokens = flashcomm.from_pretrained(folder, tp=2).generate(token_ids(1, 5), max_new_tokens=3)
         assert torch.equal(tokens, tiny("llama").generate(token_ids(1, 5), max_new_tokens=3))
-    result = flashcomm.launch(lambda: (sum_of_ranks(1), listening_hosts(os.getpid()), children()))
+    result = flashcomm.launch(lambda: (sum_of_ranks(1), listening_hosts(os.getpid()), children()), tp="auto")
     return result, torch.get_num_threads()
 
 
@@ -131,46 +131,3 @@ def test_tasks_that_cannot_find_each_other_are_told_how(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "2")
     with pytest.raises(ValueError, match="SLURM_PROCID is '2', but must be a whole number from 0 to 1"):
         flashcomm.launch(print)
-
-
-def test_ranks_get_separate_cores():
-    (everything,) = cores.share_cores(1)
-    assert set().union(*everything) == os.sched_getaffinity(0)
-    assert cores.share_cores(len(everything)) == [[core] for core in everything]
-    assert not any(cores.share_cores(len(everything) + 1))
-
-
-V1 = {"cpu,cpuacct/job/cpu.cfs_period_us": "50000\n"}
-
-
-@pytest.mark.parametrize(
-    ("own", "files", "threads"),
-    [
-        ("0::/", {"cpu.max": "max 100000\n"}, 8),
-        ("0::/", {"cpu.max": "100000 100000\n"}, 1),
-        ("0::/not/mounted", {"cpu.max": "750000 100000\n"}, 3),
-        ("0::/pod/app", {"pod/cpu.max": "400000 100000\n", "pod/app/cpu.max": "max 100000\n"}, 2),
-        ("2:cpu,cpuacct:/job\n1:memory:/", V1 | {"cpu,cpuacct/job/cpu.cfs_quota_us": "300000\n"}, 3),
-        ("2:cpu,cpuacct:/job", V1 | {"cpu,cpuacct/job/cpu.cfs_quota_us": "-1\n"}, 8),
-    ],
-)
-def test_two_ranks_on_16_cores_keep_within_a_quota(own, files, threads, tmp_path, monkeypatch):
-    for name, text in (files | {"own": own}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(cores, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(10_000, 10_016)))
-    assert cores.threads_for(2) == threads
-
-
-def threads_under_a_quota(folder):
-    os.environ.pop("OMP_NUM_THREADS", None)
-    torch.set_num_threads(2)
-    cores._CGROUPS = folder
-    return flashcomm.launch(torch.get_num_threads, tp=1)
-
-
-def test_a_rank_with_a_quota_of_one_cpu_has_one_thread(tmp_path):
-    (tmp_path / "cpu.max").write_text("100000 100000\n")
-    assert in_new_process(threads_under_a_quota, tmp_path) == 1

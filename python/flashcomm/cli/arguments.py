@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from flashcomm._text import read_text
 from flashcomm.config import Config
-from flashcomm.ranks.devices import MOST_RANKS
+from flashcomm.ranks.devices import MOST_RANKS, is_auto
 
 _Item = TypeVar("_Item")
 DTYPES = ("float32", "bfloat16", "float16")
@@ -66,9 +66,19 @@ def output_file(text: str) -> Path:
     return path
 
 
-def add_ranks(parser: argparse.ArgumentParser) -> None:
-    about = "ranks (default: those that a launcher started, or 2)"
-    parser.add_argument("--tp", type=whole_number(1, MOST_RANKS), metavar="N", help=about)
+def _rank_count(text: str) -> int | str:
+    try:
+        return "auto" if is_auto(text) else whole_number(1, MOST_RANKS)(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, or auto") from None
+
+
+def add_ranks(parser: argparse.ArgumentParser, fewest: int = 2) -> None:
+    """`fewest` bounds the default: a command that examines the split has nothing to say of one rank."""
+    about = "ranks; auto is those that a launcher started, or one for each NUMA node or accelerator (default: auto"
+    about += f", but at least {fewest})" if fewest > 1 else ")"
+    parser.add_argument("--tp", type=_rank_count, metavar="N|auto", help=about)
+    parser.set_defaults(fewest_ranks=fewest)
     devices = one_of(("cpu", "npu", "cuda"))
     parser.add_argument("--device", type=devices, default="cpu", metavar="cpu|npu|cuda", help="default: cpu")
 

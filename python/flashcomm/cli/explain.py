@@ -6,10 +6,11 @@ import logging
 from collections import Counter
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from flashcomm._group import GroupInfo
-from flashcomm.cli import arguments
+from flashcomm.cli import arguments, launch
 from flashcomm.context import FC1Context
 from flashcomm.hf.loading import skeleton
 from flashcomm.hf.report import decoder_in, describe_blocks, describe_fast_route, summarize
@@ -36,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     import_transformers().logging.set_verbosity_error()
-    config, ranks = arguments.config_of(args), args.tp or 2
+    is_for_elsewhere = args.tp is None and not hasattr(torch, args.device)  # a host with no NPU can explain one
+    config, ranks = arguments.config_of(args), args.fewest_ranks if is_for_elsewhere else launch.ranks_to_start(args)
     whole = skeleton(args.model, args.dtype, plan=args.plan)
     # The layers ask their group for nothing but a tuned profile, so one that cannot communicate will do.
     dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_model(parser, "fc1", "fusion", "quantization", "ep_size", "wire", "overlap", "graph")
     parser.add_argument("--revision", type=str.strip, metavar="NAME", help="a branch, tag or commit on the hub")
     arguments.add_plan(parser)
-    arguments.add_ranks(parser)
+    arguments.add_ranks(parser, fewest=1)
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", metavar="TEXT", help="with no prompt, a terminal gets a chat")
     prompt.add_argument("--prompt-file", metavar="FILE", help="UTF-8 or UTF-16 text; - for standard input")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import flashcomm
-from flashcomm.ranks.devices import devices_for
+from flashcomm.ranks import devices
 from flashcomm.ranks.external import find_job
 from flashcomm.ranks.processes import RankError
 
@@ -36,11 +36,15 @@ def is_first_rank() -> bool:
 def count_ranks(args: argparse.Namespace) -> int:
     """The number of ranks, once it is known that there are devices for them."""
     job = find_job()
-    if job and args.tp not in (None, job.size):
+    if job and args.tp not in (None, "auto", job.size):
         raise CommandError(f"--tp is {args.tp}, but {job.launcher} started {job.size} ranks")
-    ranks = job.size if job else args.tp or 2
-    devices_for(1 if job else ranks, args.device)
+    ranks = job.size if job else ranks_to_start(args)
+    devices.devices_for(1 if job else ranks, args.device)
     return ranks
+
+
+def ranks_to_start(args: argparse.Namespace) -> int:
+    return max(devices.count_ranks(args.tp or "auto", args.device), 1 if args.tp else args.fewest_ranks)
 
 
 def run_ranks(ranks: int, device: str, work: Callable[..., Any], *args: Any) -> Any:

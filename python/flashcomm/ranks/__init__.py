@@ -6,7 +6,7 @@ import os
 import queue
 import uuid
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeGuard, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,9 @@ _Result = TypeVar("_Result")
 _CAUSE_SECONDS = 2  # how long a rank that only found its peer gone waits to be told why
 
 
-def launch(function: Callable[..., _Result], *args: Any, tp: int = 2, device: torch.device | str = "cpu") -> _Result:
+def launch(
+    function: Callable[..., _Result], *args: Any, tp: int | str = 2, device: torch.device | str = "cpu"
+) -> _Result:
     """Runs `function(*args)` on `tp` new ranks of this host, and returns rank 0's result.
 
     Each rank has a default process group, its own device and its share of the cores. If one raises or dies, all are
@@ -29,7 +31,7 @@ def launch(function: Callable[..., _Result], *args: Any, tp: int = 2, device: to
 
     Args:
         function: Any function, even a lambda or one from a notebook. It is pickled, like `args` and the result.
-        tp: The number of ranks.
+        tp: The number of ranks. `"auto"` takes one for each NUMA node or accelerator, or another launcher's.
         device: `"cpu"`, `"npu"` or `"cuda"`. With an index, such as `"cuda:2"`, the ranks count up from it.
     """
     if not callable(function):
@@ -40,7 +42,7 @@ def launch(function: Callable[..., _Result], *args: Any, tp: int = 2, device: to
         if not was_joined:
             dist.destroy_process_group()
         return result
-    devices.check_size(tp)
+    tp = devices.count_ranks(tp, device)
     place = devices.devices_for(tp, device), store_file(), uuid.uuid4().hex
     with contextlib.closing(Processes(range(tp), functools.partial(_main, *place, function, args))) as ranks:
         results: dict[int, Any] = {}
@@ -51,7 +53,7 @@ def launch(function: Callable[..., _Result], *args: Any, tp: int = 2, device: to
         return results[0]
 
 
-def must_start_ranks(tp: int | None, group: GroupLike, device: torch.device | str) -> TypeGuard[int]:
+def must_start_ranks(tp: int | str | None, group: GroupLike, device: torch.device | str) -> bool:
     """For a function that takes either a number of ranks or a group. If not, that group exists afterwards."""
     if tp is None:
         if group is None and not dist.is_initialized():
@@ -62,15 +64,17 @@ def must_start_ranks(tp: int | None, group: GroupLike, device: torch.device | st
         return False
     if group is None:
         return not _has_peers(tp, device)
-    if tp != (size := group_info(group).size):
+    if tp != (size := group_info(group).size) and not devices.is_auto(tp):
         raise ValueError(f"tp is {tp!r}, but the group has {size} ranks")
     return False
 
 
-def _has_peers(tp: int, device: torch.device | str) -> bool:
+def _has_peers(tp: int | str, device: torch.device | str) -> bool:
     """Whether this process is one of `tp` ranks already. If so, they are the default process group afterwards."""
     job = None if dist.is_initialized() else external.find_job()
     size = dist.get_world_size() if dist.is_initialized() else job.size if job else None
+    if size is not None and size > 1 and devices.is_auto(tp):
+        tp = size
     if size not in (None, 1, tp):
         where = f"{job.launcher} started" if job else "the default process group has"
         raise ValueError(f"tp is {tp!r}, but {where} {size} ranks")
@@ -83,9 +87,7 @@ def run_as_rank(rank: int, all_devices: list[torch.device], store: dist.Store, w
     """Makes this process one of a world of local ranks, pinned to its share of the cores, while it does `work`."""
     size, device = len(all_devices), all_devices[rank]
     os.environ.update(devices.LOOPBACK)
-    cores.use_threads(cores.threads_for(size))
-    if own := cores.share_cores(size)[rank]:
-        os.sched_setaffinity(0, set().union(*own))
+    cores.occupy(cores.places(size)[rank])
     devices.select(device)
     dist.init_process_group(devices.BACKENDS[device.type], store=store, rank=rank, world_size=size)
     result = work()

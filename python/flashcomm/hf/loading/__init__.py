@@ -34,7 +34,7 @@ def from_pretrained(
     group: GroupLike = None,
     config: Config | None = None,
     *,
-    tp: int | None = None,
+    tp: int | str | None = None,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     plan: Plan | None = None,
@@ -50,7 +50,8 @@ def from_pretrained(
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
         tp: The number of ranks, in place of `group`. Unless this process is one of that many already, it starts the
-            others itself, and the model is used like any other: by this process alone.
+            others itself, and the model is used like any other: by this process alone. `"auto"` takes a rank for each
+            NUMA node or accelerator, or the ranks that this process is one of.
         dtype: float32, bfloat16 or float16; the default is the checkpoint's.
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
         plan: Entries that add to the model's own plan, or override it, as for `parallelize`.

@@ -14,10 +14,9 @@ from flashcomm.ranks.mirror.install import install
 from flashcomm.ranks.mirror.leader import Leader
 
 
-def load_on_new_ranks(load: Callable[..., Any], check: Callable[[], Any], tp: int, device: torch.device | str) -> Any:
+def load_on_new_ranks(load: Callable[..., Any], check: Callable[[], Any], tp: Any, device: torch.device | str) -> Any:
     """Every rank calls `load(group=, device=)`. Rank 0 calls `check` first, while the others are starting."""
-    devices.check_size(tp)
-    leader = Leader(devices.devices_for(tp, device), load)
+    leader = Leader(devices.devices_for(devices.count_ranks(tp, device), device), load)
     try:
         check()
         model = leader.load()
