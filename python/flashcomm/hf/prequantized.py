@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm import _huge_pages
-from flashcomm.layers.base import frozen
-from flashcomm.layers.local import Expert, Held, LocalLinear, SeparateExperts
+from flashcomm.layers.local import Expert, LocalLinear, SeparateExperts
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.shares import Reader
-from flashcomm.quantization import UNQUANTIZED, W8A8_DYNAMIC, W8A8_STATIC, Scheme
+from flashcomm.quantization import UNQUANTIZED, W8A8_DYNAMIC, Held, Scheme
+from flashcomm.quantization.scheme import frozen
 
 _ROWS_PER_SUM = 64  # torch widens what it sums, so a weight is summed a little at a time
 
@@ -49,6 +49,18 @@ class StoredLinear:
         return self  # it never changes, and refers to an open file
 
 
+class _Rows(NamedTuple):
+    """Output features of layers that can be merged, one after another."""
+
+    parts: Sequence[tuple[StoredLinear, range]]
+
+    def scales(self) -> Tensor:
+        return torch.cat([layer.read_scales(rows) for layer, rows in self.parts])
+
+    def input_range(self) -> tuple[float, float]:
+        return self.parts[0][0].read_input_range()
+
+
 class StoredExperts(NamedTuple):
     gate: Sequence[StoredLinear]
     up: Sequence[StoredLinear]
@@ -79,7 +91,7 @@ def stored_of(module: nn.Module) -> Any:
 def can_merge(linears: Sequence[nn.Module]) -> bool:
     """Whether projections of one input take it in one form, so that they can be one matmul."""
     stored = [stored_of(linear) for linear in linears]
-    return len({each and (each.scheme, each.scheme is W8A8_STATIC and each.read_input_range()) for each in stored}) == 1
+    return len({each and each.scheme.input_form(_Rows([(each, range(0))])) for each in stored}) == 1
 
 
 def can_stack(layers: Sequence[StoredLinear | None]) -> bool:
@@ -107,9 +119,8 @@ class StoredReader:
 
         Also returns the part of the bias that is yet to be added for these columns, if the format leaves that to us.
         """
-        like, first, sizes = self._like, parts[0][0], [len(rows) for _, rows in parts]
-        dtype = like.dtype if first.scheme is UNQUANTIZED else torch.int8
-        weight = self._reader.empty(like.new_empty(0, dtype=dtype), [sum(sizes), len(cols)])
+        like, scheme, sizes = self._like, parts[0][0].scheme, [len(rows) for _, rows in parts]
+        weight = self._reader.empty(like.new_empty(0, dtype=scheme.weight_dtype), [sum(sizes), len(cols)])
         sums = torch.zeros(len(weight), dtype=torch.float64)
         for target, total, (layer, rows) in zip(weight.split(sizes), sums.split(sizes), parts, strict=True):
             if target.numel() and not target.is_meta:
@@ -117,21 +128,14 @@ class StoredReader:
                 if not layer.bias_cancels_offset:
                     total.copy_(torch.cat([piece.sum(1) for piece in values.split(_ROWS_PER_SUM)]))
         bias = torch.cat([layer.read_bias(rows) for layer, rows in parts])
-        tensors: dict[str, Tensor] = {"weight": frozen(weight)}
-        if first.scheme is not W8A8_STATIC:
-            if first.scheme is W8A8_DYNAMIC:
-                tensors["weight_scale"] = self._scales(parts).to(like.device)
-            if with_bias and any(layer.bias is not None for layer, _ in parts):
-                tensors["bias"] = frozen(bias.to(like))
-            return Held(first.scheme, tensors), None
-
-        scales, (scale, offset) = self._scales(parts), first.read_input_range()
-        vectors = {"deq_scale": scales, "bias": bias if with_bias else torch.zeros_like(bias)}
-        vectors |= {"input_scale": scales.new_tensor([scale]), "input_offset": scales.new_tensor([offset])}
-        tensors |= {name: vector.to(like.device) for name, vector in vectors.items()}
+        stored = _Rows(parts)
+        tensors = {name: vector.to(like.device) for name, vector in scheme.read_stored(stored).items()}
+        is_stored = with_bias and any(layer.bias is not None for layer, _ in parts)
+        tensors |= scheme.hold_bias(bias if with_bias else torch.zeros_like(bias), is_stored, like)
+        held = Held(scheme, {"weight": frozen(weight), **tensors})
         if all(layer.bias_cancels_offset for layer, _ in parts):
-            return Held(first.scheme, tensors), None
-        return Held(first.scheme, tensors), (-offset * sums * scales).float().to(like.device)
+            return held, None
+        return held, (-stored.input_range()[1] * sums * stored.scales()).float().to(like.device)
 
     def local(
         self, parts: Sequence[tuple[StoredLinear, range]], cols: range | None = None, *, with_bias: bool = True
@@ -160,8 +164,9 @@ class StoredReader:
         for number in () if self._like.is_meta else own:
             for projection, layers in stored._asdict().items():
                 rows, cols = (hidden, inner) if projection == "down" else (inner, hidden)
-                if rows:
-                    experts.destination("weight_scale", number, projection).copy_(layers[number].read_scales(rows))
+                beside = layers[number].scheme.read_stored(_Rows([(layers[number], rows)])) if rows else {}
+                for name, vector in beside.items():
+                    experts.destination(name, number, projection).copy_(vector)
                 if inner:
                     experts.destination("weight", number, projection).copy_(_read_weight(layers[number], rows, cols))
 
@@ -173,10 +178,6 @@ class StoredReader:
             elif stored is not None:
                 own, inner = range(len(stored.gate)), range(stored.gate[0].weight.shape[0])
                 model.set_submodule(name, self.separate_experts(stored, own, inner))
-
-    @staticmethod
-    def _scales(parts: Sequence[tuple[StoredLinear, range]]) -> Tensor:
-        return torch.cat([layer.read_scales(rows) for layer, rows in parts])
 
 
 def _read_weight(layer: StoredLinear, rows: range, cols: range) -> Tensor:

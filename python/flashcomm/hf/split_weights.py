@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
@@ -16,11 +15,10 @@ from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.prequantized import StoredReader, can_merge, stored_of
 from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, Sum
-from flashcomm.layers.base import frozen, span_of
+from flashcomm.layers.partition import Partition, spans_of
 from flashcomm.layers.shares import Reader
-from flashcomm.quantization import scheme_of
+from flashcomm.quantization.scheme import frozen
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 Spans = Sequence[range]
 # A rank with no group, whose sums are its own results. The fast route's probe runs as one.
 ALONE = GroupInfo("", 0, 1, "cpu")
@@ -45,7 +43,7 @@ class Sharder:
 
     def __init__(self, tp: GroupInfo, config: Config, reader: Reader) -> None:
         self.tp, self.config, self.reader = tp, config, reader
-        self.state = ForwardPass(tp)
+        self.partition, self.state = Partition.of(tp), ForwardPass(tp)
         self._bias_parts: list[tuple[Tensor, Tensor]] = []  # a bias, and this rank's part of what it still lacks
 
     @property
@@ -76,13 +74,14 @@ class Sharder:
             return None
         layer, mine = self._column_layer(block, shares), shares[self.tp.rank]
         setattr(block, name, layer)
-        sizes = [sum(map(len, spans)) for spans in mine.values()]
-        for index, part in enumerate(mine):
-            setattr(block, part, MergedPart(layer, span_of(sizes, index), (padding or {}).get(part, (0, 0))))
+        outputs = spans_of([sum(map(len, spans)) for spans in mine.values()])
+        for part, span in zip(mine, outputs, strict=True):
+            setattr(block, part, MergedPart(layer, span, (padding or {}).get(part, (0, 0))))
         return layer
 
-    def split_rows(self, block: nn.Module, name: str, sizes: Sequence[int], *, reduce: bool = True) -> BlockRow:
-        linear, cols = getattr(block, name), span_of(sizes, self.tp.rank)
+    def split_rows(self, block: nn.Module, name: str, spans: Spans, *, reduce: bool = True) -> BlockRow:
+        """Replaces a projection. `spans[rank]` are the input features that the rank holds."""
+        linear, cols, sizes = getattr(block, name), spans[self.tp.rank], [len(span) for span in spans]
         options: dict[str, Any] = {"shard_sizes": sizes, "reduce": reduce and self.tp != ALONE, "config": self.config}
         if stored := stored_of(linear):
             held, rest = self.stored.linear([(stored, range(out_features(linear)))], cols)
@@ -152,7 +151,7 @@ class Sharder:
     def _weight(self, parts: Sequence[tuple[Any, range]], dim: int) -> Tensor:
         """Slices along `dim` of `[out, in]` weights, joined."""
         weights = [(linear.weight, span) for linear, span in parts]
-        reader = self.reader.for_scheme(scheme_of(self.config))
+        reader = self.reader.for_layer(self.config)
         if is_transposed(parts[0][0]):
             weight = reader.join(weights, 1 - dim).t()
             return reader.empty(weight, weight.shape).copy_(weight)

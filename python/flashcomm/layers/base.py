@@ -1,6 +1,6 @@
 """What the parallel layers have in common."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor, nn
@@ -10,30 +10,6 @@ from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
 from flashcomm.layers.state import bind_state_to_rank, check_quantized_alike
-from flashcomm.quantization import Scheme
-
-
-def split_evenly(total: int, parts: int) -> list[int]:
-    """`parts` sizes that add up to `total` and differ by one at most."""
-    return [(part + 1) * total // parts - part * total // parts for part in range(parts)]
-
-
-def span_of(sizes: Sequence[int], rank: int) -> range:
-    """The indices that `rank` holds, when the ranks hold `sizes` in order."""
-    start = sum(sizes[:rank])
-    return range(start, start + sizes[rank])
-
-
-def frozen(tensor: Tensor) -> nn.Parameter:
-    return nn.Parameter(tensor.detach(), requires_grad=False)
-
-
-def held_weight(weight: Tensor, scheme: Scheme) -> tuple[nn.Parameter, Tensor | None]:
-    """A `[..., out, in]` weight as a layer holds it under `scheme`, and its scales."""
-    if not weight.is_floating_point():
-        raise TypeError(f"a weight is {weight.dtype}, but must be floating point; Config.quantization makes it int8")
-    values, scale = scheme.quantize_weight(weight.detach())
-    return frozen(values), scale
 
 
 def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None:
@@ -84,12 +60,12 @@ class ParallelLayer(nn.Module):
         self._missing: set[tuple[str, Hashable]] = set()  # the names and shard ids of tensors yet to be loaded
         bind_state_to_rank(self, self._tp)
 
-    def _run(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
-        """`_compute`, with any error made known to the other ranks."""
+    def _run(self, x: Tensor, ctx: FC1Context | None, compute: Callable[..., Any] | None = None) -> Any:
+        """`compute`, by default `_compute`, with any error made known to the other ranks."""
         try:
             if self._missing:
                 raise RuntimeError(self._not_loaded())
-            return self._compute(x, ctx)
+            return self._compute(x, ctx) if compute is None else compute(x, ctx)
         except BaseException:
             _faults.skip_call(self._tp.name, self._like.device, self._communicates(ctx))
             raise

@@ -12,10 +12,12 @@ from flashcomm._compare import expect_equal
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
-from flashcomm.layers.base import PlannedCall, frozen, planned_sum
-from flashcomm.layers.linear import ColumnLinear, Part
+from flashcomm.layers.base import PlannedCall, planned_sum
+from flashcomm.layers.linear import ColumnLinear, Parts
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
+from flashcomm.layers.partition import Partition, Split
 from flashcomm.quantization import Shard
+from flashcomm.quantization.scheme import frozen
 
 
 def index_tokens(vocab_size: int, span: range) -> Tensor:
@@ -55,7 +57,7 @@ class VocabParallelEmbedding(LoadableLayer):
         config: Config | None = None,
     ) -> None:
         tp = group_info(group)
-        span = _split_vocabulary(num_embeddings, embedding_dim, tp).spans[tp.rank]
+        span = _split_vocabulary(num_embeddings, embedding_dim, tp).own
         self._init_around(meta_tensor(len(span), embedding_dim, dtype=dtype), num_embeddings, tp, config)
         self._allocate({None: Shard((num_embeddings, embedding_dim), span, range(embedding_dim))}, device)
         self._index_tokens(span)
@@ -129,7 +131,7 @@ class ParallelLMHead(ColumnLinear):
         config: Config | None = None,
     ) -> None:
         tp = group_info(group)
-        parts: dict[Hashable, Part] = {None: _split_vocabulary(num_embeddings, embedding_dim, tp)}
+        parts: Parts = {None: _split_vocabulary(num_embeddings, embedding_dim, tp)}
         self._init_from_parts(embedding_dim, parts, tp, bias, dtype, device, _unquantized(config))
         self.gather_output = gather_output
 
@@ -154,11 +156,9 @@ def _describe(layer: ParallelLMHead | VocabParallelEmbedding, vocab_size: int) -
     return f"[{vocab_size}, {weight.shape[1]}] of {weight.dtype} on {weight.device} in group '{layer._tp.name}'"
 
 
-def _split_vocabulary(num_embeddings: int, embedding_dim: int, tp: GroupInfo) -> Part:
+def _split_vocabulary(num_embeddings: int, embedding_dim: int, tp: GroupInfo) -> Split:
     check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
-    if num_embeddings < tp.size:
-        raise ValueError(f"a vocabulary of {num_embeddings} cannot be split over {tp.size} ranks")
-    return Part.split(num_embeddings, tp.size)
+    return Partition.of(tp).vocabulary(num_embeddings)
 
 
 def _unquantized(config: Config | None) -> Config:

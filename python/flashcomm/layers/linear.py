@@ -1,9 +1,9 @@
 """Linear layers split by output (column-parallel) or by input (row-parallel)."""
 
-import itertools
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,59 +13,40 @@ from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, check_sharded
-from flashcomm.layers.base import PlannedCall, check_plain, frozen, held_weight, placeholder, span_of, split_evenly
+from flashcomm.layers.base import PlannedCall, check_plain, placeholder
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
-from flashcomm.layers.local import Held
+from flashcomm.layers.partition import Partition, Split, features, spans_of
 from flashcomm.layers.shares import Reader
-from flashcomm.quantization import KeepsScales, Shard
+from flashcomm.quantization import Held, KeepsScales, Shard
+from flashcomm.quantization.scheme import frozen
 
 _PIECES, _MIN_PIECE = 32, 1 << 17  # how a large gathered output is cut, and the fewest elements in a piece
 _Layer = TypeVar("_Layer", bound="ParallelLinear")
 
 
-class Part(NamedTuple):
-    """One of the matrices that a column-parallel layer merges: its output features, and those that each rank holds."""
-
-    size: int
-    spans: Sequence[range]
-
-    @classmethod
-    def split(cls, size: int, ranks: int, shard_sizes: Sequence[int] | None = None) -> "Part":
-        sizes = _shard_sizes(size, ranks, shard_sizes)
-        return cls(size, [span_of(sizes, rank) for rank in range(ranks)])
+Parts = Mapping[Hashable, Split]  # the output features of each matrix that a column-parallel layer merges
 
 
-def even_parts(output_sizes: Sequence[int], ranks: int) -> dict[Hashable, Part]:
+def even_parts(output_sizes: Sequence[int], tp: GroupInfo) -> Parts:
     """Parts by their number, each split as evenly as can be."""
     if not isinstance(output_sizes, Sequence) or not output_sizes:
         raise ValueError(f"output_sizes is {output_sizes!r}, but must list the size of each part")
     check_sizes(**{f"output_sizes[{index}]": size for index, size in enumerate(output_sizes)})
-    return {index: Part.split(size, ranks) for index, size in enumerate(output_sizes)}
+    return {index: Partition.of(tp).features(size) for index, size in enumerate(output_sizes)}
 
 
-def _shard_sizes(total: int, ranks: int, given: Sequence[int] | None) -> list[int]:
-    sizes = split_evenly(total, ranks) if given is None else list(given)
-    if len(sizes) != ranks or sum(sizes) != total or min(sizes) < 0:
-        raise ValueError(f"shard_sizes is {sizes}, but must be {ranks} sizes that add up to {total}")
-    return sizes
-
-
-def _column_layout(
-    in_features: int, parts: Mapping[Hashable, Part], tp: GroupInfo
-) -> tuple[dict[Hashable, Shard], list[int]]:
+def _column_layout(in_features: int, parts: Parts) -> tuple[dict[Hashable, Shard], list[int]]:
     """This rank's shard of each part, and every rank's number of output features."""
-    shards = {
-        key: Shard((size, in_features), spans[tp.rank], range(in_features)) for key, (size, spans) in parts.items()
-    }
-    return shards, [sum(len(part.spans[rank]) for part in parts.values()) for rank in range(tp.size)]
+    shards = {key: Shard((part.total, in_features), part.own, range(in_features)) for key, part in parts.items()}
+    return shards, [sum(sizes) for sizes in zip(*(part.sizes for part in parts.values()), strict=True)]
 
 
 def _row_layout(
     in_features: int, out_features: int, shard_sizes: Sequence[int] | None, tp: GroupInfo
 ) -> tuple[Shard, list[int]]:
     """This rank's shard, and every rank's number of input features."""
-    sizes = _shard_sizes(in_features, tp.size, shard_sizes)
-    return Shard((out_features, in_features), range(out_features), span_of(sizes, tp.rank)), sizes
+    split = Partition.of(tp).features(in_features, shard_sizes)
+    return Shard((out_features, in_features), range(out_features), split.own), split.sizes
 
 
 def _as_autocast_takes(y: Tensor) -> Tensor:
@@ -76,7 +57,7 @@ def _as_autocast_takes(y: Tensor) -> Tensor:
 
 
 class ParallelLinear(LoadableLayer, KeepsScales):
-    weight_scale: Tensor | None
+    weight: Tensor
     _split_dim: ClassVar[int]  # of the [out, in] weight
 
     def __init__(
@@ -103,8 +84,7 @@ class ParallelLinear(LoadableLayer, KeepsScales):
                 f"with {own} for rank {self._tp.rank}"
             )
         self._keep_dtype_of(weight)
-        self.weight, scale = held_weight(weight, self._scheme)
-        self.register_buffer("weight_scale", scale)
+        self._scheme.hold(weight).give_to(self)
         self.bias = None if bias is None else frozen(bias)
         self.shard_sizes = None if shard_sizes is None else list(shard_sizes)
         if bias is not None:
@@ -114,7 +94,6 @@ class ParallelLinear(LoadableLayer, KeepsScales):
     def _holding(cls: "type[_Layer]", held: Held, like: Tensor, tp: GroupInfo, **options: Any) -> "_Layer":
         """A layer over tensors that are quantised already, for activations of the type and device of `like`."""
         layer = cls(meta_tensor(*held.tensors["weight"].shape, dtype=like.dtype), None, tp, **options)
-        layer.weight_scale = None
         layer._keep_dtype_of(like)
         held.give_to(layer)
         return layer
@@ -170,7 +149,7 @@ class ColumnLinear(ParallelLinear):
     def _init_from_parts(
         self,
         in_features: int,
-        parts: Mapping[Hashable, Part],
+        parts: Parts,
         tp: GroupInfo,
         bias: bool,
         dtype: torch.dtype | None,
@@ -178,7 +157,7 @@ class ColumnLinear(ParallelLinear):
         config: Config | None,
     ) -> None:
         """Constructs a layer that is yet to be loaded."""
-        shards, sizes = _column_layout(in_features, parts, tp)
+        shards, sizes = _column_layout(in_features, parts)
         weight = meta_tensor(sizes[tp.rank], in_features, dtype=dtype)
         ParallelLinear.__init__(
             self, weight, meta_tensor(len(weight), dtype=dtype) if bias else None, tp, sizes, config
@@ -224,8 +203,8 @@ class ColumnLinear(ParallelLinear):
             return False
         if x.requires_grad and torch.is_grad_enabled():
             return False
-        features = sum(self.shard_sizes) if self.shard_sizes else len(self.weight) * self._tp.size
-        return math.prod(x.shape[:-1]) * features >= _PIECES * _MIN_PIECE
+        width = sum(self.shard_sizes) if self.shard_sizes else len(self.weight) * self._tp.size
+        return math.prod(x.shape[:-1]) * width >= _PIECES * _MIN_PIECE
 
     def _gather_pieces(self, x: Tensor) -> Tensor:
         """A large whole output, such as a prefill's logits, some features at a time: it is never held twice."""
@@ -292,18 +271,19 @@ class ColumnParallelLinear(ColumnLinear):
         check_plain(linear, nn.Linear, "linear")
         tp, (total, in_features) = group_info(group), linear.weight.shape
         if output_sizes is None:
-            parts: dict[Hashable, Part] = {None: Part.split(total, tp.size, shard_sizes)}
+            parts: Parts = {None: Partition.of(tp).features(total, shard_sizes)}
         elif shard_sizes is not None or options.get("gather_output"):
             raise ValueError("output_sizes interleaves the parts by rank, so it excludes shard_sizes and gather_output")
         else:
-            parts = even_parts(output_sizes, tp.size)
+            parts = even_parts(output_sizes, tp)
             if sum(output_sizes) != total:
                 raise ValueError(f"output_sizes is {list(output_sizes)}, but must add up to {total}")
-        shards, sizes = _column_layout(in_features, parts, tp)
-        starts = itertools.accumulate((part.size for part in parts.values()), initial=0)
-        spans = [range(at + s.rows.start, at + s.rows.stop) for s, at in zip(shards.values(), starts, strict=False)]
+        shards, sizes = _column_layout(in_features, parts)
+        wholes = spans_of([part.total for part in parts.values()])
+        spans = [features(part.own, offset=whole.start) for part, whole in zip(parts.values(), wholes, strict=True)]
         bias = None if linear.bias is None else Reader().take(linear.bias, spans)
-        layer = cls(Reader().take(linear.weight, spans), bias, tp, shard_sizes=sizes, **options)
+        weight = Reader().for_layer(options.get("config")).take(linear.weight, spans)
+        layer = cls(weight, bias, tp, shard_sizes=sizes, **options)
         layer._hold(shards)
         return layer
 
@@ -323,7 +303,7 @@ class ColumnParallelLinear(ColumnLinear):
         """A layer of these whole sizes, to be filled by `load_weight`. `options` go to the constructor."""
         check_sizes(in_features=in_features, out_features=out_features)
         tp = group_info(group)
-        shards, sizes = _column_layout(in_features, {None: Part.split(out_features, tp.size, shard_sizes)}, tp)
+        shards, sizes = _column_layout(in_features, {None: Partition.of(tp).features(out_features, shard_sizes)})
         weight = meta_tensor(sizes[tp.rank], in_features, dtype=dtype)
         layer = cls(weight, meta_tensor(len(weight), dtype=dtype) if bias else None, tp, shard_sizes=sizes, **options)
         layer._allocate(shards, device)
@@ -371,7 +351,8 @@ class RowParallelLinear(ParallelLinear):
         tp, (out_features, in_features) = group_info(group), linear.weight.shape
         shard, sizes = _row_layout(in_features, out_features, shard_sizes, tp)
         bias = None if linear.bias is None else Reader().take(linear.bias)
-        layer = cls(Reader().take(linear.weight, [shard.cols], dim=1), bias, tp, shard_sizes=sizes, **options)
+        reader = Reader().for_layer(options.get("config"))
+        layer = cls(reader.take(linear.weight, [shard.cols], dim=1), bias, tp, shard_sizes=sizes, **options)
         layer._hold({None: shard})
         return layer
 
@@ -400,6 +381,31 @@ class RowParallelLinear(ParallelLinear):
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`x` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
         return self._run(x, ctx)
+
+    def forward_with_norm(
+        self, x: Tensor, residual: Tensor, weight: Tensor, ctx: FC1Context | None = None, *, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """`ops.add_rms_norm(self(x, ctx), residual, weight, eps=eps)`, as one `mm_all_reduce_norm` where it can be.
+
+        Returns the normed residual stream and the stream itself. Like `residual`, both are whole, or this rank's
+        `[local_tokens, features]` if `ctx` is enabled; then each rank norms only its own rows.
+        """
+        if not self.reduce:
+            raise ValueError("a norm needs the ranks' sum, but this RowParallelLinear has reduce=False")
+        hooked = self._forward_hooks or self._forward_pre_hooks or type(self).forward is not RowParallelLinear.forward
+        if hooked or self._scheme.needs_exact_wire or (isinstance(ctx, FC1Context) and ctx.enabled):
+            return _ops.add_rms_norm(self(x, ctx), residual, weight, eps=eps)
+        return self._run(x, None, partial(self._sum_into_norm, residual, weight, eps))
+
+    def _sum_into_norm(self, residual: Tensor, weight: Tensor, eps: float, x: Tensor, ctx: None) -> Any:
+        tp, (rows, w) = self._tp, self._rows(x)
+        if not isinstance(residual, Tensor) or residual.shape != (shape := (*x.shape[:-1], w.shape[1])):
+            given = list(residual.shape) if isinstance(residual, Tensor) else residual
+            raise ValueError(f"RowParallelLinear: residual is {given}, but must be {[*x.shape[:-1], w.shape[1]]}")
+        values, scale = self._scheme.quantize_input(rows, self)
+        stream, keywords = residual.reshape(rows.shape[0], w.shape[1]), self._keywords(scale, rows.dtype)
+        results = _ops.mm_all_reduce_norm(values, w, stream, weight, tp.name, eps=eps, group_size=tp.size, **keywords)
+        return tuple(result.view(shape) for result in results)
 
     def _keywords(self, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         keywords = super()._keywords(x_scale, dtype)

@@ -1,29 +1,11 @@
 """Modules that one rank computes alone, over weights that a checkpoint stores quantised."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from flashcomm.quantization import KeepsScales, Scheme
-
-
-class Held(NamedTuple):
-    """A linear layer's tensors by name, as `scheme` holds them. Those that are not parameters become buffers."""
-
-    scheme: Scheme
-    tensors: Mapping[str, Tensor]
-
-    def give_to(self, layer: nn.Module) -> None:
-        layer._scheme = self.scheme  # type: ignore[assignment]
-        for name, tensor in self.tensors.items():
-            if hasattr(layer, name):
-                delattr(layer, name)
-            if isinstance(tensor, nn.Parameter):
-                layer.register_parameter(name, tensor)
-            else:
-                layer.register_buffer(name, tensor)
+from flashcomm.quantization import Held, KeepsScales, Scheme
 
 
 class LocalLinear(KeepsScales):

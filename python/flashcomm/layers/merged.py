@@ -1,14 +1,14 @@
 """Several projections of one input as one column-parallel matmul, so that FC1 gathers the input once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from flashcomm._group import GroupLike, group_info
 from flashcomm.config import Config
-from flashcomm.layers.base import span_of, split_evenly
-from flashcomm.layers.linear import ColumnLinear, Part, even_parts
+from flashcomm.layers.linear import ColumnLinear, Parts, even_parts
 from flashcomm.layers.loadable import Device, check_sizes
+from flashcomm.layers.partition import Partition, features
 
 
 class MergedColumnParallelLinear(ColumnLinear):
@@ -38,7 +38,7 @@ class MergedColumnParallelLinear(ColumnLinear):
     ) -> None:
         check_sizes(input_size=input_size)
         tp = group_info(group)
-        self._init_from_parts(input_size, even_parts(output_sizes, tp.size), tp, bias, dtype, device, config)
+        self._init_from_parts(input_size, even_parts(output_sizes, tp), tp, bias, dtype, device, config)
         self.output_partition_sizes = [len(shard.rows) for shard in self._shards.values()]
 
 
@@ -83,30 +83,13 @@ class QKVParallelLinear(ColumnLinear):
             hidden_size=hidden_size, head_size=head_size, total_num_heads=total_num_heads, total_num_kv_heads=total_kv
         )
         tp = group_info(group)
-        heads, kv_heads = zip(*split_heads(total_num_heads, total_kv, tp.size), strict=True)
-        query, kv = (
-            Part(total * head_size, [range(span.start * head_size, span.stop * head_size) for span in spans])
-            for total, spans in ((total_num_heads, heads), (total_kv, kv_heads))
-        )
-        parts: dict[Hashable, Part] = {"q": query, "k": kv, "v": kv}
+        partition = Partition.of(tp)
+        shares = partition.unpadded_heads(total_num_heads, total_kv)
+        query = partition.split(total_num_heads * head_size, [features(share.heads, head_size) for share in shares])
+        kv = partition.split(total_kv * head_size, [features(share.kv_heads, head_size) for share in shares])
+        parts: Parts = {"q": query, "k": kv, "v": kv}
         self._init_from_parts(hidden_size, parts, tp, bias, dtype, device, config)
-        self.heads: range = heads[tp.rank]
-        self.kv_heads: range = kv_heads[tp.rank]
+        self.heads, self.kv_heads, _ = shares[tp.rank]
         self.num_heads, self.num_kv_heads = len(self.heads), len(self.kv_heads)
         self.output_partition_sizes = [len(shard.rows) for shard in self._shards.values()]
-        self.query_shard_sizes = [len(span) for span in query.spans]
-
-
-def split_heads(heads: int, kv_heads: int, ranks: int) -> list[tuple[range, range]]:
-    """Each rank's query heads and KV heads: whole groups if there are enough, and otherwise a part of one group."""
-    if heads % kv_heads:
-        raise ValueError(f"total_num_heads is {heads}, but must be a multiple of total_num_kv_heads, {kv_heads}")
-    if heads < ranks:
-        raise ValueError(f"{heads} query heads cannot be split over {ranks} ranks; use a group of {heads} at most")
-    group = heads // kv_heads
-    if kv_heads >= ranks:
-        sizes = [count * group for count in split_evenly(kv_heads, ranks)]
-    else:
-        sizes = [size for copies in split_evenly(ranks, kv_heads) for size in split_evenly(group, copies)]
-    spans = [span_of(sizes, rank) for rank in range(ranks)]
-    return [(span, range(span[0] // group, span[-1] // group + 1)) for span in spans]
+        self.query_shard_sizes = query.sizes

@@ -11,18 +11,21 @@ from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context, check_sharded
-from flashcomm.layers.base import PlannedCall, held_weight, planned_sum, span_of, split_evenly
+from flashcomm.layers.base import PlannedCall, planned_sum
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.moe_block import check_block
+from flashcomm.layers.partition import Partition, features
 from flashcomm.layers.shares import Reader
-from flashcomm.quantization import KeepsScales, Scheme, Shard, scheme_of
+from flashcomm.quantization import KeepsScales, Scheme, Shard
+from flashcomm.quantization.scheme import held_name
 
 
 class LocalExperts(KeepsScales):
     """One rank's SiLU-gated experts, or its part of each, numbered from `first`."""
 
-    gate_up_scale: Tensor | None
-    down_scale: Tensor | None
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    _scheme: Scheme
     total = 0  # how many experts the router chooses from, once that is known; an NPU's routing needs it
 
     def __init__(self, gate_up: Tensor, down: Tensor, first: int, scheme: Scheme) -> None:
@@ -33,20 +36,15 @@ class LocalExperts(KeepsScales):
                 "but they must be [experts, 2 * inner, hidden] and [experts, hidden, inner]"
             )
         self.first = first
-        self.gate_up_proj, gate_up_scale = held_weight(gate_up, scheme)
-        self.down_proj, down_scale = held_weight(down, scheme)
-        self.register_buffer("gate_up_scale", gate_up_scale)
-        self.register_buffer("down_scale", down_scale)
+        scheme.hold(gate_up).give_to(self, "gate_up")
+        scheme.hold(down).give_to(self, "down")
 
     def forward(self, x: Tensor, scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        own = self.gate_up_proj, self.gate_up_scale, self.down_proj, self.down_scale
-        return _ops.experts(x, scale, choices, weights, *own, self.first, dtype, self.total)
+        return self._scheme.experts(self, x, scale, choices, weights, dtype)
 
     def destination(self, name: str, expert: int, projection: str) -> Tensor:
-        if projection == "down":
-            return getattr(self, "down_proj" if name == "weight" else "down_scale")[expert - self.first]
-        both = getattr(self, "gate_up_proj" if name == "weight" else "gate_up_scale")[expert - self.first]
-        return both.chunk(2)[projection == "up"]
+        held = getattr(self, held_name(name, "down" if projection == "down" else "gate_up"))[expert - self.first]
+        return held if projection == "down" else held.chunk(2)[projection == "up"]
 
     def extra_repr(self) -> str:
         return f"{len(self.down_proj)} from number {self.first}, {self.down_proj.shape[2]} inner features each"
@@ -138,7 +136,7 @@ class ParallelMoE(LoadableLayer):
         """
         check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         tp, config = group_info(group), config_or_default(config)
-        own, inner = share_of_experts(num_experts, intermediate_size, tp, config)
+        own, inner = Partition.of(tp).experts(num_experts, intermediate_size, config.ep_size)
 
         def weights(span: range, *lead: int) -> tuple[Tensor, Tensor]:
             gate_up = meta_tensor(*lead, 2 * len(span), hidden_size, dtype=dtype)
@@ -150,7 +148,7 @@ class ParallelMoE(LoadableLayer):
             shards |= _expert_shards(expert, hidden_size, intermediate_size, inner if expert in own else None)
         if shared_intermediate_size is not None:
             check_sizes(shared_intermediate_size=shared_intermediate_size)
-            span = span_of(split_evenly(shared_intermediate_size, tp.size), tp.rank)
+            span = Partition.of(tp).features(shared_intermediate_size).own
             shards |= _expert_shards("shared", hidden_size, shared_intermediate_size, span)
             shared = weights(span)
         options: dict[str, Any] = {"first_expert": own.start, "shared": shared, "shared_gate": shared_gate}
@@ -221,26 +219,13 @@ def _count_experts(experts: LocalExperts, tp: GroupInfo) -> int:
     mine = torch.tensor([experts.first, experts.first + count, inner], device=current_device(tp.device_type))
     held = [(range(first, stop), inner) for first, stop, inner in _ops.stack_ranks(mine, tp).tolist()]
     total = max((span.stop for span, _ in held if span), default=0)
-    features = [sum(inner for span, inner in held if expert in span) for expert in range(total)]
-    if len(set(features)) != 1 or min(span.start for span, _ in held) < 0:
+    widths = {sum(inner for span, inner in held if expert in span) for expert in range(total)}
+    if len(widths) != 1 or min(span.start for span, _ in held) < 0:
         raise ValueError(
             f"ParallelMoE: the ranks hold experts {[span for span, _ in held]} with {[inner for _, inner in held]} "
             "inner features, but between them must hold each expert exactly once, from number 0; check first_expert"
         )
     return total
-
-
-def check_ep_size(tp: GroupInfo, config: Config) -> None:
-    if tp.size % config.ep_size:
-        raise ValueError(f"ep_size is {config.ep_size}, which does not divide the group's {tp.size} ranks")
-
-
-def share_of_experts(count: int, inner: int, tp: GroupInfo, config: Config) -> tuple[range, range]:
-    """This rank's experts, and its inner features of each."""
-    check_ep_size(tp, config)
-    set_size = tp.size // config.ep_size
-    set_index, rank_in_set = divmod(tp.rank, set_size)
-    return span_of(split_evenly(count, config.ep_size), set_index), span_of(split_evenly(inner, set_size), rank_in_set)
 
 
 def _expert_shards(expert: int | str, hidden: int, inner: int, span: range | None) -> dict[Hashable, Shard]:
@@ -253,15 +238,14 @@ def _expert_shards(expert: int | str, hidden: int, inner: int, span: range | Non
 def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> ParallelMoE:
     """This rank's share of a block that `check_block` would accept. It runs nothing, and talks to no other rank."""
     count, _, inner = block.experts.down_proj.shape
-    reader = reader.for_scheme(scheme_of(config))
-    experts, gate = share_of_experts(count, inner, tp, config)
-    up = range(inner + gate.start, inner + gate.stop)
-    gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, up], dim=1)
+    partition, reader = Partition.of(tp), reader.for_layer(config)
+    experts, gate = partition.experts(count, inner, config.ep_size)
+    gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, features(gate, offset=inner)], dim=1)
     down = reader.stack(block.experts.down_proj, experts, [gate], dim=2)
 
     shared = None
     if mlp := getattr(block, "shared_expert", None):
-        span = span_of(split_evenly(mlp.down_proj.in_features, tp.size), tp.rank)
+        span = partition.features(mlp.down_proj.in_features).own
         both = reader.join([(mlp.gate_proj.weight, span), (mlp.up_proj.weight, span)])
         shared = both, reader.take(mlp.down_proj.weight, [span], dim=1)
     shared_gate = getattr(block, "shared_expert_gate", None)

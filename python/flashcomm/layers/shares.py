@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flashcomm import _huge_pages
-from flashcomm.quantization import UNQUANTIZED, Scheme
+from flashcomm.config import Config, config_or_default
 
 
 class Reader:
@@ -16,10 +16,10 @@ class Reader:
     _device: torch.device | None = None  # of the copies; by default, each parameter's own
     _is_temporary = False
 
-    def for_scheme(self, scheme: Scheme) -> "Reader":
-        """The reader for weights that a layer will hold under `scheme`, and so may quantise and drop."""
+    def for_layer(self, config: Config | None) -> "Reader":
+        """The reader for weights that go to a layer of this config, which may quantise them and drop them."""
         reader = copy.copy(self)
-        reader._is_temporary = scheme is not UNQUANTIZED
+        reader._is_temporary = config_or_default(config).quantization is not None
         return reader
 
     def read(self, parameter: Tensor, index: tuple[slice | int, ...]) -> Tensor:

@@ -1,15 +1,25 @@
 """Quantisation schemes. A new one is a subclass of `Scheme` and an entry here.
 
-One that needs no calibration is also a value of `Config.quantization`. `models/loading/formats` reads stored ones.
+One that needs no calibration is also a value of `Config.quantization`. `hf/loading/formats` reads stored ones.
 """
 
 from flashcomm.config import Config
-from flashcomm.quantization.scheme import KeepsScales, Scheme, Shard
+from flashcomm.quantization.scheme import Held, KeepsScales, Scheme, Shard
 from flashcomm.quantization.unquantized import Unquantized
 from flashcomm.quantization.w8a8 import W8A8Dynamic
 from flashcomm.quantization.w8a8_static import W8A8Static
 
-__all__ = ["UNQUANTIZED", "W8A8_DYNAMIC", "W8A8_STATIC", "KeepsScales", "Scheme", "Shard", "W8A8Static", "scheme_of"]
+__all__ = [
+    "UNQUANTIZED",
+    "W8A8_DYNAMIC",
+    "W8A8_STATIC",
+    "Held",
+    "KeepsScales",
+    "Scheme",
+    "Shard",
+    "W8A8Static",
+    "scheme_of",
+]
 
 UNQUANTIZED, W8A8_DYNAMIC, W8A8_STATIC = Unquantized(), W8A8Dynamic(), W8A8Static()
 _SCHEMES: dict[str | None, Scheme] = {None: UNQUANTIZED, "w8a8_dynamic": W8A8_DYNAMIC}

@@ -1,11 +1,13 @@
 """What the layers ask of a quantisation scheme."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+
+from flashcomm import _ops
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -39,7 +41,42 @@ def check_float(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
 Linear = Any  # a module with a `bias`, and the tensors that its scheme names
+
+
+class Held(NamedTuple):
+    """A linear layer's tensors by name, as `scheme` holds them. Those that are not parameters become buffers."""
+
+    scheme: "Scheme"
+    tensors: Mapping[str, Tensor]
+
+    def give_to(self, layer: nn.Module, prefix: str = "") -> None:
+        """With a `prefix`, the tensors are one of the layer's several matrices. See `held_name`."""
+        layer._scheme = self.scheme  # type: ignore[assignment]
+        for key, tensor in ({"weight_scale": None} | dict(self.tensors)).items():
+            if hasattr(layer, name := held_name(key, prefix)):
+                delattr(layer, name)
+            if isinstance(tensor, nn.Parameter):
+                layer.register_parameter(name, tensor)
+            else:
+                layer.register_buffer(name, tensor)
+
+
+def held_name(name: str, prefix: str) -> str:
+    """Under the prefix `down`, a `weight` is held as `down_proj`, and its `weight_scale` as `down_scale`."""
+    return f"{prefix}_{'proj' if name == 'weight' else name.removeprefix('weight_')}" if prefix else name
+
+
+class StoredRows(Protocol):
+    """Some output features of a layer in a checkpoint: what it has beside their weights, in float32."""
+
+    def scales(self) -> Tensor: ...
+
+    def input_range(self) -> tuple[float, float]: ...
 
 
 class Scheme(ABC):
@@ -48,10 +85,31 @@ class Scheme(ABC):
     title: ClassVar[str]
     tensor_names: ClassVar[tuple[str, ...]]  # what it holds for one weight, as checkpoints name it
     needs_exact_wire: ClassVar[bool] = False  # its partial results are too large for `wire="int8"` to round
+    weight_dtype: ClassVar[torch.dtype | None] = None  # if it is not the activations'
+
+    def hold(self, weight: Tensor) -> Held:
+        """A floating-point `[..., out, in]` weight as a layer holds it."""
+        if not weight.is_floating_point():
+            raise TypeError(
+                f"a weight is {weight.dtype}, but must be floating point; Config.quantization makes it int8"
+            )
+        tensors = self._quantize_weight(weight.detach())
+        return Held(self, tensors | {"weight": frozen(tensors["weight"])})
 
     @abstractmethod
-    def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
-        """A floating-point `[..., out, in]` weight as a layer holds it, and its scales."""
+    def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]: ...
+
+    def read_stored(self, rows: StoredRows) -> dict[str, Tensor]:
+        """What it holds beside a weight that a checkpoint stores under this scheme."""
+        return {}
+
+    def hold_bias(self, bias: Tensor, is_stored: bool, like: Tensor) -> dict[str, Tensor]:
+        """A stored layer's float32 bias, which is zeros if it has none, as the layer holds it."""
+        return {"bias": frozen(bias.to(like))} if is_stored else {}
+
+    def input_form(self, rows: StoredRows) -> Any:
+        """Stored layers can share one matmul only if this is equal for them."""
+        return self
 
     @abstractmethod
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
@@ -68,6 +126,13 @@ class Scheme(ABC):
     @abstractmethod
     def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         """What a fused matmul op needs beside `x` and `w`, for activations of `dtype`. Its result may be wider."""
+
+    def experts(
+        self, experts: Any, x: Tensor, x_scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """The weighted sum, in float32, of the results of a `LocalExperts` for what `quantize_input` gave."""
+        held = experts.gate_up_proj, experts.gate_up_scale, experts.down_proj, experts.down_scale
+        return _ops.experts(x, x_scale, choices, weights, *held, experts.first, dtype, experts.total)
 
 
 class KeepsScales(nn.Module):

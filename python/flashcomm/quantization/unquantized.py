@@ -13,8 +13,8 @@ class Unquantized(Scheme):
     title = "unquantised"
     tensor_names = ("weight",)
 
-    def quantize_weight(self, weight: Tensor) -> tuple[Tensor, None]:
-        return weight, None
+    def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]:
+        return {"weight": weight}
 
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
         return {"weight": shard.of_matrix(check_float(whole))}

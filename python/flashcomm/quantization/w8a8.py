@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashcomm import _huge_pages, _ops
-from flashcomm.quantization.scheme import Linear, Scheme, Shard, check_float
+from flashcomm.quantization.scheme import Linear, Scheme, Shard, StoredRows, check_float
 
 _BLOCK = 1 << 20  # elements
 
@@ -14,8 +14,9 @@ _BLOCK = 1 << 20  # elements
 class W8A8Dynamic(Scheme):
     title = "dynamic W8A8"
     tensor_names = ("weight", "weight_scale")
+    weight_dtype = torch.int8
 
-    def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]:
         rows = weight.flatten(0, -2)
         if rows.is_cpu and rows.numel():  # a little at a time, so that the values are never held twice
             values, step = _huge_pages.empty(rows.shape, torch.int8, rows.device), -(-_BLOCK // rows.shape[1])
@@ -25,7 +26,10 @@ class W8A8Dynamic(Scheme):
                 values[block], scales[block] = _ops.quantize(rows[block])
         else:
             values, scales = _ops.quantize(rows)
-        return values.view(weight.shape), scales.view(weight.shape[:-1])
+        return {"weight": values.view(weight.shape), "weight_scale": scales.view(weight.shape[:-1])}
+
+    def read_stored(self, rows: StoredRows) -> dict[str, Tensor]:
+        return {"weight_scale": rows.scales()}
 
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
         if name == "weight_scale":  # stored as [out], as [out, 1], or as one value for all channels

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from flashcomm import _ops
-from flashcomm.quantization.scheme import Linear, Scheme, Shard
+from flashcomm.quantization.scheme import Linear, Scheme, Shard, StoredRows
 
 _NEEDS_CALIBRATION = "static W8A8 needs calibration, so it comes only from a checkpoint, by from_pretrained"
 
@@ -21,9 +21,21 @@ class W8A8Static(Scheme):
     title = "static W8A8"
     tensor_names = ("weight", "deq_scale", "input_scale", "input_offset")
     needs_exact_wire = True
+    weight_dtype = torch.int8
 
-    def quantize_weight(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]:
         raise ValueError(_NEEDS_CALIBRATION)
+
+    def read_stored(self, rows: StoredRows) -> dict[str, Tensor]:
+        scales = rows.scales()
+        scale, offset = (scales.new_tensor([value]) for value in rows.input_range())
+        return {"deq_scale": scales, "input_scale": scale, "input_offset": offset}
+
+    def hold_bias(self, bias: Tensor, is_stored: bool, like: Tensor) -> dict[str, Tensor]:
+        return {"bias": bias.to(like.device)}
+
+    def input_form(self, rows: StoredRows) -> Any:
+        return self, rows.input_range()
 
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
         raise ValueError(_NEEDS_CALIBRATION)

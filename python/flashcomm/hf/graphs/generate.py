@@ -11,7 +11,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -78,7 +77,13 @@ class _Call:
 
     def _override(self, name: str, method: Callable[..., Any]) -> None:
         """`method` takes the original first."""
-        self.overrides.enter_context(patch.object(self.model, name, partial(method, getattr(self.model, name))))
+        self._set(name, partial(method, getattr(self.model, name)))
+
+    def _set(self, name: str, value: Any) -> None:
+        """Gives the model an attribute of its own, until the overrides end."""
+        own = vars(self.model)
+        self.overrides.callback(partial(own.__setitem__, name, own[name]) if name in own else partial(own.pop, name))
+        own[name] = value
 
     def _prepare_cache(
         self, original: Any, generation_config: Any, model_kwargs: dict[str, Any], mode: Any, batch: int, length: int
@@ -100,7 +105,7 @@ class _Call:
         self._override("_valid_auto_compile_criteria", self._is_compiled)
         self._override("get_compiled_call", lambda *_: self._forward)
         if not _can_prepare_masks(self.model):  # then the prefill makes its own from the padding, as the step does
-            self.overrides.enter_context(patch.object(self.model, "create_masks_for_generate", _padding, create=True))
+            self._set("create_masks_for_generate", _padding)
 
     def _take_step(self, *sizes: Any) -> bool:
         """Takes the kept step if it suits every rank, and otherwise a new one. False if it is known to be no use."""

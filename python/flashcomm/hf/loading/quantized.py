@@ -14,7 +14,7 @@ from flashcomm.hf.mixins import extend
 from flashcomm.hf.prequantized import StoredExperts, StoredLinear, mark
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import is_plain_swiglu
-from flashcomm.layers.base import frozen
+from flashcomm.quantization.scheme import frozen
 
 _STACKINGS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 

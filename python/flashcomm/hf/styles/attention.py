@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from flashcomm import _ops
 from flashcomm._group import GroupInfo
 from flashcomm.hf.block import HeadLayout
-from flashcomm.hf.heads import HeadShare, deal_heads, features
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.projections import BlockColumn
 from flashcomm.hf.split_weights import Sharder, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
+from flashcomm.layers.partition import HeadShare, features
 
 # What blocks call their sizes.
 _HEAD_SIZE = ("head_dim", "head_size")
@@ -104,10 +104,10 @@ class Attention:
 
     def apply(self, sharder: Sharder) -> None:
         block, tp = self.block, sharder.tp
-        shares = deal_heads(self.heads, self.kv_heads, tp.size)
+        shares = sharder.partition.heads(self.heads, self.kv_heads)
         mine = shares[tp.rank]
         layers = self._split_columns(sharder, shares)
-        row = sharder.split_rows(block, self.row, [len(share.heads) * self.value_size for share in shares])
+        row = sharder.split_rows(block, self.row, [features(share.heads, self.value_size) for share in shares])
         if mine.padded != mine.heads:
             row.real_features = mine.padding[0] * self.value_size, len(mine.heads) * self.value_size
         for name in self.parameters:

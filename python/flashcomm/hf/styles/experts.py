@@ -1,6 +1,5 @@
 """A block's stacked experts, split by intermediate feature, by expert, or both."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,11 @@ from flashcomm.hf.mixins import extend, is_from_transformers
 from flashcomm.hf.prequantized import StoredExperts, can_stack, stored_of
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
-from flashcomm.layers.base import check_unhooked, frozen, span_of, split_evenly
-from flashcomm.layers.moe import LocalExperts, share_of_experts
-from flashcomm.quantization import W8A8_DYNAMIC, Scheme, scheme_of
+from flashcomm.layers.base import check_unhooked
+from flashcomm.layers.moe import LocalExperts
+from flashcomm.layers.partition import features
+from flashcomm.quantization import W8A8_DYNAMIC, scheme_of
+from flashcomm.quantization.scheme import frozen
 
 _ROW_UNIT = 8  # torch's grouped matmul wants rows of whole 16 bytes
 
@@ -33,7 +34,8 @@ class Experts:
     """SiLU-gated experts run in our own op. Any others keep their forward, over this rank's slices."""
 
     def __init__(self, parent: nn.Module, name: str, title: str, layout: Layout | None, sharder: Sharder) -> None:
-        self.parent, self.name = parent, name
+        self.parent, self.name, config = parent, name, sharder.config
+        sharder.partition.ranks_per_expert(config.ep_size)  # a wrong one is refused even where it would be ignored
         experts = getattr(parent, name)
         # Declared experts take each token's choices and weights, and compute just what the declaration says.
         self.declared = hasattr(experts, "has_gate") and is_from_transformers(experts)
@@ -51,30 +53,27 @@ class Experts:
         check_unhooked(experts, title)
 
         self.native = self.layout == Layout() and is_plain_swiglu(experts)
-        self.ep_size = sharder.config.ep_size if self.declared else 1
-        if not self.native and (self.count < self.ep_size or self.inner < sharder.tp.size // self.ep_size):
+        self.ep_size = config.ep_size if self.declared else 1
+        if not self.native and (
+            self.count < self.ep_size or self.inner < sharder.partition.ranks_per_expert(self.ep_size)
+        ):
             raise CannotSplit("it has too few experts or features for so many ranks")
         self.description = f"{self.count} experts split by intermediate feature"
         if self.ep_size > 1:
             self.description = f"{self.count} experts dealt out to {self.ep_size} sets of ranks"
-        if sharder.config.quantization and not self.native:
+        if config.quantization and not self.native:
             self.description += ", and not quantised, since they are not plain SiLU-gated ones"
         if (stored := stored_of(experts)) and not can_stack(stored.layers):
             self.description += ", and run one by one, since they are not all dynamic W8A8 without a bias"
 
     def split_weights(self, sharder: Sharder) -> nn.Module:
         """Leaves a module that returns this rank's partial result."""
-        experts, tp = getattr(self.parent, self.name), sharder.tp
-        stack = (sharder.reader.for_scheme(scheme_of(sharder.config)) if self.native else sharder.reader).stack
-        config = dataclasses.replace(sharder.config, ep_size=self.ep_size)
-        own, inner = share_of_experts(self.count, self.inner, tp, config)
+        experts, config = getattr(self.parent, self.name), sharder.config
+        stack = (sharder.reader.for_layer(config) if self.native else sharder.reader).stack
+        own, inner = sharder.partition.experts(self.count, self.inner, self.ep_size, 1 if self.native else _ROW_UNIT)
         if stored := stored_of(experts):
             setattr(self.parent, self.name, _read_stored(experts, stored, own, inner, sharder))
             return getattr(self.parent, self.name)
-        set_size = tp.size // self.ep_size
-        if not self.native and self.inner % _ROW_UNIT == 0 and self.inner >= _ROW_UNIT * set_size:
-            sizes = [_ROW_UNIT * units for units in split_evenly(self.inner // _ROW_UNIT, set_size)]
-            inner = span_of(sizes, tp.rank % set_size)
         out_dim, in_dim = (2, 1) if self.layout.is_transposed else (1, 2)
         up = stack(getattr(experts, self.up), own, self._up_spans(inner), out_dim)
         down = stack(experts.down_proj, own, [inner], in_dim)
@@ -100,8 +99,8 @@ class Experts:
         if not self.layout.has_gate:
             return [inner]
         if not self.layout.is_concatenated:
-            return [range(2 * inner.start, 2 * inner.stop)]
-        return [inner, range(self.inner + inner.start, self.inner + inner.stop)]
+            return [features(inner, 2)]
+        return [inner, features(inner, offset=self.inner)]
 
 
 def is_plain_swiglu(experts: Any) -> bool:
@@ -128,10 +127,6 @@ def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, 
 
 class _NativeExperts(LocalExperts):
     """This rank's experts, called as transformers' are."""
-
-    def __init__(self, gate_up: Tensor, down: Tensor, first: int, scheme: Scheme) -> None:
-        super().__init__(gate_up, down, first, scheme)
-        self._scheme = scheme
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
         dtype = self.down_proj.dtype if self.down_proj.is_floating_point() else hidden_states.dtype

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from flashcomm.hf.heads import DeltaShare, deal_delta_heads, features
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit, check_projection, other_tensors
 from flashcomm.hf.styles.delta_rule import hide_from_compiler, keep_step_on_device
 from flashcomm.layers.base import check_plain
+from flashcomm.layers.partition import DeltaShare, features
 
 _APART = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
 _BY_KEY_HEAD = ("in_proj_qkvz", "in_proj_ba")
@@ -33,11 +33,11 @@ class GatedDelta:
 
     def apply(self, sharder: Sharder) -> None:
         block = self.block
-        shares = deal_delta_heads(block.num_v_heads, block.num_k_heads, sharder.tp.size)
+        shares = sharder.partition.delta_heads(block.num_v_heads, block.num_k_heads)
         mine, rows_of = shares[sharder.tp.rank], self._rows_by_key_head if self.by_key_head else self._rows_apart
 
         merged = sharder.merge_columns(block, "in_proj", [rows_of(share) for share in shares])
-        row = sharder.split_rows(block, "out_proj", [len(share.counted) * block.head_v_dim for share in shares])
+        row = sharder.split_rows(block, "out_proj", [features(share.counted, block.head_v_dim) for share in shares])
         if not mine.counted:
             row.real_features = 0, 0
         for name in ("A_log", "dt_bias"):

@@ -6,7 +6,7 @@ from torch import nn
 from flashcomm.hf.projections import BlockColumn
 from flashcomm.hf.split_weights import Sharder, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
-from flashcomm.layers.base import span_of, split_evenly
+from flashcomm.layers.partition import features
 
 
 class MLP:
@@ -42,8 +42,7 @@ class MLP:
 
     def split_weights(self, sharder: Sharder, *, reduce: bool = True) -> BlockColumn | None:
         """Returns the column-parallel projection, if that leaves just one."""
-        block, sizes = self.block, split_evenly(self.inner, sharder.tp.size)
-        spans = [span_of(sizes, rank) for rank in range(len(sizes))]
+        block, spans = self.block, sharder.partition.features(self.inner).spans
         layers: list[BlockColumn | None]
         if self.merges and sorted(self.columns) == ["gate_proj", "up_proj"] and not hasattr(block, "gate_up_proj"):
             shares = [{"gate_proj": [span], "up_proj": [span]} for span in spans]
@@ -52,13 +51,13 @@ class MLP:
             layers = [
                 sharder.split_columns(block, name, [self._packed(name, s) for s in spans]) for name in self.columns
             ]
-        sharder.split_rows(block, self.row, sizes, reduce=reduce)
+        sharder.split_rows(block, self.row, spans, reduce=reduce)
         return layers[0] if len(layers) == 1 else None
 
     def _packed(self, name: str, span: range) -> list[range]:
         """The same span of each projection that `name` holds."""
         starts = range(0, out_features(getattr(self.block, name)), self.inner)
-        return [range(start + span.start, start + span.stop) for start in starts]
+        return [features(span, offset=start) for start in starts]
 
 
 class LooseMLP(MLP):

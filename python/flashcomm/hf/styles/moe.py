@@ -13,8 +13,7 @@ from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import Experts
 from flashcomm.hf.styles.mlp import MLP
-from flashcomm.layers.base import span_of, split_evenly
-from flashcomm.layers.moe import ParallelMoE, share_of_experts, split_block
+from flashcomm.layers.moe import ParallelMoE, split_block
 from flashcomm.layers.shares import Reader
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -89,9 +88,10 @@ def _read_stored(block: Any, sharder: Sharder) -> ParallelMoE:
     moe = split_block(block, tp, config, Reader())  # on the meta device
     moe._keep_dtype_of(sharder.like)
     count, _, inner = block.experts.down_proj.shape
-    sharder.stored.fill_experts(moe.experts, stored_of(block.experts), *share_of_experts(count, inner, tp, config))
+    share = sharder.partition.experts(count, inner, config.ep_size)
+    sharder.stored.fill_experts(moe.experts, stored_of(block.experts), *share)
     if moe.shared_expert is not None:
-        span = span_of(split_evenly(block.shared_expert.down_proj.in_features, tp.size), tp.rank)
+        span = sharder.partition.features(block.shared_expert.down_proj.in_features).own
         stored = StoredExperts(*([layer] for layer in _stored_shared(block)))
         sharder.stored.fill_experts(moe.shared_expert, stored, range(1), span)
     return moe

@@ -12,9 +12,11 @@ from flashcomm.hf.prequantized import stored_of
 from flashcomm.hf.projections import Sum
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
-from flashcomm.layers.base import check_plain, check_unhooked, frozen, span_of, split_evenly
+from flashcomm.layers.base import check_plain, check_unhooked
 from flashcomm.layers.embedding import VocabParallelEmbedding, index_tokens, look_up
 from flashcomm.layers.linear import ColumnParallelLinear
+from flashcomm.layers.partition import Partition
+from flashcomm.quantization.scheme import frozen
 
 
 class Vocabulary:
@@ -22,12 +24,13 @@ class Vocabulary:
 
     description = "split by vocabulary"
 
-    def __init__(self, model: nn.Module, embedding: str | None, head: str | None, ranks: int) -> None:
+    def __init__(self, model: nn.Module, embedding: str | None, head: str | None, partition: Partition) -> None:
         self.model, self.embedding, self.head = model, embedding, head
         weights = []
         for name, kind in [(embedding, nn.Embedding), (head, nn.Linear)]:
             if name is not None:
-                weights.append(_check(model.get_submodule(name), name, kind, ranks))
+                weights.append(_check(model.get_submodule(name), name, kind))
+                partition.vocabulary(len(weights[-1]))  # which refuses one that is too small
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if any(parameter is weight for weight in weights) and name.rpartition(".")[0] not in (embedding, head):
                 raise CannotSplit(f"its weight is tied to {name}")
@@ -39,7 +42,7 @@ class Vocabulary:
         if self.embedding is not None:
             embedding: Any = self.model.get_submodule(self.embedding)
             whole = embedding.weight
-            span = span_of(split_evenly(len(whole), tp.size), tp.rank)
+            span = sharder.partition.vocabulary(len(whole)).own
             if type(embedding) is nn.Embedding:
                 embedding = VocabParallelEmbedding.from_shard(take(whole, [span]), span, len(whole), tp, config)
                 self.model.set_submodule(self.embedding, embedding)
@@ -51,11 +54,11 @@ class Vocabulary:
             share = embedding.weight
         if self.head is not None:
             head: Any = self.model.get_submodule(self.head)
-            sizes = split_evenly(len(head.weight), tp.size)
-            spans = [span_of(sizes, tp.rank)]
-            options: dict[str, Any] = {"shard_sizes": sizes, "gather_output": True, "config": config}
+            split = sharder.partition.vocabulary(len(head.weight))
+            spans = [split.own]
+            options: dict[str, Any] = {"shard_sizes": split.sizes, "gather_output": True, "config": config}
             if stored := stored_of(head):
-                held = sharder.stored.local([(stored, spans[0])])
+                held = sharder.stored.local([(stored, split.own)])
                 head = ColumnParallelLinear._holding(held, sharder.like, tp, **options)
             else:
                 weight = share if share is not None and head.weight is whole else frozen(take(head.weight, spans))
@@ -65,7 +68,7 @@ class Vocabulary:
             self.model.set_submodule(self.head, head)
 
 
-def _check(module: Any, name: str, kind: type[nn.Module], ranks: int) -> Tensor:
+def _check(module: Any, name: str, kind: type[nn.Module]) -> Tensor:
     if not is_from_transformers(module):
         check_plain(module, kind, name)
     elif kind is nn.Embedding and isinstance(module, nn.Embedding):
@@ -74,8 +77,6 @@ def _check(module: Any, name: str, kind: type[nn.Module], ranks: int) -> Tensor:
         raise CannotSplit(f"{name} is a {type(module).__name__}, not a plain {kind.__name__}")
     if getattr(module, "max_norm", None) is not None:
         raise ValueError(f"{name} has a max_norm, which flashcomm would skip")
-    if len(module.weight) < ranks:
-        raise ValueError(f"a vocabulary of {len(module.weight)} cannot be split over {ranks} ranks")
     return module.weight
 
 
