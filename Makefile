@@ -102,15 +102,15 @@ test-formats: install $(VENV)/.dev build/formats
 soak: install $(VENV)/.dev
 	python tests/support/soak.py
 
-# DeepSpeed comes without its dependencies, one of which is an unpinned torch.
+# It ends with decode.py's table. DeepSpeed comes without its dependencies, one of which is an unpinned torch.
 bench: install build/llama.cpp/built
 	$(EDITABLE) '.[bench,ucx]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
-	python benchmarks/decode.py --llama-cpp build/llama.cpp --json build/decode.json
 	benchmarks/two_hosts.sh benchmarks/hosts.py --llama-cpp build/llama.cpp --json build/hosts.json
 	python benchmarks/no_launcher.py
 	python benchmarks/peers.py --json build/ops.json --plot build/ops.png
 	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --rounds 3 --json build/model.json --plot build/model.png
+	python benchmarks/decode.py --llama-cpp build/llama.cpp --json build/decode.json $(DECODE_OPTIONS)
 
 # Builds a wheel from an sdist and installs it outside the checkout. Without ccache it takes as long as a first build.
 test-package: install $(VENV)/.dev

@@ -12,15 +12,20 @@ import socket
 import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import contenders
 import torch
 import torch.distributed as dist
 import transformers
-from decode import SHAPES, SHORT_PROMPT, Run, generating, llama_cpp, parse_options, write_random_model
+from decode import parse_options
+from rank_peer import Run, generating
+from shapes import SHAPES, SHORT_PROMPT
 
 import flashcomm
+from checkpoints import write_random_model
 from flashcomm import _ops
 from flashcomm.bench.model import prompt_for, with_settings
 from flashcomm.bench.report import Report
@@ -138,6 +143,20 @@ def under(model: Any, settings: dict[str, str]) -> Run:
     return run
 
 
+@contextlib.contextmanager
+def llama_cpp_over_rpc(source: Path, folder: Path) -> Iterator[Run]:
+    """Each host runs a server on its own core, and rank 0 a client that splits the tensors of Q8_0 between them."""
+    cpus, endpoints = os.sched_getaffinity(0), [f"{address}:29700" for address in ADDRESSES]
+    with contenders.llama_cpp("llama.cpp's server", source, cpus, "serve", endpoints[dist.get_rank()]) as server:
+        server.wait_until_ready()
+        dist.barrier()
+        if dist.get_rank() != 0:
+            yield lambda prompt, new: (0, 0)
+            return
+        with contenders.llama_cpp("llama.cpp", source, cpus, folder, "Q8_0", *endpoints) as client:
+            yield lambda prompt, new: tuple(client.ask("generate", prompt, new - 1)[0])
+
+
 def measure_models(args: argparse.Namespace, timer: Timer, report: Report) -> None:
     alone, gloo = dist.new_group([0]), gloo_group()
     for name in args.shapes:
@@ -157,8 +176,7 @@ def measure_models(args: argparse.Namespace, timer: Timer, report: Report) -> No
                 int8 = flashcomm.from_pretrained(folder, config=flashcomm.Config(quantization="w8a8_dynamic"))
                 runs["2 hosts, W8A8"] = generating(int8)
                 if args.llama_cpp:
-                    ask = stack.enter_context(llama_cpp(args.llama_cpp, folder, timer, servers=ADDRESSES))
-                    runs["llama.cpp Q8_0 over RPC"] = partial(ask, "Q8_0")
+                    runs["llama.cpp Q8_0 over RPC"] = stack.enter_context(llama_cpp_over_rpc(args.llama_cpp, folder))
             for run in runs.values():
                 dist.barrier()
                 run(SHORT_PROMPT, 2)
@@ -172,8 +190,9 @@ def measure_models(args: argparse.Namespace, timer: Timer, report: Report) -> No
 def measure_hidden(args: argparse.Namespace, timer: Timer, report: Report) -> None:
     """Compute is the plain prefill on the unshaped link, less the time of its sums alone there."""
     for name in args.shapes:
-        (shape, length, _), model = SHAPES[name], flashcomm.from_pretrained(args.folder / name)
-        partials, count = torch.ones(length, shape.hidden_size, dtype=torch.bfloat16), 2 * shape.num_hidden_layers + 1
+        (config, length, _), model = SHAPES[name], flashcomm.from_pretrained(args.folder / name)
+        partials = torch.ones(length, config["hidden_size"], dtype=torch.bfloat16)
+        count = 2 * config["num_hidden_layers"] + 1
 
         def sums_alone(
             prompt: int, new: int, partials: torch.Tensor = partials, count: int = count
@@ -216,7 +235,7 @@ def measure(args: argparse.Namespace, report: Report) -> None:
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     for name in {"small", *args.shapes} if dist.get_rank() == 0 else ():
-        write_random_model(args.folder / name, SHAPES[name][0])
+        write_random_model(args.folder / name, SHAPES[name].config)
     flashcomm.warmup()
     if (backend := flashcomm.explain("all_reduce", torch.ones(1, 1)).routes["all_reduce"].backend) != "ucx":
         raise RuntimeError(f"the group is on {backend}, not on ucx")
@@ -230,7 +249,7 @@ def main() -> None:
     parser.add_argument(
         "--sections", type=lambda text: text.split(","), default=[*SECTIONS], metavar=",".join(SECTIONS)
     )
-    args = parse_options(parser, rounds=7)
+    args = parse_options(parser, rounds=7, shapes=("small", "1B"))
     if unknown := set(args.sections) - SECTIONS.keys():
         parser.error(f"--sections has {unknown.pop()}, but the sections are {', '.join(SECTIONS)}")
     if os.environ.get("MASTER_ADDR") != ADDRESSES[0] or os.environ.get("WORLD_SIZE") != "2":

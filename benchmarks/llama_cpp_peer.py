@@ -1,54 +1,61 @@
-"""llama.cpp as a peer of `decode.py`, in a process of its own. `make bench` builds it.
+"""llama.cpp as a peer of `decode.py` and `hosts.py`, in a process of its own. `make bench` builds it.
 
-    python benchmarks/llama_cpp_peer.py FOLDER [ENDPOINT...]
+    python benchmarks/llama_cpp_peer.py FOLDER TYPE [ENDPOINT...]
+    python benchmarks/llama_cpp_peer.py write FOLDER
     python benchmarks/llama_cpp_peer.py serve ENDPOINT
 
-It writes random GGUF models of the shape in FOLDER/config.json, and prints a line when they are loaded. For each line
-"TYPE PROMPT NEW_TOKENS" on its input it then prints the seconds of the prefill, and of a decode step. Like
-llama-bench, it times the model alone: the tokens are given, and nothing is sampled. It has a thread for each core
-that it may use. With endpoints it loads only Q8_0, and splits each tensor among those RPC servers. A server accepts
-anyone's commands, so run it only inside a network namespace.
+It converts the checkpoint in FOLDER to GGUF, once, and prints a line when that is loaded. Each line of its input then
+names a method of `Model` and its arguments, and is answered by a line of JSON. Like llama-bench, it times the model
+alone: the tokens are given, and nothing is sampled. It has a thread for each core that it may use. With endpoints it
+splits each tensor among those RPC servers. A server accepts anyone's commands, so run it only inside a network
+namespace.
 """
 
 import ctypes
 import json
 import os
+import statistics
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gguf
 import llama_cpp as llama
 import numpy as np
+from safetensors import safe_open
+from shapes import CHECKED_PROMPT, CHECKED_TOKENS, compared_logits, config_of, prompts
 
 TYPES = {"F16": None, "Q8_0": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama.LLAMA_FTYPE_MOSTLY_Q4_0}
-CONTEXT, THREADS = 1024, len(os.sched_getaffinity(0))
+ATTENTION = {"flash": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, "plain": llama.LLAMA_FLASH_ATTN_TYPE_DISABLED}
+THREADS = len(os.sched_getaffinity(0))
+ROOM = 256  # for the tokens after a prompt
 
 
-def write_random_model(path: Path, config: dict[str, Any]) -> None:
-    hidden, inner, width = config["hidden_size"], config["intermediate_size"], config["head_dim"]
-    queries, keys = config["num_attention_heads"] * width, config["num_key_value_heads"] * width
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(CONTEXT)
-    writer.add_embedding_length(hidden)
-    writer.add_feed_forward_length(inner)
+def convert(folder: Path, path: Path) -> None:
+    """A Llama checkpoint, to F16."""
+    config, writer = config_of(folder), gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_head_count(config["num_attention_heads"])
     writer.add_head_count_kv(config["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_dimension_count(width)
+    writer.add_rope_dimension_count(config["head_dim"])
+    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("no_vocab")
 
-    block = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden), "attn_norm": (hidden,)}
-    block |= {"attn_output": (hidden, queries), "ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
-    block |= {"ffn_down": (hidden, inner), "ffn_norm": (hidden,)}
-    shapes = {"token_embd": (config["vocab_size"], hidden), "output_norm": (hidden,)}  # the head is tied
-    shapes |= {f"blk.{i}.{name}": shape for i in range(config["num_hidden_layers"]) for name, shape in block.items()}
-    noise = (0.02 * np.random.default_rng(0).standard_normal(1_000_003)).astype(np.float16)
-    for name, shape in shapes.items():
-        writer.add_tensor(f"{name}.weight", np.resize(noise, shape) if len(shape) > 1 else np.ones(shape, np.float32))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    with safe_open(folder / "model.safetensors", "pt") as checkpoint:
+        for name in checkpoint.keys():  # noqa: SIM118
+            tensor = checkpoint.get_tensor(name)
+            if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not a head's halves
+                tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
+            values = tensor.half() if tensor.dim() > 1 else tensor.float()
+            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -59,7 +66,7 @@ def stored(folder: Path, kind: str) -> Path:
     path, partial = folder / f"{kind}.gguf", folder / "partial.gguf"
     if not path.exists():
         if TYPES[kind] is None:
-            write_random_model(partial, json.loads((folder / "config.json").read_text()))
+            convert(folder, partial)
         else:
             options = llama.llama_model_quantize_default_params()
             options.ftype, options.nthread = TYPES[kind], THREADS
@@ -67,14 +74,6 @@ def stored(folder: Path, kind: str) -> Path:
                 raise RuntimeError(f"llama.cpp could not quantise to {kind}")
         partial.rename(path)
     return path
-
-
-def load(path: Path, is_split: bool) -> Any:
-    placement, options = llama.llama_model_default_params(), llama.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = CONTEXT, THREADS, THREADS
-    if is_split:
-        placement.split_mode = llama.LLAMA_SPLIT_MODE_TENSOR
-    return llama.llama_init_from_model(llama.llama_model_load_from_file(bytes(path), placement), options)
 
 
 def ggml(name: str, *args: Any) -> ctypes.c_void_p:
@@ -85,37 +84,92 @@ def ggml(name: str, *args: Any) -> ctypes.c_void_p:
 
 
 def serve(endpoint: str) -> None:
-    print("ready", flush=True)
+    print(json.dumps("ready"), flush=True)
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # it logs every connection
     cpu, one = ggml("dev_by_name", b"CPU"), ctypes.c_size_t(1)
     ggml("rpc_start_server", endpoint.encode(), None, ctypes.c_size_t(THREADS), one, ctypes.byref(cpu))
 
 
-def seconds_of(context: Any, tokens: int) -> float:
-    ids = (llama.llama_token * tokens)(*range(tokens))
+def seconds_of(context: Any, tokens: Sequence[int]) -> float:
+    ids = (llama.llama_token * len(tokens))(*tokens)
     start = time.perf_counter()
-    if llama.llama_decode(context, llama.llama_batch_get_one(ids, tokens)):
+    if llama.llama_decode(context, llama.llama_batch_get_one(ids, len(tokens))):
         raise RuntimeError("llama.cpp could not decode")
     llama.llama_synchronize(context)
     return time.perf_counter() - start
 
 
+class Model:
+    """It answers the requests of rank_peer.py's `Rank`, each of which may end in a key of `ATTENTION`."""
+
+    def __init__(self, folder: Path, kind: str, is_split: bool) -> None:
+        placement = llama.llama_model_default_params()
+        placement.load_mode = llama.LLAMA_LOAD_MODE_NONE  # a mapped file would lie on small pages
+        if is_split:
+            placement.split_mode = llama.LLAMA_SPLIT_MODE_TENSOR
+        self._model = llama.llama_model_load_from_file(bytes(stored(folder, kind)), placement)
+        self._vocabulary = config_of(folder)["vocab_size"]
+        self._contexts: dict[tuple[int, str], Any] = {}
+
+    def logits(self) -> list[list[float]]:
+        context, ids, rows = self._context(CHECKED_PROMPT, "flash", 0), self._prompt(CHECKED_TOKENS), []
+        for part in (ids[:CHECKED_PROMPT], *([token] for token in ids[CHECKED_PROMPT:])):
+            seconds_of(context, part)
+            logits = np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (self._vocabulary,))
+            rows.append(logits[compared_logits(self._vocabulary)].tolist())
+        return rows
+
+    def generate(self, prompt: int, steps: int, attention: str = "flash") -> tuple[float, float]:
+        """The seconds of the prefill, and of a step."""
+        context = self._context(prompt, attention, 0)
+        return seconds_of(context, self._prompt(prompt)), self._step(context, steps) if steps else 0
+
+    def decode(self, prompt: int, steps: int, attention: str) -> float:
+        return self.resume(1, prompt, steps, attention)
+
+    def resume(self, batch: int, prompt: int, steps: int, attention: str) -> float:
+        if batch != 1:
+            raise ValueError(f"the batch is {batch}, but llama.cpp is timed on one sequence")
+        if (prompt, attention) not in self._contexts:
+            self.generate(prompt, 0, attention)
+        context = self._context(prompt, attention, prompt)
+        seconds_of(context, [1])  # as on our side, the first token's time is left out
+        return self._step(context, steps)
+
+    def _prompt(self, length: int) -> list[int]:
+        return prompts(self._vocabulary, 1, length)[0]
+
+    def _step(self, context: Any, steps: int) -> float:
+        return statistics.mean(seconds_of(context, [token]) for token in self._prompt(steps))
+
+    def _context(self, prompt: int, attention: str, kept: int) -> Any:
+        """The one for such prompts, with its cache cut to `kept` tokens."""
+        if (prompt, attention) not in self._contexts:
+            options = llama.llama_context_default_params()
+            options.n_ctx = options.n_batch = prompt + ROOM
+            options.n_threads = options.n_threads_batch = THREADS
+            options.flash_attn_type = ATTENTION[attention]
+            self._contexts[prompt, attention] = llama.llama_init_from_model(self._model, options)
+        context = self._contexts[prompt, attention]
+        llama.llama_memory_seq_rm(llama.llama_get_memory(context), 0, kept, -1)
+        return context
+
+
 def main() -> None:
     llama._logger.set_verbose(False)
     llama.llama_backend_init()
-    folder, *endpoints = sys.argv[1:]
-    if folder == "serve":
-        return serve(*endpoints)
+    first, second, *endpoints = sys.argv[1:]
+    if first == "serve":
+        return serve(second)
+    if first == "write":
+        return print(json.dumps([str(stored(Path(second), kind)) for kind in TYPES]), flush=True)
     for endpoint in endpoints:
         ggml("register", ggml("rpc_add_server", endpoint.encode()))
-    contexts = {kind: load(stored(Path(folder), kind), bool(endpoints)) for kind in (["Q8_0"] if endpoints else TYPES)}
-    print("ready", flush=True)
+    model = Model(Path(first), second, bool(endpoints))
+    print(json.dumps("ready"), flush=True)
     for line in sys.stdin:
-        kind, prompt, new_tokens = line.split()
-        llama.llama_memory_clear(llama.llama_get_memory(contexts[kind]), False)
-        prefill = seconds_of(contexts[kind], int(prompt))
-        steps = [seconds_of(contexts[kind], 1) for _ in range(int(new_tokens) - 1)]
-        print(prefill, sum(steps) / max(len(steps), 1), flush=True)
+        method, *words = line.split()
+        print(json.dumps(getattr(model, method)(*(int(w) if w.isdecimal() else w for w in words))), flush=True)
 
 
 if __name__ == "__main__":
