@@ -21,6 +21,7 @@ else()
 endif()
 
 find_package(Threads REQUIRED)
+include(cmake/Json.cmake)
 include(cmake/Kernels.cmake)
 include(cmake/Version.cmake)
 
@@ -34,18 +35,20 @@ add_library(flashcomm_core STATIC
   csrc/comm/backends/ucx/library.cpp
   csrc/comm/backends/ucx/mesh.cpp
   csrc/common/call.cpp
+  csrc/common/fc1_rule.cpp
   csrc/common/handshake.cpp
   csrc/common/host.cpp
   csrc/common/settings.cpp
   csrc/common/tuning.cpp
   csrc/common/version.cpp
   csrc/kernels/kernels.cpp
-  csrc/comm/profile/json.cpp
   csrc/comm/profile/profile.cpp)
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
+# The JSON library is slow to optimise, and reads one small file at set-up.
+set_source_files_properties(csrc/comm/profile/profile.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O0)
 target_include_directories(flashcomm_core PUBLIC csrc)
-target_link_libraries(flashcomm_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(flashcomm_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE nlohmann_json::nlohmann_json)
 set_target_properties(flashcomm_core PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_BATCH_SIZE 0)
 flashcomm_add_kernels(flashcomm_core)
 

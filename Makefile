@@ -126,9 +126,9 @@ format: $(VENV)/.dev
 clean:
 	rm -rf build dist
 
-$(VENV)/.tools:
+$(VENV)/.tools: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install torch==2.13.0 'scikit-build-core>=1.2' pybind11 cmake ninja
+	$(PIP) install torch==2.13.0 'scikit-build-core>=1.2' pybind11 nlohmann-json==3.12.0 cmake ninja
 	touch $@
 
 EDITABLE := $(PIP) install --no-build-isolation --config-settings=build-dir=build/wheel --editable

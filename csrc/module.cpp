@@ -39,9 +39,8 @@ flashcomm::Tuning tuning_of(const py::handle& profile) {
 }
 
 // The other way: the fields of that class, and of its routes, as tuples.
-py::object fields_of(const std::optional<flashcomm::Profile>& profile) {
-  if (!profile) return py::none();
-  const auto& [key, tuning] = *profile;
+py::object fields_of(const flashcomm::Profile& profile) {
+  const auto& [key, tuning] = profile;
   const auto threshold = [](int64_t tokens) {
     return tokens == Thresholds::kNever ? std::nullopt : std::optional(tokens);
   };
@@ -82,6 +81,16 @@ void set_hooks(py::function warn, py::function device_name, py::function shared_
   });
 }
 
+py::tuple fc1_rule_of(const std::string& group, int64_t group_size, const std::string& device_type,
+                      const std::string& fc1, std::optional<int64_t> min_tokens, bool is_prefill,
+                      bool is_context_parallel) {
+  const flashcomm::Fc1Rule rule = fc1_rule(
+      {group_size, device_type == "cpu", fc1, min_tokens, is_prefill, is_context_parallel}, group, device_type);
+  py::list ranges;
+  for (const auto& [first, enabled, reason] : rule.ranges) ranges.append(py::make_tuple(first, enabled, reason));
+  return py::make_tuple(rule.default_align, ranges);
+}
+
 void follow_profile(const std::string& group, const std::string& device, const py::object& profile) {
   flashcomm::Tuning tuning = tuning_of(profile);
   const py::gil_scoped_release unlocked;
@@ -104,19 +113,25 @@ PYBIND11_MODULE(_C, module) {
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
   module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
   module.def("begin_request", begin_request, py::call_guard<py::gil_scoped_release>());
+  module.def("end_request", end_request, py::call_guard<py::gil_scoped_release>());
   module.def("abandon_request", abandon_request, py::call_guard<py::gil_scoped_release>());
   module.def("retune", follow_profile, "Makes a group follow another profile, or none.");
   module.def("thresholds", [](const std::string& group, const std::string& device) {
     const auto [fc1, overlap, reach, crosses_links] = thresholds(group, device);
     return py::make_tuple(fc1, overlap, reach, crosses_links);
   });
+  module.def("fc1_rule", fc1_rule_of);
+  module.def("default_fc1_min_tokens", default_fc1_min_tokens);
+  module.def("trim", trim);
+  module.def("normalize", normalize);
+  module.def("parse_choice", parse_choice);
+  module.def("parse_integer", parse_integer);
   module.def("cpu_name", cpu_name);
   module.def("default_profile_path",
              [](const Key& key) { return py::bytes(flashcomm::bindings::default_profile_path(key_of(key))); });
   module.def("profile_path",
              [](const Key& key) { return py::bytes(flashcomm::bindings::profile_path(key_of(key)).value_or("")); });
   module.def("read_profile", [](const std::string& path) { return fields_of(read_profile(path)); });
-  module.def("load_profile", [](const Key& key) { return fields_of(flashcomm::bindings::load_profile(key_of(key))); });
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
   module.def("release_scratch", release_scratch, "Frees the CPU memory that the ops keep for reuse.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");

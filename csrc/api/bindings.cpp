@@ -1,6 +1,7 @@
 #include "api/bindings.h"
 
 #include "comm/group/registry.h"
+#include "common/settings.h"
 #include "compute/block_cache.h"
 #include "kernels/kernels.h"
 
@@ -20,6 +21,10 @@ void skip_call(const std::string& group, const std::string& device, const std::s
 
 void begin_request(const std::string& group, const std::string& device) {
   resolve_group(group, at::Device(device))->begin_request();
+}
+
+void end_request(const std::string& group, const std::string& device) {
+  resolve_group(group, at::Device(device))->end_request();
 }
 
 void abandon_request(const std::string& group, const std::string& device, const std::string& error, bool may_wait) {
@@ -46,6 +51,32 @@ std::array<std::string, 4> words_of(const TunedRoute& route) {
   return {name_of(route.op), route.dtype, name_of(route.comm_mode), name_of(route.wire)};
 }
 
+std::string trim(const std::string& text) {
+  return std::string(flashcomm::trim(text));
+}
+
+std::string normalize(const std::string& text) {
+  return flashcomm::normalize(text);
+}
+
+size_t parse_choice(const std::string& setting, const std::string& text, const std::vector<std::string>& choices) {
+  std::vector<const char*> words(choices.size());
+  std::ranges::transform(choices, words.begin(), [](const std::string& choice) { return choice.c_str(); });
+  return flashcomm::parse_choice(setting, text, words);
+}
+
+int64_t parse_integer(const std::string& setting, const std::string& text, int64_t min, int64_t max) {
+  return flashcomm::parse_integer(setting, text, min, max);
+}
+
+Fc1Rule fc1_rule(const Fc1Pass& pass, const std::string& group, const std::string& device) {
+  return flashcomm::fc1_rule(pass, [&] { return thresholds(group, device); });
+}
+
+int64_t default_fc1_min_tokens(const std::string& device) {
+  return flashcomm::default_fc1_min_tokens(at::Device(device).is_cpu());
+}
+
 std::string cpu_name() {
   return flashcomm::cpu_name();
 }
@@ -60,10 +91,6 @@ std::optional<std::string> profile_path(const ProfileKey& key) {
 
 Profile read_profile(const std::string& path) {
   return flashcomm::read_profile(path);
-}
-
-std::optional<Profile> load_profile(const ProfileKey& key) {
-  return flashcomm::load_profile(key);
 }
 
 void release_scratch() {

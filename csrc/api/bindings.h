@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "comm/profile/profile.h"
+#include "common/fc1_rule.h"
 #include "common/host.h"
 #include "flashcomm/export.h"
 
@@ -19,6 +20,7 @@ FLASHCOMM_API void warm_up(const std::string& group, const std::string& device);
 FLASHCOMM_API void skip_call(const std::string& group, const std::string& device, const std::string& error,
                              bool may_wait);
 FLASHCOMM_API void begin_request(const std::string& group, const std::string& device);
+FLASHCOMM_API void end_request(const std::string& group, const std::string& device);
 FLASHCOMM_API void abandon_request(const std::string& group, const std::string& device, const std::string& error,
                                    bool may_wait);
 FLASHCOMM_API void retune(const std::string& group, const std::string& device, Tuning tuning);
@@ -30,12 +32,22 @@ FLASHCOMM_API TunedRoute tuned_route(const std::string& op, const std::string& d
 // Those words.
 FLASHCOMM_API std::array<std::string, 4> words_of(const TunedRoute& route);
 
+// As in common/settings.h.
+FLASHCOMM_API std::string trim(const std::string& text);
+FLASHCOMM_API std::string normalize(const std::string& text);
+FLASHCOMM_API size_t parse_choice(const std::string& setting, const std::string& text,
+                                  const std::vector<std::string>& choices);
+FLASHCOMM_API int64_t parse_integer(const std::string& setting, const std::string& text, int64_t min, int64_t max);
+
+// As in common/fc1_rule.h.
+FLASHCOMM_API Fc1Rule fc1_rule(const Fc1Pass& pass, const std::string& group, const std::string& device);
+FLASHCOMM_API int64_t default_fc1_min_tokens(const std::string& device);
+
 // As in profile/profile.h.
 FLASHCOMM_API std::string cpu_name();
 FLASHCOMM_API std::string default_profile_path(const ProfileKey& key);
 FLASHCOMM_API std::optional<std::string> profile_path(const ProfileKey& key);
 FLASHCOMM_API Profile read_profile(const std::string& path);
-FLASHCOMM_API std::optional<Profile> load_profile(const ProfileKey& key);
 
 FLASHCOMM_API void release_scratch();
 FLASHCOMM_API std::vector<std::string> cpu_kernels();

@@ -1,5 +1,3 @@
-// python/flashcomm/context.py holds the same arithmetic in a form that dynamo can trace, and
-// tests/layers/test_fc1_cases.py holds both to one table.
 #include "flashcomm/context.h"
 
 #include <ATen/ops/constant_pad_nd.h>
@@ -7,6 +5,7 @@
 #include <c10/util/safe_numerics.h>
 
 #include "api/communicator_state.h"
+#include "common/fc1_rule.h"
 #include "common/rows.h"
 #include "common/settings.h"
 #include "flashcomm/ops.h"
@@ -19,39 +18,10 @@ using at::Tensor;
 constexpr int64_t kMaxTokens = int64_t{1} << 62;
 constexpr int64_t kMaxAlign = int64_t{1} << 20;
 
-constexpr int64_t kCpuMinTokens = 256;
-constexpr int64_t kDeviceMinTokens = 8192;
-constexpr int64_t kDeviceAlign = 16;
-
 void check_range(const char* name, std::optional<int64_t> value, int64_t min, int64_t max) {
   if (!value) return;
   TORCH_CHECK_VALUE(*value >= min && *value <= max, name, " is ", *value, ", but must be a whole number from ", min,
                     " to ", max);
-}
-
-using Decision = std::pair<bool, std::string>;
-
-Decision from_threshold(int64_t tokens, int64_t threshold, const char* source) {
-  if (tokens < threshold) return {false, c10::str("the prefill has fewer than ", threshold, " tokens (", source, ")")};
-  return {true, c10::str("the prefill has ", threshold, " tokens or more (", source, ")")};
-}
-
-Decision decide(int64_t tokens, const Communicator& group, const ContextOptions& options, at::DeviceType device) {
-  const FC1Config& config = options.config;
-  if (const std::string fc1 = kAutoOnOff.at(parse_choice("fc1", config.fc1, kAutoOnOff)); fc1 != "auto") {
-    return {fc1 == "on", "fc1 is " + fc1};
-  }
-  if (!options.is_prefill) return {false, "auto never shards a decode step"};
-  if (group.size() == 1) return {false, "one rank has nothing to shard"};
-  if (config.fc1_min_tokens) return from_threshold(tokens, *config.fc1_min_tokens, "fc1_min_tokens");
-  if (options.cp_size > 1) return {false, "auto leaves FC1 off under context parallelism"};
-  const Thresholds known = CommunicatorState::of(group).thresholds(device);
-  if (known.fc1 >= 0 && tokens <= known.reach) {
-    if (known.fc1 == Thresholds::kNever) return {false, "the tuned profile found no length at which FC1 gains"};
-    return from_threshold(tokens, known.fc1, "the tuned profile");
-  }
-  if (!known.crosses_links) return {false, "it gains nothing where the ranks share memory"};
-  return from_threshold(tokens, device == at::kCPU ? kCpuMinTokens : kDeviceMinTokens, "the default");
 }
 
 // A whole activation with one row for each token.
@@ -94,14 +64,19 @@ FC1Context build_context(at::IntArrayRef tokens, const Communicator& group, cons
   check_range("align", options.config.align, 1, kMaxAlign);
 
   const auto count = static_cast<int64_t>(product);
-  const auto device = options.device ? options.device->type() : CommunicatorState::of(group).default_device_type();
-  auto [enabled, reason] = decide(count, group, options, device);
-  const int64_t align = options.config.align.value_or(device == at::kCPU ? 1 : kDeviceAlign);
+  CommunicatorState& state = CommunicatorState::of(group);
+  const at::DeviceType device = options.device ? options.device->type() : state.default_device_type();
+  const FC1Config& config = options.config;
+  const Fc1Rule rule = fc1_rule(
+      {group.size(), device == at::kCPU, config.fc1, config.fc1_min_tokens, options.is_prefill, options.cp_size > 1},
+      [&] { return state.thresholds(device); });
+  const bool enabled = rule.at(count).enabled;
+  const int64_t align = config.align.value_or(rule.default_align);
   const int64_t local = enabled ? rows_per_rank(count, group.size(), align) : count;
   const int64_t padded = enabled ? local * group.size() : count;
   return {.group = group,
           .enabled = enabled,
-          .reason = std::move(reason),
+          .reason = rule.at(count).reason,
           .rank = group.rank(),
           .size = group.size(),
           .align = align,

@@ -10,10 +10,16 @@ namespace flashcomm {
 namespace {
 
 [[noreturn]] void refuse_setting(std::string_view setting, std::string_view text, const std::string& expected) {
-  throw std::invalid_argument(std::string(setting) + " is '" + std::string(text) + "', but must be " + expected);
+  throw std::invalid_argument(std::string(setting) + " is " + in_quotes(text) + ", but must be " + expected);
 }
 
 }  // namespace
+
+std::string in_quotes(std::string_view text) {
+  size_t end = 80;
+  while (end < text.size() && (text[end] & 0xc0) == 0x80) ++end;  // to the end of a character of UTF-8
+  return std::string(1, '\'').append(text.substr(0, end)).append(1, '\'');
+}
 
 std::string_view trim(std::string_view text) {
   for (size_t before = 0; before != text.size();) {
@@ -43,8 +49,7 @@ size_t parse_choice(std::string_view setting, std::string_view text, std::span<c
   refuse_setting(setting, text, expected);
 }
 
-std::optional<int64_t> parse_integer(std::string_view setting, std::string_view text, int64_t min, int64_t max) {
-  if (normalize(text) == "none") return {};
+int64_t parse_integer(std::string_view setting, std::string_view text, int64_t min, int64_t max) {
   const std::string_view digits = trim(text);
   int64_t value = 0;
   const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);

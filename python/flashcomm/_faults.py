@@ -13,8 +13,6 @@ import torch
 from flashcomm._group import GroupInfo, constant_when_traced
 from flashcomm._native import _C
 
-_BROKEN = "this group is broken, so create a new one: "
-
 
 def describe(error: BaseException | None) -> str:
     """An error's type, and its first line."""
@@ -39,12 +37,16 @@ def begin_request(tp: GroupInfo, device: torch.device) -> None:
         _C.begin_request(tp.name, str(device))
 
 
+def end_request(tp: GroupInfo, device: torch.device) -> None:
+    """Follows a request, however it has ended. It talks to no other rank."""
+    with contextlib.suppress(ValueError):
+        _C.end_request(tp.name, str(device))
+
+
 @constant_when_traced
 def abandon_request(group_name: str, device: torch.device) -> None:
     """Ends the request on all ranks, with the error being handled as its cause."""
     error = sys.exc_info()[1]
-    if type(error) is RuntimeError and _BROKEN in str(error):  # a peer's error, which the next request outlives
-        error.args = (str(error).replace(_BROKEN, ""),)
     with contextlib.suppress(ValueError):
         _C.abandon_request(group_name, str(device), _describe_handled(error), not _is_interrupt(error))
 

@@ -8,7 +8,6 @@ import torch
 
 import flashcomm
 from flashcomm._build import TORCH_VERSION
-from flashcomm.config import shared_settings
 
 _running = str(torch.__version__).partition("+")[0]
 if _running != TORCH_VERSION:
@@ -30,7 +29,7 @@ _ucx = importlib.util.find_spec("libucx")
 _C.set_hooks(
     lambda message: logging.getLogger("flashcomm").warning("%s", message),
     device_name,
-    lambda: [("flashcomm's version", flashcomm.__version__), *shared_settings()],
+    lambda: [("flashcomm's version", flashcomm.__version__), *flashcomm.config.shared_settings()],
     str(Path(_ucx.origin).parent) if _ucx and _ucx.origin else "",
 )
 

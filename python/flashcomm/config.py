@@ -1,4 +1,4 @@
-"""Settings, their environment variables, and their parser, whose twin is csrc/common/settings.h."""
+"""Settings and their environment variables. csrc/common/settings.h parses them."""
 
 import contextlib
 import os
@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from flashcomm._group import constant_when_traced
+from flashcomm._native import _C
+
 _SWITCH = ("auto", "on", "off")
-COMM_MODES = ("auto", "aiv", "ai_cpu", "ccu", "none")
-_SYNONYMS = {"1": "on", "true": "on", "yes": "on", "0": "off", "false": "off", "no": "off"}
 _CHOICES = {
     "fc1": _SWITCH,
     "fusion": _SWITCH,
-    "comm_mode": COMM_MODES,
+    "comm_mode": ("auto", "aiv", "ai_cpu", "ccu", "none"),
     "quantization": ("w8a8_dynamic", "none"),
     "wire": ("exact", "int8"),
     "overlap": _SWITCH,
@@ -54,7 +55,7 @@ class Config:
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
-            object.__setattr__(self, field, _parse(field, getattr(self, field), field))
+            object.__setattr__(self, field, _parse(field, str(getattr(self, field)), field))
 
     @classmethod
     def from_env(cls) -> "Config":
@@ -62,8 +63,7 @@ class Config:
         values = {}
         for field in _FIELDS:
             variable = "FLASHCOMM_" + field.upper()
-            text = os.environ.get(variable, "")
-            if clean(text):
+            if _is_set(text := os.environ.get(variable, "")):
                 values[field] = _parse(field, text, variable)
         return cls(**values)
 
@@ -76,10 +76,10 @@ def shared_settings() -> list[tuple[str, str]]:
     settings = []
     for field in _FIELDS:
         variable = "FLASHCOMM_" + field.upper()
-        text = clean(os.environ.get(variable, "")) or clean(getattr(Config, field))
+        text = trim(os.environ.get(variable, "")) or str(getattr(Config, field))
         with contextlib.suppress(ValueError):  # `from_env` reports it
-            text = clean(_parse(field, text, variable))
-        settings.append((variable, text.encode("ascii", "replace").decode()))
+            text = str(_parse(field, text, variable))
+        settings.append((variable, text.lower().encode("ascii", "replace").decode()))
     return settings
 
 
@@ -91,37 +91,39 @@ def config_or_default(config: Config | None) -> Config:
     return config
 
 
-def trim(value: object) -> str:
+def trim(text: str) -> str:
     """Without the spaces, quotes and byte order marks around it."""
-    return str(value).strip(" \t\r\n\ufeff\u00a0\"'")
+    return _C.trim(_encode(text))
 
 
-def clean(value: object) -> str:
-    return trim(value).lower()
-
-
-def normalize(value: object) -> str:
-    """`clean`, with `"on"` for 1, true and yes, and `"off"` for 0, false and no."""
-    return _SYNONYMS.get(clean(value), clean(value))
+def normalize(text: str) -> str:
+    """Trimmed and in lower case, with `"on"` for 1, true and yes, and `"off"` for 0, false and no."""
+    return _C.normalize(_encode(text))
 
 
 def parse_choice(name: str, value: object, choices: Sequence[str]) -> str:
-    if (word := normalize(value)) not in choices:
-        raise ValueError(f"{name} is {value!r:.80}, but must be one of {', '.join(choices)}")
-    return word
+    return choices[_C.parse_choice(name, _encode(value), choices)]
 
 
 def parse_integer(name: str, value: object, minimum: int, maximum: int) -> int:
-    text = clean(value)
-    if not text.isdecimal() or not minimum <= int(text) <= maximum:
-        raise ValueError(f"{name} is {value!r:.80}, but must be a whole number from {minimum} to {maximum}")
-    return int(text)
+    return _C.parse_integer(name, _encode(value), minimum, maximum)
 
 
-def _parse(field: str, value: object, name: str) -> Any:
+def _encode(value: object) -> bytes:
+    """A variable may hold bytes that are not UTF-8."""
+    return str(value).encode(errors="backslashreplace")
+
+
+@constant_when_traced
+def _is_set(text: str) -> bool:
+    return bool(trim(text))
+
+
+@constant_when_traced
+def _parse(field: str, text: str, name: str) -> Any:
     """The clean form of a field's value. Errors call it `name`."""
-    if clean(value) == "none" and getattr(Config, field) is None:
+    if getattr(Config, field) is None and normalize(text) == "none":
         return None
     if field in _CHOICES:
-        return parse_choice(name, value, _CHOICES[field])
-    return parse_integer(name, value, *_BOUNDS[field])
+        return parse_choice(name, text, _CHOICES[field])
+    return parse_integer(name, text, *_BOUNDS[field])

@@ -1,6 +1,7 @@
 """FlashComm1: whether one forward pass shards its activations by token, and the helpers that do so."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,6 @@ from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo, GroupLike, constant_when_traced, group_info
 from flashcomm._native import _C
 from flashcomm.config import Config, config_or_default
-
-_CPU_MIN_TOKENS = 256
-# xLLM's gate on Ascend (flash_comm1_context.cpp at 3906f5a91). No other accelerator has been measured.
-_DEVICE_MIN_TOKENS = 8192
-_DEVICE_ALIGN = 16
-_NEVER = (1 << 63) - 1  # in place of a tuned threshold
 
 
 class FC1Context(NamedTuple):
@@ -74,8 +69,15 @@ def build_context(
 
     count = math.prod(shape)
     device_type = tp.device_type if device is None else torch.device(device).type
-    enabled, reason = _decide(count, tp, is_prefill, cp_size, device_type, config)
-    align = config.align or (1 if device_type == "cpu" else _DEVICE_ALIGN)
+    # A compiler may have made these symbols. `index` ties its graph to their values, which the rule needs.
+    min_tokens = None if config.fc1_min_tokens is None else operator.index(config.fc1_min_tokens)
+    traits = config.fc1, min_tokens, bool(is_prefill), operator.index(cp_size) > 1
+    default_align, ranges = _rule(tp.name, operator.index(tp.size), device_type, *traits)
+    _, enabled, reason = ranges[0]
+    for later in ranges[1:]:
+        if count >= later[0]:
+            _, enabled, reason = later
+    align = config.align or default_align
     local = padded = count
     if enabled:
         unit = tp.size * align
@@ -84,38 +86,16 @@ def build_context(
     return FC1Context(enabled, reason, tp.name, tp.rank, tp.size, align, shape, count, padded, local, padded - count)
 
 
-def _decide(
-    tokens: int, group: GroupInfo, is_prefill: bool, cp_size: int, device_type: str, config: Config
-) -> tuple[bool, str]:
-    if config.fc1 != "auto":
-        return config.fc1 == "on", f"fc1 is {config.fc1}"
-    if not is_prefill:
-        return False, "auto never shards a decode step"
-    if group.size == 1:
-        return False, "one rank has nothing to shard"
-    if config.fc1_min_tokens is not None:
-        return _from_threshold(tokens, config.fc1_min_tokens, "fc1_min_tokens")
-    if cp_size > 1:
-        return False, "auto leaves FC1 off under context parallelism"
-    known = thresholds_for(group.name, device_type)
-    if known.fc1 >= 0 and (known.reach == _NEVER or tokens <= known.reach):
-        if known.fc1 == _NEVER:
-            return False, "the tuned profile found no length at which FC1 gains"
-        return _from_threshold(tokens, known.fc1, "the tuned profile")
-    if not known.crosses_links:
-        return False, "it gains nothing where the ranks share memory"
-    return _from_threshold(tokens, default_min_tokens(device_type), "the default")
+@constant_when_traced
+def _rule(*arguments: Any) -> tuple[int, tuple[tuple[int, bool, str], ...]]:
+    """The default alignment, and the token counts from which each decision holds; see csrc/common/fc1_rule.h."""
+    default_align, ranges = _C.fc1_rule(*arguments)
+    return default_align, tuple(ranges)
 
 
 def default_min_tokens(device_type: str) -> int:
     """Where `auto` starts FC1 without a profile."""
-    return _CPU_MIN_TOKENS if device_type == "cpu" else _DEVICE_MIN_TOKENS
-
-
-def _from_threshold(tokens: int, threshold: int, source: str) -> tuple[bool, str]:
-    if tokens < threshold:
-        return False, f"the prefill has fewer than {threshold} tokens ({source})"
-    return True, f"the prefill has {threshold} tokens or more ({source})"
+    return _C.default_fc1_min_tokens(device_type)
 
 
 class Thresholds(NamedTuple):

@@ -4,9 +4,9 @@ import json
 import os
 import tempfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from flashcomm._native import _C, device_name
+from flashcomm._native import _C
 
 FORMAT = 1
 UNTUNED = -1  # in place of a threshold
@@ -45,18 +45,8 @@ def default_path(hardware: str, backend: str, group_size: int) -> Path:
     return Path(os.fsdecode(_C.default_profile_path((hardware, backend, group_size))))
 
 
-def load_for(backend: str, group_size: int, device: str) -> Profile | None:
-    """The profile that such a group would follow."""
-    fields = _C.load_profile((device_name(device), backend, group_size))
-    return None if fields is None else _profile_of(fields)
-
-
 def read(path: Path) -> Profile:
-    return _profile_of(_C.read_profile(os.fsencode(path)))
-
-
-def _profile_of(fields: tuple[Any, ...]) -> Profile:
-    profile = Profile(*fields)
+    profile = Profile(*_C.read_profile(os.fsencode(path)))
     return profile._replace(routes=[TunedRoute(*route) for route in profile.routes])
 
 

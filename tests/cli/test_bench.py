@@ -7,6 +7,7 @@ import torch
 
 from commands import TORCHRUN, run, run_forked
 from flashcomm import profile
+from flashcomm._native import device_name
 from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import FUSED_OPS, Workload
 from flashcomm.cli import main
@@ -62,7 +63,7 @@ def test_tune_saves_where_auto_looks(model, tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     assert result.returncode == 0, result.stderr
     assert "fused, 16 chunks" in result.stdout
-    routes = profile.load_for("c10d", 2, "cpu").routes
+    routes = profile.read(profile.followed_path(device_name("cpu"), "c10d", 2)).routes
     assert {(route.op, route.k, route.n) for route in routes} >= {("mm_all_reduce", 70, 36), ("all_gather_mm", 36, 140)}
 
 

@@ -2,10 +2,11 @@
 #include "comm/profile/profile.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <cstdlib>
-
-#include "comm/profile/json.h"
+#include <fstream>
+#include <iterator>
 
 namespace flashcomm {
 namespace {
@@ -24,21 +25,35 @@ TEST(Profile, AReleasedFileOfFormat1OpensWhole) {
   EXPECT_EQ(default_profile_path(key).filename(), "amd-epyc-x86-64-cpu-family-25-model-17-shm-2.json");
 }
 
-TEST(Json, ReadsEscapesAndNesting) {
-  const Json json = Json::parse(R"( {"a": [1, {}, []], "b\n": "\"\u0041\u00e9\u4e2d\\", "a": null} )");
-  EXPECT_EQ(json.items.at(0).items.size(), 3U);
-  EXPECT_EQ(json.find("a")->kind, Json::Kind::kNull);
-  EXPECT_EQ(json.find("b\n")->text, "\"Aé中\\");
-  EXPECT_EQ(json.find("c"), nullptr);
+std::string released_file() {
+  std::ifstream file(TEST_DATA "/profile-v1.json");
+  return {std::istreambuf_iterator<char>(file), {}};
 }
 
-TEST(Json, RefusesEveryTruncationAndOtherMistakes) {
-  const std::string whole = R"({"a": [1, true], "b": "x\u00e9\n"})";
-  for (size_t length = 0; length < whole.size(); ++length) {
-    EXPECT_THROW(Json::parse(whole.substr(0, length)), std::invalid_argument) << length;
+Profile profile_in(const std::string& bytes) {
+  const std::string path = testing::TempDir() + "flashcomm-profile-" + std::to_string(getpid());
+  const std::shared_ptr<void> removal(nullptr, [&](void*) { std::filesystem::remove(path); });
+  std::ofstream(path, std::ios::binary) << bytes;
+  return read_profile(path);
+}
+
+TEST(Profile, OpensAfterEveryByteOrderMark) {
+  std::string little = "\xff\xfe", big = "\xfe\xff";
+  for (const char letter : released_file()) {
+    little += {letter, '\0'};
+    big += {'\0', letter};
   }
-  for (const char* text : {"[1,]", "[1 2]", "{a: 1}", "[tru]", "[] []", R"("\x")"}) {
-    EXPECT_THROW(Json::parse(text), std::invalid_argument) << text;
+  for (const std::string& bytes : {"\xef\xbb\xbf" + released_file(), little, big}) {
+    const Profile profile = profile_in(bytes);
+    EXPECT_EQ(profile.key.hardware, "AMD EPYC (x86_64, cpu family 25, model 17)");
+    EXPECT_EQ(profile.tuning.routes.at(1).chunks, 4);
+  }
+}
+
+TEST(Profile, EveryTruncationIsRefused) {
+  const std::string whole = released_file();
+  for (size_t length = 0; length <= whole.rfind('}'); ++length) {
+    EXPECT_THROW(profile_in(whole.substr(0, length)), std::invalid_argument) << length;
   }
 }
 

@@ -19,8 +19,7 @@ TEST(Settings, AreReadAsPeopleTypeThem) {
 
 TEST(Settings, AnIntegerMustBeWholeAndInRange) {
   EXPECT_EQ(parse_integer("A", " '016'\r", 1, 16), 16);
-  EXPECT_EQ(parse_integer("A", "None", 1, 16), std::nullopt);
-  for (const char* text : {"0", "17", "1.5", "on"})
+  for (const char* text : {"0", "17", "1.5", "on", "None"})
     EXPECT_THROW(parse_integer("A", text, 1, 16), std::invalid_argument);
 }
 

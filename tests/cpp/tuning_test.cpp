@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "common/fc1_rule.h"
+
 namespace flashcomm {
 namespace {
 
@@ -48,6 +50,18 @@ TEST(Tuning, IsSilentOnOtherCallsAndExplicitChoices) {
   Call call{.op = Op::kMmAllReduce, .tokens = 1, .cols = 64, .comm_mode = CommMode::kCcu};
   ASSERT_TRUE(kTuning.apply(call, "float32"));
   EXPECT_EQ(call.comm_mode, CommMode::kCcu);
+}
+
+TEST(Fc1Rule, AProfileDecidesWithinItsReachAndTheDefaultBeyond) {
+  for (const int64_t threshold : {int64_t{0}, int64_t{40}, int64_t{500}, Thresholds::kNever}) {
+    for (const int64_t reach : {int64_t{39}, int64_t{40}, int64_t{255}, int64_t{256}, Thresholds::kNever}) {
+      const Fc1Rule rule = fc1_rule({.group_size = 3}, [&] { return Thresholds{.fc1 = threshold, .reach = reach}; });
+      for (int64_t tokens = 0; tokens < 600; ++tokens) {
+        ASSERT_EQ(rule.at(tokens).enabled, tokens >= (tokens <= reach ? threshold : 256))
+            << tokens << " tokens, from " << threshold << " to " << reach;
+      }
+    }
+  }
 }
 
 }  // namespace

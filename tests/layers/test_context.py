@@ -31,7 +31,7 @@ def test_config_reads_text_as_people_type_it(monkeypatch):
     ],
 )
 def test_config_names_a_wrong_value(monkeypatch, field, value):
-    with pytest.raises(ValueError, match=f"^{field} is {value!r}, but must be"):
+    with pytest.raises(ValueError, match=f"^{field} is '{value}', but must be"):
         Config(**{field: value})
     monkeypatch.setenv(f"FLASHCOMM_{field.upper()}", str(value))
     with pytest.raises(ValueError, match=f"^FLASHCOMM_{field.upper()} is '{value}'"):

@@ -1,4 +1,4 @@
-"""One table of cases for the two implementations of the FC1 context: Python's and C++'s."""
+"""One table of cases for the FC1 context, in Python and in C++."""
 
 import math
 

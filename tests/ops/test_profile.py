@@ -1,6 +1,7 @@
 """The tuned profile: its file, and that `auto` follows rank 0's."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from unittest import mock
@@ -44,52 +45,62 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
     assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["profile.json"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_as_people_save_it(tmp_path, monkeypatch, encoding):
+def set_up_under(**variables):
+    """Whether a new group then follows a profile, and this rank's warnings."""
+    group = dist.new_group()
+    with mock.patch.dict(os.environ, variables), mock.patch.object(logging.getLogger("flashcomm"), "warning") as warn:
+        flashcomm.warmup(group)
+    reason = build_context(32, group).reason
+    dist.destroy_process_group(group)
+    return "the tuned profile" in reason, [call.args[1] for call in warn.call_args_list]
+
+
+@pytest.mark.on(shm(2))
+def test_a_file_as_people_save_it(tp, tmp_path):
     text = for_this_machine().replace("\n", "\r\n").replace('"shm"', '" SHM"').replace("float32", "Float32")
-    (tmp_path / "my profile.json").write_bytes(text.encode(encoding))
-    monkeypatch.setenv("FLASHCOMM_PROFILE", f' "{tmp_path}/my profile.json" ')
-    assert profile.load_for("shm", 2, "cpu").routes == profile.read(VERSION_1).routes
+    path = tmp_path / f"my profile {tp.rank}.json"
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+        path.write_bytes(f"\ufeff{text}".encode(encoding))
+        assert set_up_under(FLASHCOMM_PROFILE=f' "{path}" ') == (True, [])
+        assert profile.read(path).routes == profile.read(VERSION_1).routes
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
+@pytest.mark.on(shm(2))
+def test_an_unusable_profile_is_named_and_ignored(tp, tmp_path):
+    path = tmp_path / f"profile-{tp.rank}.json"
+    for text, cause in [
         (None, "No such file"),
         (for_this_machine()[:-30], "it is damaged"),
+        ('{"format": "\xe9', "it stops being JSON at byte"),
         ("[]", "'format' is missing"),
         ("[" * 100_000, "it is damaged"),
+        ('{"format": ' + "[" * 100_000 + "]" * 100_000 + "}", "'format' is array, not a number"),
+        ('{"format": 1e999}', "it is damaged"),
         (" " * (2 << 20), "larger than 1 MiB"),
         (for_this_machine(format=2), "its format is 2"),
         (for_this_machine(fc1_min_tokens="many"), "'fc1_min_tokens' is 'many'"),
+        (for_this_machine(fc1_min_tokens=1.5), "'fc1_min_tokens' is '1.5'"),
         (for_this_machine(routes=[{"op": "mm"}]), "'op' is 'mm'"),
         (for_this_machine(hardware="Ascend910B3"), "made for 2 ranks of Ascend910B3"),
         (for_this_machine(backend="c10d"), "on c10d, not 2"),
         (for_this_machine(group_size=8), "made for 8 ranks"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_an_unusable_profile_is_named_and_ignored(tmp_path, monkeypatch, caplog, text, cause):
-    if text is not None:
-        (tmp_path / "profile.json").write_text(text)
-    monkeypatch.setenv("FLASHCOMM_PROFILE", str(tmp_path / "profile.json"))
-    assert profile.load_for("shm", 2, "cpu") is None
-    (message,) = caplog.messages
-    assert str(tmp_path / "profile.json") in message
-    assert cause in message
+    ]:
+        if text is not None:
+            path.write_text(text, encoding="latin-1")
+        is_followed, warnings = set_up_under(FLASHCOMM_PROFILE=str(path))
+        assert not is_followed
+        assert [str(path) in warning and cause in warning for warning in warnings] == [True] * (tp.rank == 0), warnings
 
 
-def test_the_default_file_is_optional_and_can_be_switched_off(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.delenv("FLASHCOMM_PROFILE")
-    assert profile.load_for("shm", 2, "cpu") is None
-    saved = Profile(device_name("cpu"), "shm", 2, None, [])
-    profile.write(saved, profile.default_path(*saved[:3]))
-    assert profile.load_for("shm", 2, "cpu") == saved
-    assert profile.load_for("shm", 3, "cpu") is None
-    monkeypatch.setenv("FLASHCOMM_PROFILE", " OFF")
-    assert profile.load_for("shm", 2, "cpu") is None
-    assert not caplog.messages
+@pytest.mark.on(shm(2))
+def test_the_default_file_is_optional_and_can_be_switched_off(tp, tmp_path):
+    with mock.patch.dict(os.environ, XDG_CONFIG_HOME=str(tmp_path / str(tp.rank)), FLASHCOMM_PROFILE=""):
+        for size in (3, 2):
+            assert set_up_under() == (False, [])
+            saved = Profile(device_name("cpu"), "shm", size, None, [])
+            profile.write(saved, profile.default_path(*saved[:3]))
+        assert set_up_under() == (True, [])
+        assert set_up_under(FLASHCOMM_PROFILE=" OFF") == (False, [])
 
 
 def group_following(text, tp, folder):

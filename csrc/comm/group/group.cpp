@@ -213,6 +213,7 @@ void Group::together(c10::function_ref<void()> step, c10::function_ref<std::stri
     check_not_broken();  // if another thread came in meanwhile, a peer may have paired this call with that thread's
   } catch (const GroupFault& fault) {
     break_with(fault.cause(), std::nullopt);
+    if (in_request_) throw GroupFault(fault.cause());  // the next request starts afresh, so it needs no new group
     throw;
   } catch (const std::exception& error) {
     break_with(c10::str("rank ", rank(), " failed in ", what(), ": ", message_of(error)), completed_ + 1);
@@ -255,10 +256,12 @@ void Group::skip_last_call(const std::string& error, bool may_wait) noexcept {
 
 void Group::begin_request() {
   const ExclusiveUse exclusive(*this);
-  if (!choice_.backend || (!broken_ && last_error_.empty())) return;
-  const c10::DeviceGuard on_device(device_);
-  abort_request(last_error_);
-  backend();
+  if (choice_.backend && (broken_ || !last_error_.empty())) {
+    const c10::DeviceGuard on_device(device_);
+    abort_request(last_error_);
+    backend();
+  }
+  in_request_ = true;
 }
 
 void Group::abandon_request(const std::string& error, bool may_wait) noexcept {

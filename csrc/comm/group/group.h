@@ -42,6 +42,7 @@ class Group {
   void skip(const std::string& error, bool may_wait = true) noexcept;
   // Starts afresh if the last call failed, and is then collective.
   void begin_request();
+  void end_request() { in_request_ = false; }
   // Ends the request on all ranks. The next call starts afresh.
   void abandon_request(const std::string& error, bool may_wait) noexcept;
 
@@ -85,6 +86,7 @@ class Group {
   const int forks_ = count_forks();
   std::atomic<bool> busy_ = false;
   std::atomic<bool> broken_ = false;
+  std::atomic<bool> in_request_ = false;
 
   // These belong to the thread that has exclusive use.
   uint64_t calls_ = 0;

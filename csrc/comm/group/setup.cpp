@@ -76,12 +76,12 @@ Choice on_own_transport(Rendezvous& ranks, const Choose& choose) {
 }
 
 // For ranks that cannot share memory, and `why` not.
-Choice without_shm(Rendezvous& ranks, const Hosts& hosts, const std::string& why) {
+Choice without_shm(Rendezvous& ranks, const Hosts& hosts, const Failure& why) {
   const Transport& transport = ranks.transport();
-  const std::string reason = "the ranks cannot share memory: " + why;
+  const std::string reason = "the ranks cannot share memory: " + why.text;
   if (requested_backend() == CpuBackend::kShm) refuse_together(ranks, "FLASHCOMM_BACKEND is 'shm', but " + reason);
   // Connections of its own would take descriptors too.
-  if (why.find(std::generic_category().message(EMFILE)) != std::string::npos) return c10d_because(transport, reason);
+  if (why.lacks_descriptors) return c10d_because(transport, reason);
   if (hosts.size() == 1)
     return on_own_transport(ranks, [&](const Transport& own) { return c10d_because(own, reason); });
   auto [backend, failure] = connect_ucx(ranks, hosts);
@@ -98,8 +98,8 @@ Choice choose_backend(Rendezvous& ranks, at::Device device) {
   if (!device.is_cpu() || requested_backend() == CpuBackend::kC10d) {
     return on_own_transport(ranks, [&](const Transport& own) { return preview_backend(own, device); });
   }
-  if (const std::string failure = first_failure<std::system_error>(ranks, shm::mount_identity); !failure.empty()) {
-    if (requested_backend() == CpuBackend::kUcx) refuse_together(ranks, failure);
+  if (const Failure failure = first_failure<std::system_error>(ranks, shm::mount_identity)) {
+    if (requested_backend() == CpuBackend::kUcx) refuse_together(ranks, failure.text);
     return without_shm(ranks, {}, failure);
   }
   const Hosts hosts = find_hosts(ranks);
@@ -109,7 +109,7 @@ Choice choose_backend(Rendezvous& ranks, at::Device device) {
     return {std::move(backend), "FLASHCOMM_BACKEND is ucx"};
   }
   if (hosts.size() > 1)
-    return without_shm(ranks, hosts, c10::str("rank ", hosts[1][0], " has another /dev/shm than rank 0"));
+    return without_shm(ranks, hosts, {c10::str("rank ", hosts[1][0], " has another /dev/shm than rank 0")});
   auto [channel, failure] = connect_shm(ranks, hosts);
   if (!channel) return without_shm(ranks, hosts, failure);
   return {std::make_unique<ShmBackend>(transport.rank(), transport.size(), std::move(channel)),

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "comm/backends/shm/fd_socket.h"
-#include "comm/group/first_failure.h"
 
 namespace flashcomm {
 namespace {
@@ -27,7 +26,7 @@ shm::Segment create_segment(int size, const std::string& name = {}) {
 }
 
 template <typename Step>
-std::string first_system_error(Rendezvous& ranks, const Step& step) {
+Failure first_system_error(Rendezvous& ranks, const Step& step) {
   return first_failure<std::system_error>(ranks, step);
 }
 
@@ -43,8 +42,8 @@ ShmOutcome connect_by_socket(Rendezvous& ranks, const std::vector<int>& members)
   const Transport& transport = ranks.transport();
   const std::string name = shm::unique_name();
   std::optional<shm::FdSocket> receiver;
-  std::string failure = first_system_error(ranks, [&] { receiver.emplace(name); });
-  if (!receiver || !failure.empty()) return {nullptr, failure};
+  Failure failure = first_system_error(ranks, [&] { receiver.emplace(name); });
+  if (!receiver || failure) return {nullptr, failure};
 
   const std::vector<FixedString> addresses = ranks.all_gather_value(FixedString(name));
   uint64_t inode = 0;
@@ -54,13 +53,13 @@ ShmOutcome connect_by_socket(Rendezvous& ranks, const std::vector<int>& members)
     inode = shm::inode_of(segment.file());
     for (const int member : members) shm::FdSocket::send(segment.file(), addresses[member].str());
   });
-  if (!failure.empty()) return {nullptr, failure};
+  if (failure) return {nullptr, failure};
 
   inode = ranks.all_gather_value(inode)[members[0]];
   std::unique_ptr<shm::Channel> channel;
   failure =
       first_system_error(ranks, [&] { channel = join(transport, members, shm::Segment(receiver->receive(inode))); });
-  return {failure.empty() ? std::move(channel) : nullptr, failure};
+  return {failure ? nullptr : std::move(channel), failure};
 }
 
 // For ranks that share /dev/shm but no network namespace, as containers may.
@@ -69,14 +68,14 @@ ShmOutcome connect_by_name(Rendezvous& ranks, const std::vector<int>& members) {
   const std::string name = ranks.all_gather_value(FixedString(shm::unique_name()))[members[0]].str();
   // Whichever rank outlives the others removes the file.
   const std::shared_ptr<void> unlink_on_exit(nullptr, [&](void*) { shm::Segment::unlink(name); });
-  std::string failure = first_system_error(ranks, [&] {
+  Failure failure = first_system_error(ranks, [&] {
     if (transport.rank() == members[0]) create_segment(static_cast<int>(members.size()), name);
   });
-  if (!failure.empty()) return {nullptr, failure};
+  if (failure) return {nullptr, failure};
 
   std::unique_ptr<shm::Channel> channel;
   failure = first_system_error(ranks, [&] { channel = join(transport, members, shm::Segment::open(name)); });
-  return {failure.empty() ? std::move(channel) : nullptr, failure};
+  return {failure ? nullptr : std::move(channel), failure};
 }
 
 }  // namespace
@@ -94,7 +93,7 @@ Hosts find_hosts(Rendezvous& ranks) {
 
 ShmOutcome connect_shm(Rendezvous& ranks, const Hosts& hosts) {
   if (std::ranges::any_of(hosts, [](const auto& host) { return host.size() > Rendezvous::kMaxWatchedRanks; })) {
-    return {nullptr, c10::str("shm serves at most ", Rendezvous::kMaxWatchedRanks, " ranks")};
+    return {nullptr, {c10::str("shm serves at most ", Rendezvous::kMaxWatchedRanks, " ranks")}};
   }
   const auto is_mine = [&](const auto& host) { return std::ranges::count(host, ranks.transport().rank()) > 0; };
   const std::vector<int>& members = *std::ranges::find_if(hosts, is_mine);

@@ -4,13 +4,13 @@
 #include <string>
 
 #include "comm/backends/shm/channel.h"
-#include "comm/group/rendezvous.h"
+#include "comm/group/first_failure.h"
 
 namespace flashcomm {
 
 struct ShmOutcome {
   std::unique_ptr<shm::Channel> channel;
-  std::string failure = {};  // why there is no channel
+  Failure failure = {};  // why there is no channel
 };
 
 // Collective. A host is a set of ranks with one /dev/shm; equal host names do not mean shared memory.

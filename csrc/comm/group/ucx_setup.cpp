@@ -24,20 +24,20 @@ UcxOutcome connect_ucx(Rendezvous& ranks, const Hosts& hosts) {
   const Transport& transport = ranks.transport();
   std::unique_ptr<ucx::Mesh> mesh;
   ucx::Address address{};
-  std::string failure = first_failure<ucx::Unavailable>(ranks, [&] {
+  Failure failure = first_failure<ucx::Unavailable>(ranks, [&] {
     mesh =
         std::make_unique<ucx::Mesh>(transport.rank(), transport.size(), [&transport] { return transport.timeout(); });
     address = mesh->address();
   });
-  if (!failure.empty()) return {nullptr, failure};
+  if (failure) return {nullptr, failure.text};
 
   const std::vector addresses = ranks.all_gather_value(address);
   failure = first_failure<ucx::Unavailable>(ranks, [&] { mesh->connect(addresses); });
-  if (!failure.empty()) return {nullptr, failure};
+  if (failure) return {nullptr, failure.text};
 
   // On one host, ucx is only chosen by name, and then it is meant to carry the data.
   if (hosts.size() > 1 && std::ssize(hosts) < transport.size()) {
-    if (ShmOutcome shm = connect_shm(ranks, hosts); shm.failure.empty()) {
+    if (ShmOutcome shm = connect_shm(ranks, hosts); !shm.failure) {
       return {make_ucx_backend(transport, hosts, std::move(mesh), std::move(shm.channel))};
     }
   }

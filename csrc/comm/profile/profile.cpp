@@ -1,15 +1,14 @@
 #include "comm/profile/profile.h"
 
-#include <iconv.h>
 #include <sys/utsname.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <fstream>
 #include <map>
-#include <memory>
+#include <nlohmann/json.hpp>
 
-#include "comm/profile/json.h"
 #include "common/host.h"
 #include "common/settings.h"
 
@@ -21,15 +20,16 @@ constexpr size_t kMaxProfileBytes = size_t{1} << 20;
 constexpr std::array kTunedOps = {"mm_all_reduce", "mm_reduce_scatter", "all_gather_mm"};
 constexpr std::array kTunedTypes = {"float32", "bfloat16", "float16", "int8"};
 
+using Json = nlohmann::json;
+
 // Windows tools save JSON as UTF-16, with a byte order mark.
-std::string as_utf8(std::string bytes) {
-  if (!bytes.starts_with("\xff\xfe") && !bytes.starts_with("\xfe\xff")) return std::string(trim(bytes));
-  const std::unique_ptr<void, int (*)(iconv_t)> converter(iconv_open("UTF-8", "UTF-16"), iconv_close);
-  std::string text(2 * bytes.size(), '\0');
-  char *from = bytes.data(), *to = text.data();
-  size_t unread = bytes.size(), room = text.size();
-  iconv(converter.get(), &from, &unread, &to, &room);  // what it cannot convert leaves the JSON cut short
-  return text.substr(0, text.size() - room);
+Json parse_json(const std::string& bytes) {
+  if (!bytes.starts_with("\xfe\xff") && !bytes.starts_with("\xff\xfe")) return Json::parse(trim(bytes));
+  std::u16string units(bytes.size() / 2, u'\0');
+  std::memcpy(units.data(), bytes.data(), 2 * units.size());
+  if (units.front() != u'\ufeff')
+    std::ranges::transform(units, units.begin(), [](char16_t unit) { return std::rotl<uint16_t>(unit, 8); });
+  return Json::parse(units);
 }
 
 std::string read_file(const std::filesystem::path& path) {
@@ -42,30 +42,24 @@ std::string read_file(const std::filesystem::path& path) {
   return bytes;
 }
 
-std::string in_quotes(std::string_view text) {
-  return std::string(1, '\'').append(text).append(1, '\'');
-}
-
-const Json& member(const Json& object, const std::string& name, Json::Kind kind) {
-  constexpr std::array kKinds = {"null", "true or false", "a number", "text", "a list", "an object"};
-  const Json* found = object.find(name);
-  if (found == nullptr) throw std::invalid_argument(in_quotes(name) + " is missing");
-  if (found->kind == kind) return *found;
-  throw std::invalid_argument(in_quotes(name) + " is " + in_quotes(found->text.substr(0, 40)) + ", not " +
-                              kKinds.at(static_cast<size_t>(kind)));
+const Json& member(const Json& object, const std::string& name, bool (Json::*is_right)() const, const char* kind) {
+  if (!object.contains(name)) throw std::invalid_argument(in_quotes(name) + " is missing");
+  const Json& found = object.at(name);
+  if ((found.*is_right)()) return found;
+  const std::string shown = found.is_string() ? in_quotes(found.get<std::string>()) : found.type_name();
+  throw std::invalid_argument(in_quotes(name) + " is " + shown + ", not " + kind);
 }
 
 int64_t number_in(const Json& object, const std::string& name, int64_t min = 0, int64_t max = int64_t{1} << 62) {
-  return parse_integer(in_quotes(name), member(object, name, Json::Kind::kNumber).text, min, max).value_or(0);
+  return parse_integer(in_quotes(name), member(object, name, &Json::is_number, "a number").dump(), min, max);
 }
 
-const std::string& text_in(const Json& object, const std::string& name) {
-  return member(object, name, Json::Kind::kString).text;
+std::string text_in(const Json& object, const std::string& name) {
+  return member(object, name, &Json::is_string, "text").get<std::string>();
 }
 
 int64_t threshold_in(const Json& object, const std::string& name) {
-  const Json* found = object.find(name);
-  return found != nullptr && found->kind == Json::Kind::kNull ? Thresholds::kNever : number_in(object, name);
+  return object.contains(name) && object.at(name).is_null() ? Thresholds::kNever : number_in(object, name);
 }
 
 TunedRoute route_of(const Json& entry) {
@@ -75,21 +69,21 @@ TunedRoute route_of(const Json& entry) {
   route.k = number_in(entry, "k");
   route.n = number_in(entry, "n");
   route.tokens = number_in(entry, "tokens");
-  route.fused = member(entry, "fused", Json::Kind::kBool).text == "true";
+  route.fused = member(entry, "fused", &Json::is_boolean, "true or false").get<bool>();
   route.comm_mode = parse_comm_mode(text_in(entry, "comm_mode"));
   route.chunks = static_cast<int32_t>(number_in(entry, "chunks", 0, 1024));
-  if (entry.find("wire") != nullptr) route.wire = parse_wire(text_in(entry, "wire"));
+  if (entry.contains("wire")) route.wire = parse_wire(text_in(entry, "wire"));
   return route;
 }
 
 Profile profile_of(const Json& json) {
-  std::string hardware(trim(text_in(json, "hardware")));
+  std::string hardware = text_in(json, "hardware");
+  hardware = std::string(trim(hardware));
   for (size_t at = 0; (at = hardware.find("\xc2\xa0")) != std::string::npos;) hardware.replace(at, 2, " ");
   Profile profile{{hardware, normalize(text_in(json, "backend")), number_in(json, "group_size", 1)}, {}};
   profile.tuning.fc1_min_tokens = threshold_in(json, "fc1_min_tokens");
-  if (json.find("overlap_min_tokens") != nullptr)
-    profile.tuning.overlap_min_tokens = threshold_in(json, "overlap_min_tokens");
-  for (const Json& entry : member(json, "routes", Json::Kind::kArray).items)
+  if (json.contains("overlap_min_tokens")) profile.tuning.overlap_min_tokens = threshold_in(json, "overlap_min_tokens");
+  for (const Json& entry : member(json, "routes", &Json::is_array, "a list"))
     profile.tuning.routes.push_back(route_of(entry));
   return profile;
 }
@@ -137,13 +131,15 @@ std::optional<std::filesystem::path> profile_path(const ProfileKey& key) {
 }
 
 Profile read_profile(const std::filesystem::path& path) {
-  const std::string text = as_utf8(read_file(path));
+  const std::string bytes = read_file(path);
   int64_t format = 0;
   try {
-    const Json json = Json::parse(text);
+    const Json json = parse_json(bytes);
     format = number_in(json, "format", 1);
     if (format <= kProfileFormat) return profile_of(json);
-  } catch (const std::invalid_argument& error) {
+  } catch (const Json::parse_error& error) {  // its message quotes the file, which need not be text
+    throw std::invalid_argument("it is damaged: it stops being JSON at byte " + std::to_string(error.byte));
+  } catch (const std::exception& error) {
     throw std::invalid_argument(std::string("it is damaged: ") + error.what());
   }
   throw std::invalid_argument("its format is " + std::to_string(format) + ", and this flashcomm reads only up to " +

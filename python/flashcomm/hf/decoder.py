@@ -75,7 +75,10 @@ class Decoder(nn.Module):
             inputs = [value for value in (*args, *map(kwargs.get, sorted(kwargs))) if isinstance(value, Tensor)]
             compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
             begin_pass(tp, device, compared, cache_in(kwargs))
-            return self._run_as_request(device, args, kwargs)
+            try:
+                return self._run_as_request(device, args, kwargs)
+            finally:
+                _faults.end_request(tp, device)
 
     def _run_as_request(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:

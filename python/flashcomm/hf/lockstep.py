@@ -83,6 +83,7 @@ class Request:
                 raise
             finally:
                 _running.pop(self.tp.name, None)
+                _faults.end_request(self.tp, self.device)
         if self.held is not None:
             raise self._take_held()
 
