@@ -79,7 +79,7 @@ set(tensor_sources
   csrc/comm/backends/ascend/layer_kernels.cpp
   csrc/comm/backends/ascend/registration.cpp
   csrc/comm/backends/backend.cpp
-  csrc/comm/backends/c10d/c10d_backend.cpp
+  csrc/comm/backends/chunked/chunked_backend.cpp
   csrc/comm/backends/c10d/lockstep.cpp
   csrc/comm/backends/shm/shm_backend.cpp
   csrc/comm/backends/ucx/ucx_transport.cpp

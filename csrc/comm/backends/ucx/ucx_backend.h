@@ -2,26 +2,24 @@
 
 #include <memory>
 
-#include "comm/backends/c10d/c10d_backend.h"
+#include "comm/backends/chunked/chunked_backend.h"
 #include "comm/backends/ucx/ucx_transport.h"
 
 namespace flashcomm {
 
-// CPU tensors, among ranks on several hosts. It cuts and sums as c10d does, over a transport that starts a step in
-// microseconds and compares the ranks' calls as it goes.
-class UcxBackend final : public C10dBackend {
+// CPU tensors, among ranks on several hosts. Its transport starts a step in microseconds, and
+// compares the ranks' calls as it goes.
+class UcxBackend final : public ChunkedBackend {
  public:
   explicit UcxBackend(std::unique_ptr<UcxTransport> transport)
-      : C10dBackend(*transport, at::kCPU), links_(std::move(transport)) {}
+      : ChunkedBackend(*transport, at::kCPU), links_(std::move(transport)) {}
 
   const char* name() const override { return "ucx"; }
-  void connect(bool /*check_calls*/) override {}
   bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { links_->begin(signature); }
   bool has_sent() const override { return links_->has_sent(); }
   void skip(uint64_t number, const std::string& error, bool /*may_wait*/) override { links_->skip(number, error); }
   void abort(uint64_t first, const std::string& cause) override { links_->break_with(first, cause); }
-  void await_aborts() override {}
   void leave() override { links_->leave(); }
 
  private:

@@ -1,4 +1,4 @@
-#include "comm/backends/c10d/c10d_backend.h"
+#include "comm/backends/chunked/chunked_backend.h"
 
 #include "comm/wire/codec.h"
 #include "compute/cpu.h"
@@ -50,7 +50,7 @@ at::Tensor rows_of_each_share(const Call& call, int ranks, const at::Tensor& x, 
 }  // namespace
 
 // This rank's partial results: x @ w, or x itself if there is no w.
-class C10dBackend::Partials {
+class ChunkedBackend::Partials {
  public:
   Partials(const Call& call, int ranks, Operands source) : call_(call), ranks_(ranks), source_(std::move(source)) {
     if (source_.x.dim() != 2) source_.x = source_.x.view({call.tokens, call.cols});
@@ -77,11 +77,11 @@ class C10dBackend::Partials {
   Operands source_;
 };
 
-int64_t C10dBackend::worthwhile_chunks(const Call& call, const Operands& operands) const {
+int64_t ChunkedBackend::worthwhile_chunks(const Call& call, const Operands& operands) const {
   return std::clamp<int64_t>(bytes_that_travel(call, operands) / chunk_bytes(), 1, max_chunks());
 }
 
-int64_t C10dBackend::fused_chunks(const Call& call, const Operands& operands) const {
+int64_t ChunkedBackend::fused_chunks(const Call& call, const Operands& operands) const {
   if (call.chunks > 0) return call.chunks;
   const int64_t chunks = worthwhile_chunks(call, operands);
   if (!device_.is_cpu()) return std::max<int64_t>(chunks, 2);
@@ -90,14 +90,14 @@ int64_t C10dBackend::fused_chunks(const Call& call, const Operands& operands) co
 }
 
 // On the CPU a result is cut by rows if it has enough of them, and those travel with no copy.
-Tile C10dBackend::first_chunk(const Call& call, Wire wire, int64_t chunks) const {
+Tile ChunkedBackend::first_chunk(const Call& call, Wire wire, int64_t chunks) const {
   if (device_.is_cpu() && call.tokens >= chunks * kMatmulChunkRows) {
     return {0, chunk_size(call.local_rows, chunks), 0, call.cols};
   }
   return {0, call.local_rows, 0, chunk_size(call.cols, chunks, wire::column_unit(wire))};
 }
 
-Route C10dBackend::own_route(const Call& call, const Operands& operands) const {
+Route ChunkedBackend::own_route(const Call& call, const Operands& operands) const {
   if (size() == 1) return {false, "one rank has nothing to send"};
   if (call.tokens * call.cols == 0) return {false, "there is nothing to send"};
   if (call.fusion == Fusion::kOn) return {true, "fusion is on: chunks travel while the next ones are computed"};
@@ -106,7 +106,7 @@ Route C10dBackend::own_route(const Call& call, const Operands& operands) const {
   return {true, "enough travels for chunks, which are sent while the next ones are computed"};
 }
 
-const char* C10dBackend::wire_obstacle(const Call& call, const Operands& operands) const {
+const char* ChunkedBackend::wire_obstacle(const Call& call, const Operands& operands) const {
   if (transport_.senders() == 1) return "nothing crosses a link";
   const int64_t bytes = bytes_that_travel(call, operands);
   if (call.tokens * wire::int8_row_bytes(call.cols, device_) >= bytes) return "the rows are too short to shrink";
@@ -115,15 +115,15 @@ const char* C10dBackend::wire_obstacle(const Call& call, const Operands& operand
   return nullptr;
 }
 
-at::Tensor C10dBackend::reduce(const Call& call, const Operands& operands) {
+at::Tensor ChunkedBackend::reduce(const Call& call, const Operands& operands) {
   return own_reduce(call, {}, operands);
 }
 
-at::Tensor C10dBackend::unfused_reduce(const Call& call, const Operands& operands) {
+at::Tensor ChunkedBackend::unfused_reduce(const Call& call, const Operands& operands) {
   return own_reduce(call, {}, operands);
 }
 
-at::Tensor C10dBackend::own_reduce(const Call& call, const Route& route, const Operands& operands) {
+at::Tensor ChunkedBackend::own_reduce(const Call& call, const Route& route, const Operands& operands) {
   if (call.tokens * call.cols == 0) return result_for(call, operands);
   const bool we_sum = device_.is_cpu() || route.wire != Wire::kExact;
   // On a device, even an unfused matmul writes straight into the padded buffer that the collective works in.
@@ -144,8 +144,8 @@ at::Tensor C10dBackend::own_reduce(const Call& call, const Route& route, const O
 
 // gloo rounds after every addition, in an order that depends on the size, and its reduce-scatter sends as much as an
 // all-reduce. So the transport only moves the partial results, and they are summed here, in fp32 as on shm.
-at::Tensor C10dBackend::reduce_by_exchange(const Call& call, Wire wire, const Partials& partials, const Tile& chunk,
-                                           const Operands& operands) {
+at::Tensor ChunkedBackend::reduce_by_exchange(const Call& call, Wire wire, const Partials& partials, const Tile& chunk,
+                                              const Operands& operands) {
   at::Tensor out = result_for(call, operands);
   const int senders = transport_.senders();
   const bool scatter = scatters(call.op);
@@ -178,8 +178,8 @@ at::Tensor C10dBackend::reduce_by_exchange(const Call& call, Wire wire, const Pa
 }
 
 // The second step of an all-reduce: sums this rank's share of a tile's rows, and sends it to all.
-void C10dBackend::gather_shares(Wire wire, const at::Tensor& parts, const at::Tensor& bias, const at::Tensor& out,
-                                const Tile& tile) {
+void ChunkedBackend::gather_shares(Wire wire, const at::Tensor& parts, const at::Tensor& bias, const at::Tensor& out,
+                                   const Tile& tile) {
   // The bias goes in before the only rounding, or after the last quantisation.
   const bool exact = wire == Wire::kExact;
   const int64_t share = parts.size(1);
@@ -191,8 +191,8 @@ void C10dBackend::gather_shares(Wire wire, const at::Tensor& parts, const at::Te
                 [=] { wire::sum(wire, sums, exact ? at::Tensor() : bias, out, tile); });
 }
 
-at::Tensor C10dBackend::reduce_on_device(const Call& call, const Partials& partials, int64_t width,
-                                         const Operands& operands) {
+at::Tensor ChunkedBackend::reduce_on_device(const Call& call, const Partials& partials, int64_t width,
+                                            const Operands& operands) {
   const bool scatter = scatters(call.op);
   // A device's all-reduce works in place, so it needs a copy of an x that must stay as it is.
   const bool copies = !has_matmul(call.op) && !scatter && !operands.out.is_same(operands.x);
@@ -213,12 +213,12 @@ at::Tensor C10dBackend::reduce_on_device(const Call& call, const Partials& parti
   return out;
 }
 
-void C10dBackend::add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const {
+void ChunkedBackend::add_bias(const Call& call, const at::Tensor& out, const at::Tensor& bias) const {
   const int64_t rows = real_rows(call.tokens, scatters(call.op) ? rank() * call.local_rows : 0, out.size(0));
   if (bias.defined() && rows > 0) out.slice(0, 0, rows).add_(bias);
 }
 
-at::Tensor C10dBackend::gather(const Call& call, const at::Tensor& x) {
+at::Tensor ChunkedBackend::gather(const Call& call, const at::Tensor& x) {
   at::DimVector sizes(x.sizes());
   sizes[0] = size() * call.local_rows;
   at::Tensor padded = new_tensor(sizes, x.options());
@@ -226,7 +226,7 @@ at::Tensor C10dBackend::gather(const Call& call, const at::Tensor& x) {
   return first_rows(padded, call.tokens);
 }
 
-at::Tensor C10dBackend::fused_gather(const Call& call, const Route& /*route*/, const Operands& operands) {
+at::Tensor ChunkedBackend::fused_gather(const Call& call, const Route& /*route*/, const Operands& operands) {
   at::Tensor out = new_tensor({call.tokens, call.shard}, operands.out_options());
   const at::Tensor scales = gather_scales(call, operands);
   const int64_t height = chunk_size(call.local_rows, fused_chunks(call, operands));
