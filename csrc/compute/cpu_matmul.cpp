@@ -146,7 +146,9 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
     part.w = with_dense_rows(part.w.t()).t();
     return kernel_matmul(part, {0, tile.rows, 0, tile.cols}, out);
   }
-  const bool native = dtype == Dtype::kFloat32 || kernels::has_native_matmul(dtype);
+  // ATen's float16 matmul would overflow where an fp32 result has room.
+  const bool may_overflow = dtype == Dtype::kFloat16 && out.dtype != dtype;
+  const bool native = dtype == Dtype::kFloat32 || (kernels::has_native_matmul(dtype) && !may_overflow);
   (native ? aten_matmul : widened_matmul)(part.x, part.w, element_of(part.bias), out);
 }
 

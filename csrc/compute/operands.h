@@ -40,8 +40,6 @@ struct Operands {
     return {rows, w, bias, quantized() ? scales.narrow(0, first, rows.size(0)) : at::Tensor(), w_scale, int8_out};
   }
   Operands without_bias() const { return {x, w, {}, x_scale, w_scale, int8_out}; }
-  // The operands of the sum that follows the matmul, given its `product` without the bias.
-  Operands with_product(const at::Tensor& product) const { return {.x = product, .bias = bias, .norm = norm}; }
   // The operands of one tile of the result. What the tile takes whole is not made a view, which an NZ weight forbids.
   Operands of_tile(const Tile& tile) const {
     const auto part = [](const at::Tensor& whole, int64_t dim, int64_t first, int64_t count) {

@@ -62,8 +62,4 @@ at::Tensor Backend::unfused_gather(const Call& call, const Operands& operands) {
   return local_mm(operands.with_x(gather(call, operands.x), scales));
 }
 
-at::Tensor Backend::unfused_reduce(const Call& call, const Operands& operands) {
-  return reduce(call, operands.with_product(local_mm(operands.without_bias())));
-}
-
 }  // namespace flashcomm

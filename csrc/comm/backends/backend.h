@@ -77,7 +77,7 @@ class Backend {
   }
 
   // The matmul, then the collective.
-  virtual at::Tensor unfused_reduce(const Call& call, const Operands& operands);
+  virtual at::Tensor unfused_reduce(const Call& call, const Operands& operands) = 0;
 
   // For a call with a norm. By default the norm is a pass of its own, after the sum.
   virtual Route norm_route() const { return {.reason = "the residual and the norm follow the sum"}; }

@@ -1,5 +1,6 @@
 #include "comm/backends/chunked/chunked_backend.h"
 
+#include "comm/backends/partial_mm.h"
 #include "comm/wire/codec.h"
 #include "compute/cpu.h"
 #include "compute/local_mm.h"
@@ -68,7 +69,7 @@ class ChunkedBackend::Partials {
 
  private:
   static at::Tensor columns_of(const Operands& source, const Tile& tile, int64_t rows) {
-    if (source.w.defined()) return padded_mm(source, rows, tile.col, tile.cols);
+    if (source.w.defined()) return partial_mm(source, rows, tile.col, tile.cols);
     return pad_rows(tile.cols == source.x.size(1) ? source.x : source.x.narrow(1, tile.col, tile.cols), rows);
   }
 
@@ -133,7 +134,7 @@ at::Tensor ChunkedBackend::own_reduce(const Call& call, const Route& route, cons
                          : device_.is_cpu() ? worthwhile_chunks(call, operands)
                                             : 1;
   const Tile chunk = first_chunk(call, route.wire, chunks);
-  Operands source = multiplies_first ? Operands{local_mm(operands.without_bias())} : operands.without_bias();
+  Operands source = multiplies_first ? Operands{partial_mm(operands)} : operands.without_bias();
   if (chunk.rows < call.local_rows) source = for_chunks_of_rows(source);
   const Partials partials(call, size(), std::move(source));
   at::Tensor out = we_sum ? reduce_by_exchange(call, route.wire, partials, chunk, operands)
@@ -155,8 +156,10 @@ at::Tensor ChunkedBackend::reduce_by_exchange(const Call& call, Wire wire, const
 
   const auto start = [&](const Tile& tile) {
     const int64_t share = scatter || one_step ? tile.rows : ceil_div(tile.rows, size());
-    const at::Tensor partial =
-        wire::encode(wire, transport_.sum_on_host(partials.for_tile(tile, one_step ? share : size() * share)));
+    at::Tensor own_part = partials.for_tile(tile, one_step ? share : size() * share);
+    // A host's sum is a partial result too.
+    if (senders < size() && own_part.scalar_type() == at::kHalf) own_part = own_part.to(at::kFloat);
+    const at::Tensor partial = wire::encode(wire, transport_.sum_on_host(own_part));
     const at::Tensor parts = new_tensor({senders, share, partial.size(1)}, partial.options());
     Transport::Wait wait =
         one_step ? transport_.gather_partials(parts, partial) : transport_.all_to_all(parts, partial);
@@ -186,8 +189,8 @@ void ChunkedBackend::gather_shares(Wire wire, const at::Tensor& parts, const at:
   const at::Tensor own = out.new_zeros({share, tile.cols}, exact ? out.scalar_type() : at::kFloat);
   wire::sum(wire, parts, exact && bias.defined() ? bias.narrow(0, tile.col, tile.cols) : at::Tensor(), own,
             {0, real_rows(tile.rows, rank() * share, share), 0, tile.cols});
-  const at::Tensor sums = new_tensor({1, size() * share, parts.size(2)}, parts.options());
-  pipeline_.add(out, transport_.all_gather(sums, wire::encode(wire, own)),
+  const at::Tensor sent = wire::encode(wire, own), sums = new_tensor({1, size() * share, sent.size(1)}, sent.options());
+  pipeline_.add(out, transport_.all_gather(sums, sent),
                 [=] { wire::sum(wire, sums, exact ? at::Tensor() : bias, out, tile); });
 }
 

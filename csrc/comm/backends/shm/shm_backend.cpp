@@ -2,8 +2,8 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "comm/backends/partial_mm.h"
 #include "compute/cpu.h"
-#include "compute/local_mm.h"
 
 namespace flashcomm {
 namespace {
@@ -33,7 +33,7 @@ Route ShmBackend::choose_route(const Call& call, const Operands& operands) const
 }
 
 at::Tensor ShmBackend::reduce(const Call& call, const Operands& operands) {
-  if (!operands.out.defined()) return reduce_copy(call, operands).out;
+  if (!operands.out.defined()) return reduce_copy(call, operands.x, operands).out;
   // Both tensors are contiguous, so they are summed as one long row.
   const int64_t count = call.tokens * call.cols;
   const Dtype dtype = cpu::dtype_of(operands.x);
@@ -53,14 +53,18 @@ at::Tensor ShmBackend::fused_reduce(const Call& call, const Route& /*route*/, co
   return reduce_product(call, operands).out;
 }
 
-Results ShmBackend::reduce_and_norm(const Call& call, const Route& route, const Operands& operands) {
-  if (!has_matmul(call.op)) return reduce_copy(call, operands);
-  if (route.fused) return reduce_product(call, operands);
-  return reduce_copy(call, operands.with_product(local_mm(operands.without_bias())));
+at::Tensor ShmBackend::unfused_reduce(const Call& call, const Operands& operands) {
+  return reduce_copy(call, partial_mm(operands), operands).out;
 }
 
-Results ShmBackend::reduce_copy(const Call& call, const Operands& operands) {
-  const at::Tensor rows = cpu::with_dense_rows(operands.x);
+Results ShmBackend::reduce_and_norm(const Call& call, const Route& route, const Operands& operands) {
+  if (!has_matmul(call.op)) return reduce_copy(call, operands.x, operands);
+  if (route.fused) return reduce_product(call, operands);
+  return reduce_copy(call, partial_mm(operands), operands);
+}
+
+Results ShmBackend::reduce_copy(const Call& call, const at::Tensor& partial, const Operands& operands) {
+  const at::Tensor rows = cpu::with_dense_rows(partial);
   const kernels::Input source = cpu::input_of(rows);
   return run_reduction(call, {.partial = source.dtype, .produce = copier_of(source), .source = source}, operands);
 }

@@ -32,6 +32,7 @@ class ShmBackend final : public Backend {
   at::Tensor gather(const Call& call, const at::Tensor& x) override;
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
+  at::Tensor unfused_reduce(const Call& call, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;
   const char* wire_obstacle(const Call&, const Operands&) const override {
     return "the ranks share memory, where quantising costs more than it saves";
@@ -40,7 +41,7 @@ class ShmBackend final : public Backend {
   Results reduce_and_norm(const Call& call, const Route& route, const Operands& operands) override;
 
   // Each of these takes the operands' norm too, if the call has one.
-  Results reduce_copy(const Call& call, const Operands& operands);
+  Results reduce_copy(const Call& call, const at::Tensor& partial, const Operands& operands);
   Results reduce_product(const Call& call, const Operands& operands);
   Results run_reduction(const Call& call, shm::Reduction job, const Operands& operands);
 
