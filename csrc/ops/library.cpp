@@ -31,8 +31,13 @@ using TensorPair = std::tuple<Tensor, Tensor>;
     x, w, bias, x_scale, w_scale, out_dtype, shard_sizes, fusion, comm_mode \
   }
 
-// The last keyword of every op that sums.
+// A keyword of every op that sums.
 #define WIRE_SCHEMA ", str wire=\"exact\""
+
+// The last keyword of every collective that has a result. It is never read: python/flashcomm/_effects.py passes the
+// result of the collective before, so that no compiler can swap the two.
+#define AFTER_SCHEMA ", Tensor? after=None"
+using After = const std::optional<Tensor>&;
 
 // The arguments that say where a call's rows go, and how.
 struct Sending {
@@ -139,42 +144,43 @@ TensorPair as_pair(Results results) {
 template <typename Kernel>
 void implement(torch::Library& library) {
   library.impl("mm_reduce_scatter", [](const Tensor& x, const Tensor& w, string_view group, int64_t size, MM_PARAMETERS,
-                                       int64_t align, string_view wire) {
+                                       int64_t align, string_view wire, After) {
     return Kernel::mm(Op::kMmReduceScatter, MM_ARGUMENTS, {group, size, wire, align});
   });
   library.impl("mm_all_reduce",
-               [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS, Size size, string_view wire) {
-                 return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, {group, size, wire});
-               });
+               [](const Tensor& x, const Tensor& w, string_view group, MM_PARAMETERS, Size size, string_view wire,
+                  After) { return Kernel::mm(Op::kMmAllReduce, MM_ARGUMENTS, {group, size, wire}); });
   // NOLINTBEGIN(performance-unnecessary-value-param): the dispatcher passes a SymInt by value
   library.impl("all_gather_mm",
-               [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS, Size size) {
+               [](const Tensor& x, const Tensor& w, string_view group, SymInt tokens, MM_PARAMETERS, Size size, After) {
                  return Kernel::mm(Op::kAllGatherMm, MM_ARGUMENTS, {.group = group, .size = size, .tokens = tokens});
                });
-  library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens, Size size) {
+  library.impl("all_gather", [](const Tensor& x, string_view group, SymInt tokens, Size size, After) {
     return Kernel::collective(Op::kAllGather, x, {.group = group, .size = size, .tokens = tokens});
   });
   // NOLINTEND(performance-unnecessary-value-param)
-  library.impl("reduce_scatter", [](const Tensor& x, string_view group, int64_t size, int64_t align, string_view wire) {
-    return Kernel::collective(Op::kReduceScatter, x, {group, size, wire, align});
-  });
-  library.impl("all_reduce", [](const Tensor& x, string_view group, Size size, string_view wire) {
+  library.impl("reduce_scatter",
+               [](const Tensor& x, string_view group, int64_t size, int64_t align, string_view wire, After) {
+                 return Kernel::collective(Op::kReduceScatter, x, {group, size, wire, align});
+               });
+  library.impl("all_reduce", [](const Tensor& x, string_view group, Size size, string_view wire, After) {
     return Kernel::collective(Op::kAllReduce, x, {group, size, wire});
   });
   library.impl("all_reduce_", [](const Tensor& x, string_view group, Size size, string_view wire) {
     Kernel::in_place(x, {group, size, wire});
   });
-  library.impl("_all_reduce_copy", [](const Tensor& x, string_view group, Size size, string_view wire) {
+  library.impl("_all_reduce_copy", [](const Tensor& x, string_view group, Size size, string_view wire, After) {
     return Kernel::copy(x, {group, size, wire});
   });
   library.impl("all_reduce_norm", [](const Tensor& x, const Tensor& residual, const Tensor& weight, string_view group,
-                                     double eps, Size size, string_view wire) {
+                                     double eps, Size size, string_view wire, After) {
     return as_pair(Kernel::norm(x, {residual, weight, eps}, {group, size, wire}));
   });
-  library.impl("mm_all_reduce_norm", [](const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& weight,
-                                        string_view group, double eps, MM_PARAMETERS, Size size, string_view wire) {
-    return as_pair(Kernel::mm_norm(MM_ARGUMENTS, {residual, weight, eps}, {group, size, wire}));
-  });
+  library.impl("mm_all_reduce_norm",
+               [](const Tensor& x, const Tensor& w, const Tensor& residual, const Tensor& weight, string_view group,
+                  double eps, MM_PARAMETERS, Size size, string_view wire, After) {
+                 return as_pair(Kernel::mm_norm(MM_ARGUMENTS, {residual, weight, eps}, {group, size, wire}));
+               });
   library.impl("add_rms_norm", [](const Tensor& x, const Tensor& residual, const Tensor& weight, double eps) {
     return as_pair(Kernel::local_norm(x, {residual, weight, eps}));
   });
@@ -223,48 +229,37 @@ struct Schema {
   const char* returns = "Tensor";
 };
 
-constexpr Schema kCollectives[] = {
+// The ops that have results.
+constexpr Schema kSchemas[] = {
     {"mm_reduce_scatter",
-     "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1" WIRE_SCHEMA},
-    {"mm_all_reduce", "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ", int? group_size=None" WIRE_SCHEMA},
-    {"all_gather_mm", "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ", int? group_size=None"},
-    {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1" WIRE_SCHEMA},
-    {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens, int? group_size=None"},
-    {"all_reduce", "Tensor x, str group_name, *, int? group_size=None" WIRE_SCHEMA},
-    {"all_reduce_", "Tensor(a!) x, str group_name, *, int? group_size=None" WIRE_SCHEMA, "()"},
+     "Tensor x, Tensor w, str group_name, int group_size, *, " MM_SCHEMA ", int align=1" WIRE_SCHEMA AFTER_SCHEMA},
+    {"mm_all_reduce",
+     "Tensor x, Tensor w, str group_name, *, " MM_SCHEMA ", int? group_size=None" WIRE_SCHEMA AFTER_SCHEMA},
+    {"all_gather_mm",
+     "Tensor x, Tensor w, str group_name, *, SymInt num_tokens, " MM_SCHEMA ", int? group_size=None" AFTER_SCHEMA},
+    {"reduce_scatter", "Tensor x, str group_name, int group_size, *, int align=1" WIRE_SCHEMA AFTER_SCHEMA},
+    {"all_gather", "Tensor x, str group_name, *, SymInt num_tokens, int? group_size=None" AFTER_SCHEMA},
+    {"all_reduce", "Tensor x, str group_name, *, int? group_size=None" WIRE_SCHEMA AFTER_SCHEMA},
+    // What a compiled graph runs for all_reduce_: only an op that writes to no argument can have an effect.
+    {"_all_reduce_copy", "Tensor x, str group_name, *, int? group_size=None" WIRE_SCHEMA AFTER_SCHEMA},
     {"all_reduce_norm",
-     "Tensor x, Tensor residual, Tensor weight, str group_name, *, float eps, int? group_size=None" WIRE_SCHEMA,
+     "Tensor x, Tensor residual, Tensor weight, str group_name, *, float eps, int? group_size=None" WIRE_SCHEMA
+         AFTER_SCHEMA,
      "(Tensor, Tensor)"},
     {"mm_all_reduce_norm",
      "Tensor x, Tensor w, Tensor residual, Tensor weight, str group_name, *, float eps, " MM_SCHEMA
-     ", int? group_size=None" WIRE_SCHEMA,
+     ", int? group_size=None" WIRE_SCHEMA AFTER_SCHEMA,
      "(Tensor, Tensor)"},
+    {"add_rms_norm", "Tensor x, Tensor residual, Tensor weight, *, float eps", "(Tensor, Tensor)"},
 };
-
-// Each collective has a twin that claims to write to a token. Inductor may reorder ops, even those with an ordered
-// effect, but never two writes to one tensor.
-constexpr string_view kOrdered = "_ordered_";
-
-void call_without_token(const c10::OperatorHandle& twin, torch::jit::Stack* stack) {
-  std::string name = twin.operator_name().name;
-  name.erase(name.find(kOrdered), kOrdered.size());
-  stack->erase(stack->end() - std::ssize(twin.schema().arguments()));
-  c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").callBoxed(stack);
-}
 
 }  // namespace
 
 TORCH_LIBRARY(flashcomm, library) {
-  for (const auto& [name, parameters, returns] : kCollectives) {
+  for (const auto& [name, parameters, returns] : kSchemas) {
     library.def(c10::str(name, "(", parameters, ") -> ", returns).c_str(), {at::Tag::pt2_compliant_tag});
-    library.def(c10::str(kOrdered, name, "(Tensor(t!) token, ", parameters, ") -> ", returns).c_str(),
-                {at::Tag::pt2_compliant_tag});
   }
-  library.def("add_rms_norm(Tensor x, Tensor residual, Tensor weight, *, float eps) -> (Tensor, Tensor)",
-              {at::Tag::pt2_compliant_tag});
-  // What a compiled graph runs for a bare all_reduce_: only an op that writes to no argument can have an ordered
-  // effect.
-  library.def("_all_reduce_copy(Tensor x, str group_name, *, int? group_size=None" WIRE_SCHEMA ") -> Tensor",
+  library.def("all_reduce_(Tensor(a!) x, str group_name, *, int? group_size=None" WIRE_SCHEMA ") -> ()",
               {at::Tag::pt2_compliant_tag});
   library.def("_explain(str op, Tensor x, Tensor? w, str group_name, *, int num_tokens=0, " MM_SCHEMA
               ", int align=1, Tensor? residual=None, Tensor? weight=None, float? eps=None" WIRE_SCHEMA
@@ -274,9 +269,6 @@ TORCH_LIBRARY(flashcomm, library) {
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
   implement<Real>(library);
-  for (const Schema& op : kCollectives) {
-    library.impl(c10::str(kOrdered, op.name).c_str(), torch::CppFunction::makeFromBoxedFunction<call_without_token>());
-  }
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
@@ -285,16 +277,9 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 
 // These ops are for inference: a backward pass through one is an error, never a silent zero.
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const Schema& op : kCollectives) {
-    // An op with no result refuses gradients itself, and so is spared the boxed fallback.
-    const auto kernel = string_view(op.returns) == "()" ? torch::CppFunction::makeFallthrough
-                                                        : torch::autograd::autogradNotImplementedFallback;
-    library.impl(op.name, kernel());
-    library.impl(c10::str(kOrdered, op.name).c_str(), kernel());
-  }
-  for (const char* name : {"add_rms_norm", "_all_reduce_copy"}) {
-    library.impl(name, torch::autograd::autogradNotImplementedFallback());
-  }
+  for (const Schema& op : kSchemas) library.impl(op.name, torch::autograd::autogradNotImplementedFallback());
+  // It refuses gradients itself, and so is spared the boxed fallback.
+  library.impl("all_reduce_", torch::CppFunction::makeFallthrough());
 }
 
 }  // namespace flashcomm

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.nn.functional import pad
 
 from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
@@ -14,31 +13,15 @@ from flashcomm._native import _C
 
 _TEXT_BYTES = 1024
 
-with torch.inference_mode(False):
-    _TOKEN = torch.zeros((), device="cpu")
-
-
-def _collective(name: str) -> Callable[..., Any]:
-    """A collective op. Compiled, it is the twin that writes to `_TOKEN`, which keeps all such calls in order."""
-    op, ordered = (getattr(torch.ops.flashcomm, prefix + name).default for prefix in ("", "_ordered_"))
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() and not is_exporting():
-            return ordered(_TOKEN, *args, **kwargs)
-        return op(*args, **kwargs)
-
-    return call
-
-
-mm_reduce_scatter: Callable[..., Tensor] = _collective("mm_reduce_scatter")
-mm_all_reduce: Callable[..., Tensor] = _collective("mm_all_reduce")
-all_gather_mm: Callable[..., Tensor] = _collective("all_gather_mm")
-reduce_scatter: Callable[..., Tensor] = _collective("reduce_scatter")
-all_gather: Callable[..., Tensor] = _collective("all_gather")
-all_reduce: Callable[..., Tensor] = _collective("all_reduce")
-all_reduce_: Callable[..., None] = _collective("all_reduce_")
-all_reduce_norm: Callable[..., tuple[Tensor, Tensor]] = _collective("all_reduce_norm")
-mm_all_reduce_norm: Callable[..., tuple[Tensor, Tensor]] = _collective("mm_all_reduce_norm")
+mm_reduce_scatter: Callable[..., Tensor] = torch.ops.flashcomm.mm_reduce_scatter.default
+mm_all_reduce: Callable[..., Tensor] = torch.ops.flashcomm.mm_all_reduce.default
+all_gather_mm: Callable[..., Tensor] = torch.ops.flashcomm.all_gather_mm.default
+reduce_scatter: Callable[..., Tensor] = torch.ops.flashcomm.reduce_scatter.default
+all_gather: Callable[..., Tensor] = torch.ops.flashcomm.all_gather.default
+all_reduce: Callable[..., Tensor] = torch.ops.flashcomm.all_reduce.default
+all_reduce_: Callable[..., None] = torch.ops.flashcomm.all_reduce_.default
+all_reduce_norm: Callable[..., tuple[Tensor, Tensor]] = torch.ops.flashcomm.all_reduce_norm.default
+mm_all_reduce_norm: Callable[..., tuple[Tensor, Tensor]] = torch.ops.flashcomm.mm_all_reduce_norm.default
 add_rms_norm = torch.ops.flashcomm.add_rms_norm.default
 local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default

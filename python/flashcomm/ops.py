@@ -2,7 +2,7 @@
 
 `group` is a process group or 1-D device mesh; the default is the world. All leading dimensions count as tokens. `w` is
 `[K, N]`, such as `linear.weight.t()`. `options` are the op's own keywords, such as `bias`, `fusion` and `align`; an
-`x_scale` has the leading shape of `x`. Under `torch.compile` these functions keep their order on all ranks.
+`x_scale` has the leading shape of `x`.
 """
 
 import math

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+import flashcomm
 from cann import take_calls
-from flashcomm import _ops
 from npu_ranks import fused_among, npu
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="older releases of torch_npu lack npugraph_ex")
@@ -12,17 +12,12 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.10", reason="older releas
 
 @pytest.mark.on(npu(2))
 @pytest.mark.parametrize(
-    ("bare", "options"),
-    [
-        (True, {"force_eager": True}),
-        (True, {}),
-        (False, {}),
-        (False, {"force_eager": True, "input_inplace_pass": False}),
-    ],
-    ids=["bare", "bare-captured", "layers-captured", "layers-functional"],
+    "options",
+    [{"force_eager": True}, {}, {"force_eager": True, "input_inplace_pass": False}],
+    ids=["eager", "captured", "functional"],
 )
-def test_collectives_compile_and_none_is_dropped_or_merged(tp, bare, options):
-    ops, name = torch.ops.flashcomm if bare else _ops, tp.name
+def test_collectives_compile_and_none_is_dropped_or_merged(tp, options):
+    ops, name = torch.ops.flashcomm, tp.name
 
     def forward(x, w):
         ops.mm_all_reduce(x, w, name, fusion="on")
@@ -30,7 +25,7 @@ def test_collectives_compile_and_none_is_dropped_or_merged(tp, bare, options):
         ops.all_reduce_(y, name)
         return y + 1
 
-    _ops.warmup(tp.group)
+    flashcomm.warmup(tp.group)
     torch.compiler.reset()
     compiled = torch.compile(forward, backend="npugraph_ex", fullgraph=True, options=options)
     x, w = torch.ones(3, 256).half().npu(), torch.full((256, 8), 1 / 256).half().npu()

@@ -6,7 +6,9 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.testing import assert_close
@@ -57,7 +59,6 @@ def test_opcheck(tp):
     ]:
         arguments = (*tensors, tp.name, *[tp.size][: "scatter" in name])
         torch.library.opcheck(getattr(ops, name).default, arguments, keywords)
-        torch.library.opcheck(getattr(ops, "_ordered_" + name).default, (torch.zeros(()), *arguments), keywords)
 
 
 def check_two_graphs_a_side(check, counter, threshold, ranks):
@@ -141,6 +142,56 @@ def test_bare_ops_are_neither_dropped_nor_merged(tp, cache):
     compiled, _ = compile_afresh(thrice, cache)
     assert all(result.eq(2).all() for result in compiled(torch.ones(2, 2)))
     assert ops_run_by(lambda: compiled(torch.ones(2, 2))) == ["all_reduce"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.on(shm(2))
+def test_independent_bare_ops_keep_their_order_whatever_their_sizes(tp, cache):
+    depths = [(2000, 2, 30), (2, 2000, 30)]
+
+    def operands(x, rank):
+        return [((x @ torch.full((4, k), 1.0 + i)).sin(), torch.ones(k, 3)) for i, k in enumerate(depths[rank])]
+
+    def branches(x):
+        sums = [ops.mm_all_reduce(inner, w, "0") for inner, w in operands(x, tp.rank)]
+        return sums[0] + 0, sums[1].clone(), sums[2]
+
+    x = torch.ones(64, 4)
+    products = [[inner.double() @ w.double() for inner, w in operands(x, rank)] for rank in range(2)]
+    expected = [(first + second).float() for first, second in zip(*products, strict=True)]
+    assert_close(list(compile_afresh(branches, cache)[0](x)), expected, rtol=1e-4, atol=0)
+
+
+@pytest.mark.on(shm(2))
+def test_each_traced_call_depends_on_the_one_before(tp, cache):
+    def calls(x):
+        ops.all_reduce(x, "0").zero_()
+        normed, _ = ops.all_reduce_norm(x, x, x[0], "0", eps=0.1)
+        ops.all_reduce_(y := x.clone(), "0")
+        return normed, y, ops.all_gather(x, "0", num_tokens=4)
+
+    def check(graph, _inputs):
+        before = None
+        for node in (node for node in graph.graph.nodes if "flashcomm" in str(node.args[1:2])):
+            assert before is None or node.kwargs["after"].args[0] is before
+            traced.append(before := node)
+        return make_boxed_func(graph)
+
+    traced = []
+    assert compile_afresh(calls, cache, aot_autograd(fw_compiler=check))[0](torch.ones(2, 3))[1].eq(2).all()
+    assert len(traced) == 4
+
+
+@pytest.mark.on(shm(2))
+def test_a_context_traces_with_settings_that_the_compiler_has_made_symbols(tp):
+    def rows(x, config, cp_size):
+        return x.new_ones(flashcomm.build_context(len(x), cp_size=cp_size, config=config).local_tokens)
+
+    torch.compiler.reset()
+    compiled = torch.compile(rows, fullgraph=True, dynamic=True, backend="eager")
+    cases = [(12, 8, 2), (12, 13, 2), (14, 13, 3)]
+    got = [len(compiled(torch.ones(tokens), Config(fc1_min_tokens=least), cp)) for tokens, least, cp in cases]
+    assert got == [6, 12, 7]
 
 
 def scatter_compiled(cache):
