@@ -24,6 +24,7 @@ bool is_summable(at::ScalarType type) {
 }
 
 void check_dense(const char* op, const char* name, const at::Tensor& tensor) {
+  TORCH_CHECK_TYPE(tensor.defined(), op, ": ", name, " is None, but must be a tensor");
   TORCH_CHECK_VALUE(tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(), op, ": ", name,
                     " must be a plain dense tensor");
 }

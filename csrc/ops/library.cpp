@@ -52,28 +52,41 @@ struct Sending {
 struct Real {
   static ops::Rows rows_of(const Sending& to) { return {to.size, to.align, to.tokens.expect_int(), to.wire}; }
 
+  // x picks the group's back end, so without it the group cannot tell the peers of the mistake by itself.
+  static at::Device device_of(Op op, const Tensor& x, const Sending& to) {
+    if (x.defined()) return x.device();
+    const std::string error = c10::str(name_of(op), ": x is None, but must be a tensor");
+    skip_on_every_device(to.group, error);
+    TORCH_CHECK_TYPE(false, error);
+  }
+
+  static std::shared_ptr<Group> group_for(Op op, const Tensor& x, const Sending& to) {
+    return resolve_group(to.group, device_of(op, x, to));
+  }
+
   static Tensor collective(Op op, const Tensor& x, const Sending& to) {
-    return ops::run_collective(*resolve_group(to.group, x.device()), op, x, rows_of(to));
+    return ops::run_collective(*group_for(op, x, to), op, x, rows_of(to));
   }
 
   static Tensor mm(Op op, const MmArguments& args, const Sending& to) {
-    return ops::run_mm(*resolve_group(to.group, args.x.device()), op, args, rows_of(to));
+    return ops::run_mm(*group_for(op, args.x, to), op, args, rows_of(to));
   }
 
   static void in_place(const Tensor& x, const Sending& to) {
-    with_group(to.group, x.device(), [&](Group& group) { ops::run_all_reduce_in_place(group, x, rows_of(to)); });
+    with_group(to.group, device_of(Op::kAllReduceInPlace, x, to),
+               [&](Group& group) { ops::run_all_reduce_in_place(group, x, rows_of(to)); });
   }
 
   static Tensor copy(const Tensor& x, const Sending& to) {
-    return ops::run_all_reduce_copy(*resolve_group(to.group, x.device()), x, rows_of(to));
+    return ops::run_all_reduce_copy(*group_for(Op::kAllReduceInPlace, x, to), x, rows_of(to));
   }
 
   static Results norm(const Tensor& x, const NormArguments& norm, const Sending& to) {
-    return ops::run_all_reduce_norm(*resolve_group(to.group, x.device()), x, norm, rows_of(to));
+    return ops::run_all_reduce_norm(*group_for(Op::kAllReduceNorm, x, to), x, norm, rows_of(to));
   }
 
   static Results mm_norm(const MmArguments& args, const NormArguments& norm, const Sending& to) {
-    return ops::run_mm_all_reduce_norm(*resolve_group(to.group, args.x.device()), args, norm, rows_of(to));
+    return ops::run_mm_all_reduce_norm(*group_for(Op::kMmAllReduceNorm, args.x, to), args, norm, rows_of(to));
   }
 
   static Results local_norm(const Tensor& x, const NormArguments& norm) { return ops::run_add_rms_norm(x, norm); }

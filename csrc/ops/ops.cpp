@@ -57,7 +57,7 @@ Call describe_mm(const Group& group, Op op, const MmArguments& args, const Rows&
 }
 
 at::Tensor dense(const at::Tensor& tensor) {
-  const bool is_plain = tensor.layout() == at::kStrided && !tensor.is_nested();
+  const bool is_plain = tensor.defined() && tensor.layout() == at::kStrided && !tensor.is_nested();
   return is_plain ? tensor.contiguous() : tensor;  // the checks refuse the latter
 }
 

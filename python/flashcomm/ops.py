@@ -37,7 +37,7 @@ def all_reduce(x: Tensor, group: GroupLike = None, **options: Any) -> Tensor:
 def all_reduce_(x: Tensor, group: GroupLike = None, **options: Any) -> Tensor:
     """Replaces `x` with the sum of all ranks' `x`, and returns it."""
     tp = group_info(group)
-    _ops.all_reduce_(x if x.dim() else x[None], tp.name, group_size=tp.size, **options)
+    _ops.all_reduce_(x if x is None or x.dim() else x[None], tp.name, group_size=tp.size, **options)
     return x
 
 
@@ -100,10 +100,13 @@ def mm_all_reduce_norm(
 
 def _residual_rows(residual: Tensor, x: Tensor) -> Tensor:
     """A residual of another leading shape stays as it is, for the op to refuse and tell the other ranks."""
-    return _rows(residual) if residual.shape[:-1] == x.shape[:-1] else residual
+    fits = residual is not None and x is not None and residual.shape[:-1] == x.shape[:-1]
+    return _rows(residual) if fits else residual
 
 
 def _rows(x: Tensor) -> Tensor:
+    if x is None:  # the op names it, and tells the other ranks
+        return x
     return x.flatten(0, -2) if x.dim() > 1 else x.reshape(1, x.numel())
 
 

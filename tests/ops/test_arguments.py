@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from ranks import shm
+import flashcomm
+from ranks import c10d, new_group, shm, ucx
 from wrong_arguments import WRONG, ones
 
 ops = torch.ops.flashcomm
@@ -39,6 +40,34 @@ def test_wrong_arguments(tp):
     with pytest.raises(ValueError, match="no process group is named 'nobody'"):
         ops.all_reduce(ones(2, 3), "nobody")
     assert (tp.op("mm_all_reduce", ones(2, 4), ones(4, 5), fusion=" ON ", comm_mode="AIV") == 8).all()
+
+
+def tensor_arguments(name):
+    """Right ones, by their names."""
+    right = {"x": ones(4, 4), "w": ones(4, 4), "residual": ones(4, 4), "weight": ones(4)}
+    return {each.name: right[each.name] for each in getattr(ops, name).default._schema.arguments if each.name in right}
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("name", flashcomm.ops.__all__)
+def test_a_missing_tensor_is_named(tp, name):
+    tensors, eps = tensor_arguments(name), {"eps": 1e-6} if "norm" in name else {}
+    bare, function = ({key: 8} if "gather" in name else eps for key in ("num_tokens", "tokens"))
+    group = [] if name == "add_rms_norm" else [tp.name, tp.size][: 1 + ("scatter" in name)]
+    for missing in tensors:
+        given = (tensors | {missing: None}).values()
+        with pytest.raises(TypeError, match=f"{name}: {missing} is None, but must be a tensor"):
+            getattr(ops, name)(*given, *group, **bare)
+        with pytest.raises(TypeError, match=f"{name}: {missing} is None, but must be a tensor"):
+            getattr(flashcomm.ops, name)(*given, **function)
+    assert tp.op("all_reduce", ones(1, 1)).item() == 2
+
+
+@pytest.mark.on(shm(2) + ucx(2) + c10d(2))
+def test_a_missing_x_on_one_rank_fails_its_peer(tp):
+    group = new_group()
+    with pytest.raises(TypeError if tp.rank else RuntimeError, match="all_reduce: x is None"):
+        ops.all_reduce(None if tp.rank else ones(2, 2), group)
 
 
 def test_meta_kernels_need_no_group():

@@ -124,4 +124,12 @@ std::shared_ptr<Group> find_group(std::string_view name, at::DeviceType device_t
   return {owner, existing_group(*owner, device_type)};
 }
 
+void skip_on_every_device(std::string_view name, const std::string& error) {
+  const Owner owner = find_owner(name);
+  for (const at::Device device : owner->getDeviceTypes()) {
+    const std::shared_ptr<Group> used = find_group(name, device.type());
+    if (used || device.is_cpu()) (used ? *used : group_of(owner, device)).skip(error, /*may_wait=*/false);
+  }
+}
+
 }  // namespace flashcomm

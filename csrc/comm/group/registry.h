@@ -23,4 +23,7 @@ void with_group(std::string_view name, at::Device device, c10::function_ref<void
 // As `resolve_group`, but null if the group has not been used with such a device.
 std::shared_ptr<Group> find_group(std::string_view name, at::DeviceType device_type);
 
+// Group::skip, for a call that does not show which device it was meant for.
+void skip_on_every_device(std::string_view name, const std::string& error);
+
 }  // namespace flashcomm
