@@ -104,7 +104,8 @@ struct Call {
   int64_t all_shards = 0;  // the sum of shard_sizes, if it was given
   int32_t chunks = 0;      // how many a fused c10d route should use, if a profile says
   Wire wire = Wire::kExact;
-  bool deferred = false;  // the sum may still be on its way when the call returns; see Group::finish
+  bool deferred = false;          // the sum may still be on its way when the call returns; see Group::finish
+  bool norm_is_compared = false;  // the caller knows that the residual and the norm's weight are the same on all ranks
 };
 
 struct Route {

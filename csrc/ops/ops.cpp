@@ -29,6 +29,7 @@ Call describe_rows(const Group& group, Op op, const at::Tensor& x, const Rows& r
   if (scatters(op)) call.local_rows = rows_per_rank(call.tokens, group.size(), rows.align);
   call.wire = parse_wire(rows.wire);
   call.deferred = rows.deferred;
+  call.norm_is_compared = rows.norm_is_compared;
   return call;
 }
 

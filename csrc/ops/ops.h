@@ -13,6 +13,9 @@ struct Rows {
   int64_t num_tokens = 0;
   std::string_view wire = "exact";
   bool deferred = false;
+  // Leaves a norm's weight and the residual out of the comparison of the ranks' calls, which reads them in full. It is
+  // for a caller whose weights were compared once, and whose residual is made of sums. All ranks must pass the same.
+  bool norm_is_compared = false;
 };
 
 at::Tensor run_collective(Group& group, Op op, const at::Tensor& x, const Rows& rows);

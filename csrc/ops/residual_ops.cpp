@@ -47,7 +47,7 @@ class Step {
  public:
   Step(Group& group, int64_t tokens, int64_t min_tokens, int64_t align, string_view wire = "exact")
       : group_(group),
-        rows_{.group_size = group.size(), .align = align, .num_tokens = tokens, .wire = wire},
+        rows_{.group_size = group.size(), .align = align, .num_tokens = tokens, .wire = wire, .norm_is_compared = true},
         sharded_(tokens >= min_tokens) {
     check_scatter("FC1", group.size(), align);
     local_ = rows_per_rank(tokens, group.size(), align);

@@ -93,17 +93,16 @@ def test_from_pretrained_compares_the_checkpoints(tp, tmp_path):
 
 
 @pytest.mark.on(shm(2) + ucx(2) + c10d(2))
-@pytest.mark.parametrize("what", ["bias", "bias values", "eps", "residual"])
+@pytest.mark.parametrize("what", ["bias", "bias values", "eps", "residual", "weight"])
 def test_an_op_compares_what_all_ranks_hold_whole(tp, what):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASHCOMM_CHECK", "1" if what == "residual" else "0")
-        group = comparing_group(tp).group_name
+    group = comparing_group(tp).group_name
     x, w, own = torch.ones(512, 4), torch.ones(4, 6), torch.full((6,), 1.0 + tp.rank)
     calls = {
         "bias": lambda: ops.mm_all_reduce(x, w, group, bias=None if tp.rank else own),
         "bias values": lambda: ops.mm_reduce_scatter(x, w, group, 2, bias=own),
         "eps": lambda: ops.all_reduce_norm(w, w, w[0], group, eps=1e-5 * (1 + tp.rank)),
         "residual": lambda: ops.all_reduce_norm(w, w * own, w[0], group, eps=1e-5),
+        "weight": lambda: ops.mm_all_reduce_norm(x, w, x @ w, own, group, eps=1e-5),
     }
     with pytest.raises(RuntimeError, match="rank 0 called .*with a bias" if what == "bias" else "rank 1 differ"):
         calls[what]()

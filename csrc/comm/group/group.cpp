@@ -35,12 +35,12 @@ void sign(Signature& signature, const Call& call, const Route& route, const Oper
   name_of(operands.out_type()).copy(signature.dtype + prefix, sizeof signature.dtype - prefix - 1);
 }
 
-// The operands that every rank holds whole. A bias is small beside its matmul; the others cost as much as the call.
-uint64_t digest_of_shared(const Call& call, const Operands& operands, bool thoroughly, uint64_t digest) {
+// The operands that every rank holds whole. They are read at each call, since torch does not count every write.
+uint64_t digest_of_shared(const Call& call, const Operands& operands, uint64_t digest) {
   if (!gathers(call.op)) digest = digest_of(operands.bias, digest);
   if (!has_norm(call.op)) return digest;
   digest = mix_digest(digest, std::bit_cast<uint64_t>(operands.norm.eps));
-  return thoroughly ? digest_of(operands.norm.residual, digest_of(operands.norm.weight, digest)) : digest;
+  return call.norm_is_compared ? digest : digest_of(operands.norm.residual, digest_of(operands.norm.weight, digest));
 }
 
 }  // namespace
@@ -171,7 +171,7 @@ Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
     route = backend.commit(call, operands);
     sign(signature, call, route, operands);
     if (const uint64_t inputs = std::exchange(inputs_, 0); size() > 1 && backend.compares_calls()) {
-      signature.inputs = static_cast<uint32_t>(digest_of_shared(call, operands, choice_.checks_calls, inputs));
+      signature.inputs = static_cast<uint32_t>(digest_of_shared(call, operands, inputs));
     }
   } catch (const std::exception& error) {
     skip_last_call(message_of(error), /*may_wait=*/true);

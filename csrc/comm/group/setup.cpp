@@ -141,8 +141,7 @@ void check_ready_for_set_up(const Transport& transport, at::Device device) {
 Choice set_up_backend(Rendezvous& ranks, at::Device device) {
   agree_on_settings(ranks);
   Choice choice = choose_backend(ranks, device);
-  choice.checks_calls = check_is_requested();
-  choice.backend->connect(choice.checks_calls);
+  choice.backend->connect(check_is_requested());
   choice.tuning = broadcast_tuning(ranks, choice.backend->name(), device);
   return choice;
 }

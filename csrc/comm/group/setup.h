@@ -15,7 +15,6 @@ struct Choice {
   std::string reason;
   Tuning tuning = {};
   std::unique_ptr<Transport> transport = {};  // if the back end has one of its own
-  bool checks_calls = false;                  // FLASHCOMM_CHECK
 };
 
 // Throws, before any rank is involved, if set-up cannot run now.
