@@ -61,6 +61,8 @@ def _weight(name: str, size: Sequence[int], family: str, noise: Tensor) -> Tenso
         return torch.full(size, 0.0 if adds_one else 1.0)
     is_plain_embedding = "embed_tokens" in name and family != "gemma3_text"  # Gemma multiplies its own
     scale, count = 1 if is_plain_embedding else size[-1] ** -0.5, torch.Size(size).numel()
+    if family == "qwen3_moe" and "o_proj" in name:  # attention makes tokens alike, and they would share experts
+        scale /= 4
     own = (scale * noise.roll(random.Random(name).randrange(_NOISE))[:count]).bfloat16()
     return own.repeat(-(-count // len(own)))[:count].view(*size)
 
