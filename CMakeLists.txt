@@ -111,9 +111,17 @@ set(dispatcher_sources
   csrc/ops/local_ops.cpp
   csrc/ops/residual_ops.cpp
   csrc/comm/transport/c10d_transport.cpp)
-set(fast_route_sources csrc/decoder/device_heads.cpp csrc/decoder/heads.cpp csrc/decoder/kv_cache.cpp csrc/decoder/layer_ops.cpp)
-add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources} ${fast_route_sources})
-set_source_files_properties(${fast_route_sources} PROPERTIES UNITY_GROUP fast)
+set(decoder_sources
+  csrc/decoder/attention.cpp
+  csrc/decoder/decoder.cpp
+  csrc/decoder/delta.cpp
+  csrc/decoder/device_attention.cpp
+  csrc/decoder/kv_cache.cpp
+  csrc/decoder/masks.cpp
+  csrc/decoder/mixture.cpp
+  csrc/decoder/ranks.cpp)
+add_library(flashcomm SHARED ${dispatcher_sources} ${tensor_sources} ${decoder_sources})
+set_source_files_properties(${decoder_sources} PROPERTIES UNITY_GROUP decoder)
 set_source_files_properties(${tensor_sources} PROPERTIES UNITY_GROUP tensor)
 set_source_files_properties(${dispatcher_sources} PROPERTIES UNITY_GROUP dispatcher)
 set_target_properties(flashcomm PROPERTIES UNITY_BUILD ${unity} UNITY_BUILD_MODE GROUP)
@@ -125,11 +133,12 @@ target_link_libraries(flashcomm PUBLIC flashcomm::torch PRIVATE flashcomm_core $
 # a second copy would ignore torch.set_num_threads.
 target_compile_options(flashcomm PRIVATE -fopenmp)
 
-pybind11_add_module(_C MODULE NO_EXTRAS csrc/module.cpp)
-target_link_libraries(_C PRIVATE flashcomm)
+pybind11_add_module(_C MODULE NO_EXTRAS csrc/module.cpp csrc/python/decoder.cpp)
+find_library(torch_python torch_python PATHS "${torch_root}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
+target_link_libraries(_C PRIVATE flashcomm "${torch_python}")
 # torch bundles a pybind11 with other internals than PyPI's; exceptions pass between us, so its headers must win.
 target_include_directories(_C SYSTEM BEFORE PRIVATE $<TARGET_PROPERTY:flashcomm::torch,INTERFACE_INCLUDE_DIRECTORIES>)
 target_include_directories(_C PRIVATE csrc)
-target_compile_options(_C PRIVATE -O0)  # nothing in it is on a hot path
+set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_OPTIONS -O0)  # nothing in it is on a hot path
 
 include(cmake/Install.cmake)

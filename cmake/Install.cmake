@@ -6,7 +6,7 @@ set(package_dir flashcomm/share/cmake/flashcomm)
 file(CONFIGURE OUTPUT _build.py CONTENT "TORCH_VERSION = \"${TORCH_RELEASE}\"\n")
 install(FILES "${PROJECT_BINARY_DIR}/_build.py" DESTINATION flashcomm)
 
-set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib")
+set_target_properties(_C PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
 set_target_properties(flashcomm PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 install(TARGETS _C DESTINATION flashcomm)
 install(TARGETS flashcomm EXPORT flashcommTargets DESTINATION flashcomm/lib INCLUDES DESTINATION flashcomm/include)

@@ -99,6 +99,10 @@ void follow_profile(const std::string& group, const std::string& device, const p
 
 }  // namespace
 
+namespace flashcomm::python {
+void bind_decoder(py::module_& module);  // in python/decoder.cpp
+}
+
 PYBIND11_MODULE(_C, module) {
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
@@ -109,6 +113,7 @@ PYBIND11_MODULE(_C, module) {
       PyErr_SetString(PyExc_RuntimeError, error.what_without_backtrace());
     }
   });
+  flashcomm::python::bind_decoder(module);
   module.def("set_hooks", set_hooks, "Passes down how to warn, and where set-up gets names and settings.");
   module.def("warm_up", warm_up, py::call_guard<py::gil_scoped_release>());
   module.def("skip_call", skip_call, py::call_guard<py::gil_scoped_release>());
@@ -133,7 +138,6 @@ PYBIND11_MODULE(_C, module) {
              [](const Key& key) { return py::bytes(flashcomm::bindings::profile_path(key_of(key)).value_or("")); });
   module.def("read_profile", [](const std::string& path) { return fields_of(read_profile(path)); });
   module.def("ascend_generation", ascend_generation, "The generation that the contract takes a chip for.");
-  module.def("release_scratch", release_scratch, "Frees the CPU memory that the ops keep for reuse.");
   module.def("cpu_kernels", cpu_kernels, "The kernel builds that this CPU can run, fastest first.");
   module.def("panels_match_aten", panels_match_aten, "Whether our CPU matmul serves any number of rows.");
 }

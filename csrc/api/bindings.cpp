@@ -2,7 +2,6 @@
 
 #include "comm/group/registry.h"
 #include "common/settings.h"
-#include "compute/block_cache.h"
 #include "kernels/kernels.h"
 
 namespace flashcomm::bindings {
@@ -91,10 +90,6 @@ std::optional<std::string> profile_path(const ProfileKey& key) {
 
 Profile read_profile(const std::string& path) {
   return flashcomm::read_profile(path);
-}
-
-void release_scratch() {
-  cpu::release_spare_blocks();
 }
 
 std::vector<std::string> cpu_kernels() {

@@ -49,7 +49,6 @@ FLASHCOMM_API std::string default_profile_path(const ProfileKey& key);
 FLASHCOMM_API std::optional<std::string> profile_path(const ProfileKey& key);
 FLASHCOMM_API Profile read_profile(const std::string& path);
 
-FLASHCOMM_API void release_scratch();
 FLASHCOMM_API std::vector<std::string> cpu_kernels();
 FLASHCOMM_API bool panels_match_aten();
 FLASHCOMM_API const char* ascend_generation(const std::string& soc_name);

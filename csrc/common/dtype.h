@@ -5,7 +5,7 @@
 namespace flashcomm {
 
 // The element types of the kernels. Sums take only the floating ones.
-enum class Dtype : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kInt16 };
+enum class Dtype : int32_t { kFloat32, kBFloat16, kFloat16, kInt8 };
 
 constexpr int64_t size_of(Dtype dtype) {
   return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;

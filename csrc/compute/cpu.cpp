@@ -5,8 +5,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "compute/block_cache.h"
+#include "compute/recycler.h"
 
 namespace flashcomm::cpu {
 namespace {
@@ -38,8 +40,6 @@ Dtype dtype_of(const at::Tensor& tensor) {
       return Dtype::kFloat16;
     case at::kChar:
       return Dtype::kInt8;
-    case at::kShort:
-      return Dtype::kInt16;
     default:
       TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kFloat);
       return Dtype::kFloat32;
@@ -47,8 +47,21 @@ Dtype dtype_of(const at::Tensor& tensor) {
 }
 
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type) {
-  return at::Tensor(
+  Recycler* recycler = Recycler::current();
+  if (const at::Tensor* spare = recycler != nullptr ? recycler->find(sizes, type) : nullptr) return *spare;
+  at::Tensor made(
       at::detail::empty_generic(sizes, block_cache(), c10::DispatchKeySet(c10::DispatchKey::CPU), type, {}));
+  if (recycler != nullptr) recycler->keep(made);
+  return made;
+}
+
+void* scratch(int64_t bytes) {
+  struct alignas(64) Line {
+    std::byte bytes[64];
+  };
+  thread_local std::vector<Line> lines;
+  if (const int64_t count = ceil_div(bytes, sizeof(Line)); std::ssize(lines) < count) lines = std::vector<Line>(count);
+  return lines.data();
 }
 
 at::Tensor alias(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides) {
@@ -97,35 +110,38 @@ void copy(void* to, const void* from, int64_t bytes) {
   });
 }
 
+void quantize(const kernels::Quantize& args) {
+  at::parallel_for(0, args.rows, rows_per_thread(args.cols), [&](int64_t begin, int64_t end) {
+    kernels::best().quantize(
+        {args.in.from(begin, 0), args.out + begin * args.cols, args.scale + begin, end - begin, args.cols});
+  });
+}
+
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x) {
   const at::Tensor rows = with_dense_rows(x);
-  const int64_t cols = x.size(1);
   const at::Tensor values = empty(x.sizes(), at::kChar), scales = empty({x.size(0)}, at::kFloat);
-  const kernels::Input in = input_of(rows);
-  auto* out = static_cast<int8_t*>(values.mutable_data_ptr());
-  auto* scale = static_cast<float*>(scales.mutable_data_ptr());
-  at::parallel_for(0, x.size(0), rows_per_thread(cols), [&](int64_t begin, int64_t end) {
-    kernels::best().quantize({in.from(begin, 0), out + begin * cols, scale + begin, end - begin, cols});
-  });
+  quantize({input_of(rows), values.mutable_data_ptr<int8_t>(), scales.mutable_data_ptr<float>(), x.size(0), x.size(1)});
   return {values, scales};
 }
 
-at::Tensor swiglu(const at::Tensor& x) {
-  const int64_t cols = x.size(1) / 2;
-  at::Tensor out = empty({x.size(0), cols}, x.scalar_type());
-  const kernels::Input in = input_of(x);
-  const kernels::Output to = output_of(out);
-  at::parallel_for(0, x.size(0), rows_per_thread(cols), [&](int64_t begin, int64_t end) {
-    kernels::best().swiglu({in.from(begin, 0), to.from(begin, 0), end - begin, cols});
+void gate(const kernels::Gate& args) {
+  at::parallel_for(0, args.rows, rows_per_thread(args.cols), [&](int64_t begin, int64_t end) {
+    kernels::best().gate({args.in.from(begin, 0), args.out.from(begin, 0), end - begin, args.cols, args.activation});
   });
+}
+
+at::Tensor gate(const at::Tensor& x, kernels::Activation activation) {
+  at::Tensor out = empty({x.size(0), x.size(1) / 2}, x.scalar_type());
+  gate({input_of(x), output_of(out), out.size(0), out.size(1), activation});
   return out;
 }
 
-at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset) {
+at::Tensor rms_norm(const at::Tensor& x, const Norm& norm) {
   at::Tensor out = empty(x.sizes(), x.scalar_type());
   if (x.numel() == 0) return out;
-  const at::Tensor dense = x.contiguous(), factors = weight.contiguous();
-  const int64_t cols = weight.numel();
+  const at::Tensor dense = x.contiguous(), factors = norm.weight.contiguous();
+  const int64_t cols = factors.numel();
+  const auto epsilon = static_cast<float>(norm.eps), offset = static_cast<float>(norm.offset);
   const kernels::Input in{dense.const_data_ptr(), cols, dtype_of(x)};
   const kernels::Output to{out.mutable_data_ptr(), cols, in.dtype};
   at::parallel_for(0, x.numel() / cols, rows_per_thread(cols), [&](int64_t begin, int64_t end) {
@@ -148,7 +164,8 @@ Results add_rms_norm(const at::Tensor& x, const Norm& norm) {
                {.residual = {residual.const_data_ptr(), cols, dtype},
                 .weight = norm.weight.const_data_ptr(),
                 .new_residual = {results.residual.mutable_data_ptr(), cols, dtype},
-                .epsilon = static_cast<float>(norm.eps)});
+                .epsilon = static_cast<float>(norm.eps),
+                .offset = static_cast<float>(norm.offset)});
   return results;
 }
 

@@ -11,8 +11,11 @@ namespace flashcomm::cpu {
 
 Dtype dtype_of(const at::Tensor& tensor);
 
-// at::empty without the trip through the dispatcher, and from the block cache.
+// at::empty without the trip through the dispatcher, and from the block cache or this thread's Recycler.
 at::Tensor empty(at::IntArrayRef sizes, at::ScalarType type);
+
+// A kernel's scratch, aligned to 64. It is this thread's until it next asks for one.
+void* scratch(int64_t bytes);
 
 // as_strided without the trip through the dispatcher, which costs microseconds when a matmul has emptied the caches.
 // Autograd does not know the result for a view.
@@ -33,13 +36,18 @@ void copy(void* to, const void* from, int64_t bytes);
 // Writes one tile of x @ w + bias to `out`, which is fp32 or of the operands' out_type().
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out);
 
+// The same of a weight that lies as in an nn.Linear, for all rows and columns.
+void matmul(const kernels::Matmul& args);
+
 std::tuple<at::Tensor, at::Tensor> quantize(const at::Tensor& x);
+void quantize(const kernels::Quantize& args);
 
-// silu(gate) * up, where each row of the contiguous matrix x is gates and then ups.
-at::Tensor swiglu(const at::Tensor& x);
+// activation(gate) * up, where each row of the contiguous matrix x is gates and then ups.
+at::Tensor gate(const at::Tensor& x, kernels::Activation activation);
+void gate(const kernels::Gate& args);
 
-// Over the last dimension of x, which `weight` matches in size and type.
-at::Tensor rms_norm(const at::Tensor& x, const at::Tensor& weight, float epsilon, float offset);
+// Over the last dimension of x, which the weight matches in size and type.
+at::Tensor rms_norm(const at::Tensor& x, const Norm& norm);
 // The same of x + norm.residual, which have one shape, and that sum.
 Results add_rms_norm(const at::Tensor& x, const Norm& norm);
 

@@ -7,14 +7,13 @@
 #include <algorithm>
 
 #include "compute/cpu.h"
+#include "weights/format.h"
 
 namespace flashcomm::cpu {
 namespace {
 
 // Below this, waking a second thread costs more than it saves.
 constexpr int64_t kProductsPerThread = int64_t{1} << 16;
-// With more rows, enough of the lanes of a panel are filled.
-constexpr int64_t kMaxDotRows = 24;
 // The side of the panels in which 16-bit operands are widened for ATen.
 constexpr int64_t kPanel = 512;
 
@@ -24,8 +23,9 @@ at::ScalarType scalar_type_of(Dtype dtype) {
 
 // Our kernels do not pack the weight, so they win at least until ATen's packing pays for itself.
 bool is_ours_faster(Dtype dtype, int64_t rows) {
-  if (dtype == Dtype::kInt8 || kernels::panels_match_aten()) return true;
-  return rows <= (dtype == Dtype::kFloat32 ? 64 : kernels::has_native_matmul(dtype) ? kMaxDotRows : 192);
+  const Format& format = format_of(dtype);
+  if (!format.aten_multiplies || kernels::panels_match_aten()) return true;
+  return rows <= (dtype == Dtype::kFloat32 ? 64 : kernels::has_native_matmul(dtype) ? format.few_rows : 192);
 }
 
 bool needs_no_widening(Dtype dtype) {
@@ -48,39 +48,32 @@ kernels::Matmul part_of(const kernels::Matmul& args, const Tile& tile) {
   return part;
 }
 
-void dot_matmul(kernels::Matmul args) {
-  at::Tensor widened;
-  if (args.x.dtype == Dtype::kInt8) {
-    widened = empty({args.m, args.k}, at::kShort);
-    auto* to = static_cast<int16_t*>(widened.mutable_data_ptr());
-    for (int64_t row = 0; row < args.m; ++row) {
-      std::copy_n(static_cast<const int8_t*>(args.x.from(row, 0).data), args.k, to + row * args.k);
-    }
-  } else if (!needs_no_widening(args.x.dtype)) {
-    widened = empty({args.m, args.k}, at::kFloat);
-    sum({.first_part = args.x, .out = output_of(widened), .rows = args.m, .cols = args.k});
-  }
-  if (widened.defined()) args.x = input_of(widened);
+void multiply_few_rows(const kernels::Matmul& args) {
+  const auto kernel = kernels::best().*format_of(args.weight.dtype).for_few_rows;
   const int64_t grain = ceil_div(kProductsPerThread, std::max<int64_t>(args.m * args.k, 1));
   at::parallel_for(0, args.n, grain, [&](int64_t begin, int64_t end) {
-    kernels::best().matmul(part_of(args, {0, args.m, begin, end - begin}));
+    kernel(part_of(args, {0, args.m, begin, end - begin}), scratch(kernels::dot_scratch_bytes(args.m, args.k)));
   });
 }
 
 // Each thread transposes the rows that it multiplies, so threads share out the rows first, and then their columns.
-void panel_matmul(const kernels::Matmul& args) {
+void multiply_many_rows(const kernels::Matmul& args) {
   const int64_t most = needs_no_widening(args.x.dtype) ? kernels::kPanelRows / 2 : kernels::kPanelRows;
   const int64_t height = even_piece(args.m, most, 16), blocks = ceil_div(args.n, kernels::kPanelCols);
   const int64_t grain = ceil_div(kProductsPerThread, std::max<int64_t>(height * kernels::kPanelCols * args.k, 1));
   at::parallel_for(0, ceil_div(args.m, height) * blocks, grain, [&](int64_t begin, int64_t end) {
-    const at::Tensor scratch = empty({kernels::panel_scratch_bytes(args.k)}, at::kByte);
+    void* memory = scratch(kernels::panel_scratch_bytes(args.k));
     for (int64_t count = 0; begin < end; begin += count) {
       count = std::min(end - begin, blocks - begin % blocks);
       const int64_t row = begin / blocks * height, col = begin % blocks * kernels::kPanelCols;
       const Tile tile{row, std::min(height, args.m - row), col, std::min(count * kernels::kPanelCols, args.n - col)};
-      kernels::best().panel_matmul(part_of(args, tile), scratch.mutable_data_ptr());
+      (kernels::best().*format_of(args.weight.dtype).for_many_rows)(part_of(args, tile), memory);
     }
   });
+}
+
+void kernel_matmul(const kernels::Matmul& args) {
+  args.m <= format_of(args.weight.dtype).few_rows ? multiply_few_rows(args) : multiply_many_rows(args);
 }
 
 // The columns of x and the rows of w are adjacent.
@@ -94,7 +87,7 @@ void kernel_matmul(const Operands& operands, const Tile& tile, kernels::Output o
                                         .x_scale = static_cast<const float*>(element_of(operands.x_scale)),
                                         .w_scale = static_cast<const float*>(element_of(operands.w_scale))},
                                        tile);
-  tile.rows <= kMaxDotRows ? dot_matmul(args) : panel_matmul(args);
+  kernel_matmul(args);
 }
 
 void aten_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, kernels::Output out) {
@@ -130,6 +123,14 @@ void widened_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, 
   }
 }
 
+void best_aten_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias, kernels::Output out) {
+  const Dtype dtype = dtype_of(x);
+  // ATen's float16 matmul would overflow where an fp32 result has room.
+  const bool may_overflow = dtype == Dtype::kFloat16 && out.dtype != dtype;
+  const bool native = dtype == Dtype::kFloat32 || (kernels::has_native_matmul(dtype) && !may_overflow);
+  (native ? aten_matmul : widened_matmul)(x, w, bias, out);
+}
+
 }  // namespace
 
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
@@ -146,10 +147,16 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
     part.w = with_dense_rows(part.w.t()).t();
     return kernel_matmul(part, {0, tile.rows, 0, tile.cols}, out);
   }
-  // ATen's float16 matmul would overflow where an fp32 result has room.
-  const bool may_overflow = dtype == Dtype::kFloat16 && out.dtype != dtype;
-  const bool native = dtype == Dtype::kFloat32 || (kernels::has_native_matmul(dtype) && !may_overflow);
-  (native ? aten_matmul : widened_matmul)(part.x, part.w, element_of(part.bias), out);
+  best_aten_matmul(part.x, part.w, element_of(part.bias), out);
+}
+
+void matmul(const kernels::Matmul& args) {
+  if (args.m == 0 || args.n == 0) return;
+  if (is_ours_faster(args.weight.dtype, args.m)) return kernel_matmul(args);
+  const auto tensor_of = [&](const kernels::Input& in, int64_t rows) {
+    return at::from_blob(const_cast<void*>(in.data), {rows, args.k}, {in.stride, 1}, scalar_type_of(in.dtype));
+  };
+  best_aten_matmul(tensor_of(args.x, args.m), tensor_of(args.weight, args.n).t(), args.bias, args.out);
 }
 
 }  // namespace flashcomm::cpu

@@ -3,10 +3,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/kernels.h"
+
 namespace flashcomm {
 
-// silu(gate) * up, where each row of the contiguous matrix x is gates and then ups. On any device.
-at::Tensor local_swiglu(const at::Tensor& x);
+// activation(gate) * up, where each row of the contiguous matrix x is gates and then ups. On any device.
+at::Tensor local_gate(const at::Tensor& x, kernels::Activation activation = kernels::Activation::kSilu);
 
 // The rotary embedding of x, which is [batch, length, heads, width], on an accelerator. `cos` and `sin` have its type,
 // and are [batch or 1, length, 1, width].

@@ -10,7 +10,6 @@ namespace flashcomm {
 Results local_add_rms_norm(const at::Tensor& x, const Norm& norm);
 
 struct NormOptions {
-  double offset = 0;      // is added to the weight
   at::Tensor bias = {};   // is added to the result
   bool quantize = false;  // for an x that is a matrix
   InputRange range = {};  // by which it is quantised
@@ -22,7 +21,7 @@ struct Normed {
   at::Tensor residual = {};  // what was normed
 };
 
-// The same on an accelerator, in one launch where it has the kernel. `norm.residual` may be undefined.
-Normed norm_on_device(const at::Tensor& x, const Norm& norm, const NormOptions& options = {});
+// The same with options, in one launch where an accelerator has the kernel. `norm.residual` may be undefined.
+Normed local_norm(const at::Tensor& x, const Norm& norm, const NormOptions& options = {});
 
 }  // namespace flashcomm

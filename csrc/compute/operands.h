@@ -11,6 +11,7 @@ struct Norm {
   at::Tensor residual = {};
   at::Tensor weight = {};
   double eps = 0;
+  double offset = 0;  // is added to the weight
 };
 
 // What an op returns.
@@ -31,6 +32,7 @@ struct Operands {
   // Where a plain all-reduce writes, if not to a new tensor; it may be x. Both are then contiguous, and of any shape.
   at::Tensor out = {};
 
+  bool has_norm() const { return norm.weight.defined(); }
   bool quantized() const { return w_scale.defined(); }
   at::ScalarType out_type() const { return quantized() ? int8_out : x.scalar_type(); }
   at::TensorOptions out_options() const { return x.options().dtype(out_type()); }

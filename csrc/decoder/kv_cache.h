@@ -1,16 +1,20 @@
-// Appends to the keys or values of a dynamic cache without copying those that it holds.
+// Keys or values that grow in place. They are a [batch, heads, length, width] view of a longer buffer, so cropping
+// them sets a length, and a sliding window moves along the buffer. Only when that is used up do they move to a new one.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-namespace flashcomm::fast {
+#include "flashcomm/export.h"
 
-// What `cat([past, new], 2)` returns, with the `tokens` new positions left for the caller to write. `past` is
-// [batch, heads, length, width], and is not changed. The result is a view of a longer buffer, which the next call
-// extends in place, unless another has done so already: appending to one copy of a cache never changes another.
-at::Tensor extend_cache(const at::Tensor& past, int64_t tokens);
+namespace flashcomm::decoder {
 
-// Whether `extend_cache` would extend `past` in place.
-bool has_room(const at::Tensor& past, int64_t tokens);
+// Whether the buffer has `tokens` more positions behind the view.
+FLASHCOMM_API bool has_room(const at::Tensor& past, int64_t tokens);
 
-}  // namespace flashcomm::fast
+// A copy that has room for these, and for 64 more or an eighth more.
+FLASHCOMM_API at::Tensor with_room(const at::Tensor& past, int64_t tokens);
+
+// Lengthens the view itself by `tokens`, and drops all but its last `keep` positions, unless that is 0.
+FLASHCOMM_API void advance(const at::Tensor& past, int64_t tokens, int64_t keep);
+
+}  // namespace flashcomm::decoder

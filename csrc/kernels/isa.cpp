@@ -1,5 +1,8 @@
 // The kernels, compiled once per instruction set with FLASHCOMM_ISA as the build's name.
 // Call no inline function of another header from here: the linker might keep this build's copy for every caller.
+#include "kernels/attention.h"
+#include "kernels/dot_matmul.h"
+#include "kernels/gated_delta.h"
 #include "kernels/kernels.h"
 #include "kernels/panel_matmul.h"
 #include "kernels/products.h"
@@ -55,149 +58,11 @@ void sum(const Sum& args) {
   });
 }
 
-// The matmul takes dot products of rows of x with rows of the weight as it lies in an nn.Linear, a register tile at a
-// time. A block of results is gathered in fp32, and `sum` adds its bias and rounds it.
-constexpr int64_t kTileRows = 4;
-constexpr int64_t kTileCols = kRegisters == 32 ? 6 : 3;
-constexpr int64_t kBlockRows = 32;
-constexpr int64_t kBlockCols = 48;
-constexpr size_t kPrefetchBytes = 1024;
-
-// Where a tile's rows of the weight are, and where its results go.
-template <typename W>
-struct WeightRows {
-  const W* first;
-  int64_t stride;
-  int64_t prefetch;     // how many elements ahead of each row to fetch: few-row matmuls are bound by reading the weight
-  int64_t result_step;  // between the results of two of them
-};
-
-template <int kRows, int kCols, typename X, typename W>
-void dot_tile(const X* x, int64_t x_stride, const WeightRows<W>& weight, int64_t depth, float* block) {
-  const W* w = weight.first;
-  const int64_t w_stride = weight.stride;
-  Totals<W> totals[kRows * kCols + 3] = {};  // rounded up for add_lanes
-  const auto step = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    Loaded<W> weights[kCols];
-#pragma GCC unroll 8
-    for (int col = 0; col < kCols; ++col) weights[col] = load(w + col * w_stride + k, count);
-#pragma GCC unroll 8
-    for (int row = 0; row < kRows; ++row) {
-      const auto values = load(x + row * x_stride + k, count);
-#pragma GCC unroll 8
-      for (int col = 0; col < kCols; ++col) {
-        totals[row * kCols + col] = add_products(totals[row * kCols + col], values, weights[col]);
-      }
-    }
-  };
-
-  constexpr int64_t kLine = 64 / sizeof(W);
-  const W* ahead = w + weight.prefetch;
-  int64_t k = 0;
-  for (; k + kLine <= depth; k += kLine) {
-#pragma GCC unroll 8
-    for (int col = 0; col < kCols; ++col) __builtin_prefetch(ahead + col * w_stride + k, 0, 2);
-#pragma GCC unroll 1
-    for (int64_t within = 0; within < kLine; within += kStep<W>) step(k + within, kStep<W>);
-  }
-  for (; k + kStep<W> <= depth; k += kStep<W>) step(k, kStep<W>);
-  if (k < depth) step(k, depth - k);
-
-#pragma GCC unroll 8
-  for (int first = 0; first < kRows * kCols; first += 4) {
-    const Four sums = add_lanes(totals[first], totals[first + 1], totals[first + 2], totals[first + 3]);
-#pragma GCC unroll 4
-    for (int i = first; i < first + 4; ++i) {
-      if (i < kRows * kCols) block[i / kCols * kBlockCols + i % kCols * weight.result_step] = sums[i - first];
-    }
-  }
-}
-
-// `rows` rows of x against kCols rows of the weight.
-template <int kCols, int kRows = kTileRows, typename X, typename W>
-void dot_strip(const X* x, int64_t x_stride, int64_t rows, const WeightRows<W>& weight, int64_t depth, float* block) {
-  for (; rows >= kRows; rows -= kRows, x += kRows * x_stride, block += kRows * kBlockCols) {
-    dot_tile<kRows, kCols>(x, x_stride, weight, depth, block);
-  }
-  if constexpr (kRows > 1) {
-    if (rows > 0) dot_strip<kCols, kRows - 1>(x, x_stride, rows, weight, depth, block);
-  }
-}
-
-void scale_block(float* __restrict block, int64_t rows, int64_t cols, const float* x_scale, const float* w_scale) {
-  for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t col = 0; col < cols; ++col) block[row * kBlockCols + col] *= x_scale[row] * w_scale[col];
-  }
-}
-
-// Scales a block of results, adds its bias, and rounds it into its place.
-void finish_block(const Matmul& args, float* block, int64_t m, int64_t rows, int64_t n, int64_t cols) {
-  if (args.x_scale != nullptr) scale_block(block, rows, cols, args.x_scale + m, args.w_scale + n);
-  const int64_t out_size = args.out.dtype == Dtype::kFloat32 ? 4 : 2;
-  char* out = static_cast<char*>(args.out.data) + (m * args.out.stride + n) * out_size;
-  sum({.first_part = {block, kBlockCols, Dtype::kFloat32},
-       .bias = args.bias != nullptr ? static_cast<const char*>(args.bias) + n * out_size : nullptr,
-       .out = {out, args.out.stride, args.out.dtype},
-       .rows = rows,
-       .cols = cols});
-}
-
-// The results from column `first` on, a tile of adjacent rows of the weight at a time.
-template <typename X, typename W>
-void matmul_blocks(const Matmul& args, int64_t first) {
-  const int64_t x_stride = args.x.stride, w_stride = args.weight.stride;
-  // Each tile fetches the next one's rows, or later ones if they are too short to cover the memory's latency.
-  const int64_t prefetch = kTileCols * w_stride * (args.k * sizeof(W) < kPrefetchBytes ? 3 : 1);
-  float block[kBlockRows * kBlockCols];
-  for (int64_t n = first; n < args.n; n += kBlockCols) {
-    for (int64_t m = 0; m < args.m; m += kBlockRows) {
-      const int64_t rows = smaller(kBlockRows, args.m - m), cols = smaller(kBlockCols, args.n - n);
-      const X* x = static_cast<const X*>(args.x.data) + m * x_stride;
-      const auto from = [&](int64_t col) {
-        return WeightRows<W>{static_cast<const W*>(args.weight.data) + (n + col) * w_stride, w_stride, prefetch, 1};
-      };
-      int64_t col = 0;
-      for (; col + kTileCols <= cols; col += kTileCols) {
-        dot_strip<kTileCols>(x, x_stride, rows, from(col), args.k, block + col);
-      }
-      for (; col < cols; ++col) dot_strip<1>(x, x_stride, rows, from(col), args.k, block + col);
-      finish_block(args, block, m, rows, n, cols);
-    }
-  }
-}
-
-// For at most kTileRows rows of x. A tile takes one row from each of kTileCols stretches of the weight, so that
-// memory is read in long streams, which is faster than in short rows side by side. Returns the columns that are done.
-template <typename X, typename W>
-int64_t matmul_streams(const Matmul& args) {
-  constexpr int64_t kBlock = kTileRows * kBlockCols;
-  const int64_t length = args.n / kTileCols, w_stride = args.weight.stride;
-  float blocks[kTileCols * kBlock];
-  for (int64_t n = 0; n < length; n += kBlockCols) {
-    const int64_t cols = smaller(kBlockCols, length - n);
-    for (int64_t col = 0; col < cols; ++col) {
-      const WeightRows<W> weight{static_cast<const W*>(args.weight.data) + (n + col) * w_stride, length * w_stride,
-                                 kPrefetchBytes / sizeof(W), kBlock};
-      dot_strip<kTileCols>(static_cast<const X*>(args.x.data), args.x.stride, args.m, weight, args.k, blocks + col);
-    }
-    for (int64_t stream = 0; stream < kTileCols; ++stream) {
-      finish_block(args, blocks + stream * kBlock, 0, args.m, stream * length + n, cols);
-    }
-  }
-  return length * kTileCols;
-}
-
-template <typename X, typename W>
-void matmul_of(const Matmul& args) {
-  matmul_blocks<X, W>(args, args.m <= kTileRows ? matmul_streams<X, W>(args) : 0);
-}
-
-void matmul(const Matmul& args) {
-  if (args.weight.dtype == Dtype::kInt8) return matmul_of<int16_t, int8_t>(args);
-  if constexpr (kMultipliesNarrow) {
-    if (args.x.dtype == Dtype::kBFloat16) return matmul_of<NarrowBFloat16, NarrowBFloat16>(args);
-  }
-  with_type(args.weight.dtype, [&]<typename W>(W) { matmul_of<float, W>(args); });
+void dot_matmul(const Matmul& args, void* scratch) {
+  if (args.weight.dtype == Dtype::kInt8) return DotMatmul<int8_t>(args, scratch).run();
+  if (args.weight.dtype == Dtype::kBFloat16) return DotMatmul<NarrowBFloat16>(args, scratch).run();
+  if (args.weight.dtype == Dtype::kFloat16) return DotMatmul<Float16>(args, scratch).run();
+  DotMatmul<float>(args, scratch).run();
 }
 
 void panel_matmul(const Matmul& args, void* scratch) {
@@ -241,8 +106,7 @@ void quantize(const Quantize& args) {
 // The second half of a norm. The lanes of `squares` add up to the sum of the squares of `in`.
 template <typename T>
 void normalize_row(const T* in, Vec squares, const T* weight, float epsilon, float offset, int64_t cols, T* out) {
-  const float mean = add_lanes(squares, Vec{}, Vec{}, Vec{})[0] / static_cast<float>(cols);
-  const float factor = 1 / __builtin_sqrtf(mean + epsilon);
+  const float factor = 1 / __builtin_sqrtf(add_lanes(squares) / static_cast<float>(cols) + epsilon);
   along_row(cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
     store(out + col, load(in + col, count) * factor * (load(weight + col, count) + offset), count);
   });
@@ -252,13 +116,8 @@ void rms_norm(const RmsNorm& args) {
   with_type(args.in.dtype, [&]<typename T>(T) {
     for (int64_t row = 0; row < args.rows; ++row) {
       const T* in = static_cast<const T*>(args.in.data) + row * args.in.stride;
-      Vec squares = {};
-      along_row(args.cols, [&](int64_t col, int64_t count) {
-        const Vec value = load(in + col, count);
-        squares += value * value;
-      });
-      normalize_row(in, squares, static_cast<const T*>(args.weight), args.epsilon, args.offset, args.cols,
-                    static_cast<T*>(args.out.data) + row * args.out.stride);
+      normalize_row(in, squares_of(in, args.cols), static_cast<const T*>(args.weight), args.epsilon, args.offset,
+                    args.cols, static_cast<T*>(args.out.data) + row * args.out.stride);
     }
   });
 }
@@ -275,7 +134,7 @@ void sum_and_norm_rows(const Sum& args, const AddNorm& norm) {
       const Vec value = load(new_residual + col, count);
       squares += value * value;
     });
-    normalize_row(new_residual, squares, static_cast<const T*>(norm.weight), norm.epsilon, 0, args.cols,
+    normalize_row(new_residual, squares, static_cast<const T*>(norm.weight), norm.epsilon, norm.offset, args.cols,
                   static_cast<T*>(args.out.data) + row * args.out.stride);
   }
 }
@@ -287,19 +146,59 @@ void sum_and_norm(const Sum& args, const AddNorm& norm) {
   });
 }
 
-void swiglu(const SwiGlu& args) {
+void gate(const Gate& args) {
   with_type(args.in.dtype, [&]<typename T>(T) {
     for (int64_t row = 0; row < args.rows; ++row) {
       const T* gates = static_cast<const T*>(args.in.data) + row * args.in.stride;
       const T* ups = gates + args.cols;
       T* out = static_cast<T*>(args.out.data) + row * args.out.stride;
       along_row(args.cols, [&](int64_t col, int64_t count) __attribute__((always_inline)) {
-        const Vec gate = load(gates + col, count);
-        const Vec silu = gate < -88 ? gate * 0 : gate / (1 + exponential(-gate));
-        store(out + col, silu * load(ups + col, count), count);
+        const Vec x = load(gates + col, count);
+        const Vec activated = args.activation == Activation::kSilu ? silu(x) : gelu_tanh(x);
+        store(out + col, activated * load(ups + col, count), count);
       });
     }
   });
+}
+
+template <typename T>
+void rotate_head(const Rotate& args, const T* in, T* out) {
+  const auto *weight = static_cast<const T*>(args.weight), *cos = static_cast<const T*>(args.cos);
+  const auto* sin = static_cast<const T*>(args.sin);
+  const float mean = weight != nullptr ? add_lanes(squares_of(in, args.width)) / static_cast<float>(args.width) : 1;
+  const float factor = 1 / __builtin_sqrtf(mean + args.epsilon);
+  const auto normed = [&](int64_t col, int64_t count) __attribute__((always_inline)) {
+    const Vec x = load(in + col, count);
+    return weight != nullptr ? x * factor * (load(weight + col, count) + args.offset) : x;
+  };
+  const int64_t half = args.rotated / 2;
+  along_row(half, [&](int64_t low, int64_t count) {
+    const int64_t high = low + half;
+    const Vec a = normed(low, count), b = normed(high, count);
+    store(out + low, a * load(cos + low, count) - b * load(sin + low, count), count);
+    store(out + high, b * load(cos + high, count) + a * load(sin + high, count), count);
+  });
+  along_row(args.width - args.rotated, [&](int64_t col, int64_t count) {
+    store(out + args.rotated + col, normed(args.rotated + col, count), count);
+  });
+}
+
+void rotate(const Rotate& args) {
+  with_type(args.in.dtype, [&]<typename T>(T) {
+    for (int64_t head = 0; head < args.heads; ++head)
+      rotate_head(args, row_of<T>(args.in, head), row_of<T>(args.out, head));
+  });
+}
+
+void attend(const Attend& args, void* scratch) {
+  with_type(args.query.dtype, [&]<typename T>(T) {
+    if (args.tokens > 1 && args.tokens * args.heads > kLanes) return ManyQueries<T>(args, scratch).run();
+    for (int64_t token = 0; token < args.tokens; ++token) OneToken<T>(args, token, scratch).run();
+  });
+}
+
+void gated_delta(const GatedDelta& args, void* scratch) {
+  with_type(args.in.dtype, [&]<typename T>(T) { DeltaRule<T>(args, scratch).run(); });
 }
 
 void wire_encode(const WireEncode& args) {
@@ -320,11 +219,14 @@ Kernels FLASHCOMM_ISA() {
           kMultipliesNarrow,
           sum,
           sum_and_norm,
-          matmul,
+          dot_matmul,
           panel_matmul,
           quantize,
           rms_norm,
-          swiglu,
+          gate,
+          rotate,
+          attend,
+          gated_delta,
           wire_encode,
           wire_sum};
 }

@@ -47,9 +47,12 @@ struct AddNorm {
   const void* weight = nullptr;  // [cols]
   Output new_residual = {};
   float epsilon = 0;
+  float offset = 0;  // is added to the weight
 
   // The part that starts at this row.
-  AddNorm from(int64_t row) const { return {residual.from(row, 0), weight, new_residual.from(row, 0), epsilon}; }
+  AddNorm from(int64_t row) const {
+    return {residual.from(row, 0), weight, new_residual.from(row, 0), epsilon, offset};
+  }
 };
 
 // out[m, n] = x[m, k] * weight[n, k]^T + bias, accumulated in fp32 and rounded once. An int8 weight is accumulated
@@ -65,6 +68,10 @@ struct Matmul {
   const float* x_scale = nullptr;  // [m], for an int8 weight
   const float* w_scale = nullptr;  // [n]
 };
+
+inline int64_t dot_scratch_bytes(int64_t m, int64_t k) {
+  return 4 * m * (k + 32);
+}
 
 // The most rows, columns and 32-bit words of depth that `panel_matmul` works on at a time.
 inline constexpr int64_t kPanelRows = 128, kPanelCols = 96, kPanelDepth = 2048;
@@ -93,13 +100,94 @@ struct RmsNorm {
   float offset = 0;
 };
 
-// out = silu(gate) * up, in fp32 and rounded once. Each row of `in` is `cols` gates and then as many ups.
-struct SwiGlu {
+enum class Activation { kSilu, kGeluTanh };
+
+// out = activation(gate) * up, in fp32 and rounded once. Each row of `in` is `cols` gates and then as many ups.
+struct Gate {
   Input in;
   Output out;  // of in's type
   int64_t rows = 0;
   int64_t cols = 0;
+  Activation activation = Activation::kSilu;
 };
+
+// Some heads of one token, a row each. Each is normed if there is a weight, and then the two halves of its first
+// `rotated` values are rotated against each other. All is of in's type, and is rounded once.
+struct Rotate {
+  Input in;
+  Output out;
+  int64_t heads = 0;
+  int64_t width = 0;
+  int64_t rotated = 0;
+  const void* cos = nullptr;  // [rotated], as is sin
+  const void* sin = nullptr;
+  const void* weight = nullptr;  // [width], or null
+  float epsilon = 0;
+  float offset = 0;
+};
+
+// The keys that one query may see. The mask is read only where it `has_gaps`, or adds something.
+struct KeySpan {
+  int32_t first = 0;
+  int32_t end = 0;
+  bool has_gaps = false;
+};
+
+// softmax(scale * query * keys^T + mask) * values, for the query heads that share one KV head. Keys outside a query's
+// span are never read, and a query that sees none gives zeros. All but the mask are of one type.
+struct Attend {
+  Input query;  // a row for each token, with its heads side by side; so is `out`
+  Input keys;   // a row for each position; so are the values
+  Input values;
+  Output out;
+  const KeySpan* spans = nullptr;  // [tokens]
+  Input mask = {};                 // a row for each token: int8, where 0 hides a key, or floating, which is added
+  Input gate = {};                 // if given, its sigmoid multiplies the result. Its heads are two widths apart
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t width = 0;
+  float scale = 1;
+  float soft_cap = 0;  // if not 0, a score becomes soft_cap * tanh(score / soft_cap)
+};
+
+// `attend` is fastest with this many queries, counting each head of each token. It takes keys in blocks.
+inline constexpr int64_t kAttendRows = 96, kAttendKeys = 64;
+
+inline int64_t attend_scratch_bytes(int64_t queries, int64_t width) {
+  return 8 * (queries + 48 + kAttendKeys) * (width + 16 + kAttendKeys);
+}
+
+// Qwen3.5's gated delta rule, for some tokens of one sequence, one key head and the value heads that it serves: a
+// causal convolution and SiLU on the query, key and values, the recurrence, and an RMS norm that is gated by z.
+struct GatedDelta {
+  // Where a token's parts begin in its row. For the first three, that is also their channel in the convolution.
+  struct Columns {
+    int64_t query, key, value, z, beta, decay;
+  };
+
+  Input in;
+  Columns columns = {};
+  const bool* is_real = nullptr;      // [tokens], or null. A row of padding counts as zeros
+  const void* conv_weight = nullptr;  // [channels, taps] of in's type, as are the next four
+  void* conv_state = nullptr;         // [channels, taps]: the last inputs, oldest first
+  const void* a_log = nullptr;        // [heads]
+  const void* dt_bias = nullptr;      // [heads]
+  const void* norm_weight = nullptr;  // [value_width]
+  float* state = nullptr;             // [heads, key_width, value_width]
+  Output out;                         // a row for each token, with its heads side by side
+  int64_t tokens = 0;
+  int64_t heads = 0;
+  int64_t key_width = 0;
+  int64_t value_width = 0;
+  int64_t taps = 0;
+  float epsilon = 0;
+};
+
+inline constexpr int64_t kDeltaTokens = 32;  // at a time
+
+inline int64_t delta_scratch_bytes(const GatedDelta& args) {
+  return 4 * (2 * args.key_width + args.heads * args.value_width + 16) * (3 * args.taps + 2 * kDeltaTokens);
+}
 
 // The int8 wire. A row is cut into blocks of 64 values, the last padded with zeros. Each is rotated by a Hadamard
 // matrix, which spreads an outlier over the block, and travels as 64 int8 codes and two bfloat16 scales, one for each
@@ -124,19 +212,21 @@ struct WireSum {
   int64_t cols = 0;
 };
 
+// Each `scratch` is aligned to 64, and of the size that the kernel's `_scratch_bytes` gives.
 struct Kernels {
   const char* name;
   bool multiplies_bfloat16;  // with no widening
   void (*sum)(const Sum&);
   void (*sum_and_norm)(const Sum&, const AddNorm&);
-  // For a few rows. x is fp32, or bfloat16 if the weight is and the build `multiplies_bfloat16`. For an int8 weight, it
-  // is int8 values widened to int16.
-  void (*matmul)(const Matmul&);
-  // For up to kPanelRows rows, of the weight's type. `scratch` is aligned to 64, and of `panel_scratch_bytes(k)`.
+  // For a few rows, and for up to kPanelRows. x has the weight's type.
+  void (*dot_matmul)(const Matmul&, void* scratch);
   void (*panel_matmul)(const Matmul&, void* scratch);
   void (*quantize)(const Quantize&);
   void (*rms_norm)(const RmsNorm&);
-  void (*swiglu)(const SwiGlu&);
+  void (*gate)(const Gate&);
+  void (*rotate)(const Rotate&);
+  void (*attend)(const Attend&, void* scratch);
+  void (*gated_delta)(const GatedDelta&, void* scratch);
   void (*wire_encode)(const WireEncode&);
   void (*wire_sum)(const WireSum&);
 };

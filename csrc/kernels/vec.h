@@ -7,7 +7,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "common/dtype.h"
+#include "kernels/kernels.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -121,10 +121,6 @@ inline void store(int8_t* to, Vec value) {
   write(to, __builtin_convertvector(__builtin_convertvector(value, Ints), Bytes));
 }
 
-inline Shorts load(const int16_t* from) {
-  return read<Shorts>(from);
-}
-
 inline Shorts load(const int8_t* from) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_maskz_cvtepi8_epi16(~0U, read<__m256i>(from)));
@@ -200,6 +196,24 @@ constexpr int64_t smaller(int64_t a, int64_t b) {
   return a < b ? a : b;
 }
 
+constexpr int64_t larger(int64_t a, int64_t b) {
+  return a > b ? a : b;
+}
+
+constexpr int64_t round_up(int64_t size, int64_t unit) {
+  return (size + unit - 1) / unit * unit;
+}
+
+template <typename T>
+inline const T* row_of(const Input& matrix, int64_t row) {
+  return static_cast<const T*>(matrix.data) + row * matrix.stride;
+}
+
+template <typename T>
+inline T* row_of(const Output& matrix, int64_t row) {
+  return static_cast<T*>(matrix.data) + row * matrix.stride;
+}
+
 // Calls `body` with a value of the floating type that `dtype` names.
 template <typename Body>
 void with_type(Dtype dtype, const Body& body) {
@@ -221,6 +235,26 @@ inline void along_row(int64_t cols, const Step& step) {
   int64_t col = 0;
   for (; col + kLanes <= cols; col += kLanes) step(col, kLanes);
   if (col < cols) step(col, cols - col);
+}
+
+template <typename From, typename To>
+inline void convert_row(const From* from, int64_t cols, To* to) {
+  along_row(cols, [&](int64_t col, int64_t count) { store(to + col, load(from + col, count), count); });
+}
+
+// A vector whose lanes add up to the sum of a row's squares.
+template <typename T>
+inline Vec squares_of(const T* row, int64_t cols) {
+  Vec squares = {};
+  along_row(cols, [&](int64_t col, int64_t count) {
+    const Vec value = load(row + col, count);
+    squares += value * value;
+  });
+  return squares;
+}
+
+inline Vec broadcast(float value) {
+  return value - Vec{};  // unlike adding it, subtracting zero changes no value, and so costs nothing
 }
 
 // `value`, which the compiler may not fuse with the addition that follows.
@@ -249,6 +283,20 @@ inline Vec exponential(Vec x) {
   return series * Vec((Bits32(shifted) + 127) << 23);
 }
 
+// x * sigmoid(of). A NaN in either stays one.
+inline Vec times_sigmoid(Vec x, Vec of) {
+  return of < -88 ? x * 0 : x / (1 + exponential(-of)) + (of > 0 ? 0 : of * 0);
+}
+
+inline Vec silu(Vec x) {
+  return times_sigmoid(x, x);
+}
+
+inline Vec gelu_tanh(Vec x) {
+  constexpr float kTwiceRoot = 1.5957691216F;  // 2 * sqrt(2 / pi), since (1 + tanh(u)) / 2 = sigmoid(2 * u)
+  return times_sigmoid(x, kTwiceRoot * (x + 0.044715F * x * x * x));
+}
+
 // The sum of each of four vectors' lanes.
 template <typename Total>
 inline Four add_lanes(Total a, Total b, Total c, Total d) {
@@ -268,6 +316,10 @@ inline Four add_lanes(Total a, Total b, Total c, Total d) {
   const Quarter sums = Quarter{ab[0], ab[1], cd[0], cd[1]} + Quarter{ab[2], ab[3], cd[2], cd[3]};
   return Four{static_cast<float>(sums[0]), static_cast<float>(sums[1]), static_cast<float>(sums[2]),
               static_cast<float>(sums[3])};
+}
+
+inline float add_lanes(Vec value) {
+  return add_lanes(value, Vec{}, Vec{}, Vec{})[0];
 }
 
 }  // namespace

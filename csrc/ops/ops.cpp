@@ -109,6 +109,12 @@ Results run_mm_all_reduce_norm(Group& group, const MmArguments& args, const Norm
   return group.run(check, operands);
 }
 
+Results run_mm_all_reduce_then_norm(Group& group, const MmArguments& args, const Norm& norm, const Rows& rows) {
+  Operands operands = operands_of(args);
+  operands.norm = norm;
+  return group.run([&] { return describe_mm(group, Op::kMmAllReduce, args, rows); }, operands);
+}
+
 void run_all_reduce_in_place(Group& group, const at::Tensor& x, const Rows& rows) {
   const auto check = [&] {
     check_in_place(name_of(Op::kAllReduceInPlace), x);

@@ -23,6 +23,9 @@ at::Tensor run_mm(Group& group, Op op, const MmArguments& args, const Rows& rows
 
 Results run_all_reduce_norm(Group& group, const at::Tensor& x, const NormArguments& norm, const Rows& rows);
 Results run_mm_all_reduce_norm(Group& group, const MmArguments& args, const NormArguments& norm, const Rows& rows);
+// mm_all_reduce_norm for a caller that vouches for the norm. To the other ranks it is mm_all_reduce, so each may take
+// the norm in the same pass or not.
+Results run_mm_all_reduce_then_norm(Group& group, const MmArguments& args, const Norm& norm, const Rows& rows);
 void run_all_reduce_in_place(Group& group, const at::Tensor& x, const Rows& rows);
 // What run_all_reduce_in_place would leave in x, as a new tensor. To the other ranks the two are the same call.
 at::Tensor run_all_reduce_copy(Group& group, const at::Tensor& x, const Rows& rows);

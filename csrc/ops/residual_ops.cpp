@@ -129,7 +129,7 @@ std::tuple<Tensor, Tensor> sum_norm(const Tensor& x, Optional linear, Optional b
                          : step.all_reduce_norm(rows, norm);
     }
     if (norms_again) {
-      results.out = cpu::rms_norm(results.residual, weight, static_cast<float>(eps), static_cast<float>(offset));
+      results.out = cpu::rms_norm(results.residual, {.weight = weight, .eps = eps, .offset = offset});
     }
     if (!step.sharded()) return;
     results = {gather ? step.run(Op::kAllGather, results.out) : step.place(results.out), step.place(results.residual)};

@@ -1,63 +1,11 @@
 // Every build of the kernels that this CPU can run, against double precision.
-#include "kernels/kernels.h"
-
-#include <gtest/gtest.h>
-
-#include <bit>
-#include <cmath>
-#include <cstring>
 #include <numeric>
-#include <random>
-#include <vector>
+
+#include "each_build.h"
 
 namespace flashcomm::kernels {
 namespace {
 
-constexpr Dtype kDtypes[] = {Dtype::kFloat32, Dtype::kBFloat16, Dtype::kFloat16};
-
-// The value of a 16-bit pattern, by the definition of its format.
-double decode(Dtype dtype, uint16_t bits) {
-  if (dtype == Dtype::kBFloat16) return std::bit_cast<float>(uint32_t{bits} << 16);
-  const int exponent = (bits >> 10) & 31, fraction = bits & 1023;
-  const double special = fraction == 0 ? INFINITY : NAN;
-  const double finite = exponent == 0 ? std::ldexp(fraction, -24) : std::ldexp(1024 + fraction, exponent - 25);
-  return (bits >> 15 != 0 ? -1 : 1) * (exponent == 31 ? special : finite);
-}
-
-double half_ulp(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 0x1p-24 : dtype == Dtype::kBFloat16 ? 0x1p-8 : 0x1p-11;
-}
-
-// Random values of magnitude 0.5 to 2, in an allocation that ends with the last of them.
-class Matrix {
- public:
-  Matrix(Dtype dtype, int64_t rows, int64_t cols) : dtype_(dtype), stride_(cols + 3) {
-    static std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
-    const int64_t count = (rows - 1) * stride_ + cols;
-    bytes_.resize(std::max<int64_t>(count * size_of(dtype), 1));
-    for (int64_t i = 0; i < count; ++i) {
-      const uint32_t wide = 0x3f000000 | (random() & 0x80ffffff);
-      const uint16_t narrow = dtype == Dtype::kBFloat16 ? wide >> 16 : 0x3800 | (random() & 0x87ff);
-      std::memcpy(&bytes_[i * size_of(dtype)], dtype == Dtype::kFloat32 ? static_cast<const void*>(&wide) : &narrow,
-                  size_of(dtype));
-    }
-  }
-
-  Input input() const { return {bytes_.data(), stride_, dtype_}; }
-  Output output() { return {bytes_.data(), stride_, dtype_}; }
-  double at(int64_t row, int64_t col) const {
-    const void* element = input().from(row, col).data;
-    if (dtype_ == Dtype::kFloat32) return *static_cast<const float*>(element);
-    return decode(dtype_, *static_cast<const uint16_t*>(element));
-  }
-
- private:
-  Dtype dtype_;
-  int64_t stride_;
-  std::vector<char> bytes_;
-};
-
-class EachBuild : public testing::TestWithParam<Kernels> {};
 INSTANTIATE_TEST_SUITE_P(Kernels, EachBuild, testing::ValuesIn(available().begin(), available().end()),
                          [](const auto& build) { return build.param.name; });
 
@@ -117,15 +65,23 @@ TEST_P(EachBuild, SumsInOrder) {
   }
 }
 
+void multiply_by_dots(const Kernels& build, const Matmul& args) {
+  build.dot_matmul(args, scratch_of(dot_scratch_bytes(args.m, args.k)).get());
+}
+
+void multiply_by_panels(const Kernels& build, const Matmul& args) {
+  build.panel_matmul(args, scratch_of(panel_scratch_bytes(args.k)).get());
+}
+
 TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
   for (const Dtype dtype : kDtypes) {
-    for (const int64_t m : {1, 2, 3, 4, 7, 37}) {
-      for (const auto& [n, k] : {std::pair{1, 0}, {5, 1}, {6, 32}, {53, 115}, {100, 64}}) {
-        const bool is_narrow = dtype == Dtype::kBFloat16 && GetParam().multiplies_bfloat16;
-        const Matrix x(is_narrow ? dtype : Dtype::kFloat32, m, k), weight(dtype, n, k), bias(dtype, 1, n);
+    for (const int64_t m : {1, 2, 3, 4, 7, 33, 34, 37}) {
+      for (const auto& [n, k] : {std::pair{1, 0}, {5, 1}, {6, 32}, {53, 115}, {200, 64}}) {
+        const Matrix x(dtype, m, k), weight(dtype, n, k), bias(dtype, 1, n);
         Matrix out(dtype, m, n), last_row(dtype, 1, n);
-        GetParam().matmul({x.input(), weight.input(), bias.input().data, out.output(), m, n, k});
-        GetParam().matmul({x.input().from(m - 1, 0), weight.input(), bias.input().data, last_row.output(), 1, n, k});
+        multiply_by_dots(GetParam(), {x.input(), weight.input(), bias.input().data, out.output(), m, n, k});
+        multiply_by_dots(GetParam(),
+                         {x.input().from(m - 1, 0), weight.input(), bias.input().data, last_row.output(), 1, n, k});
         for (int64_t i = 0; i < m * n; ++i) {
           double exact = bias.at(0, i % n);
           for (int64_t j = 0; j < k; ++j) exact += x.at(i / n, j) * weight.at(i % n, j);
@@ -135,14 +91,6 @@ TEST_P(EachBuild, MultipliesEveryEdgeOfATile) {
       }
     }
   }
-}
-
-// With scratch of exactly the size that is asked for, and full of NaN.
-void multiply_by_panels(const Kernels& build, const Matmul& args) {
-  void* scratch = nullptr;
-  ASSERT_EQ(posix_memalign(&scratch, 64, panel_scratch_bytes(args.k)), 0);
-  build.panel_matmul(args, std::memset(scratch, 0xff, panel_scratch_bytes(args.k)));
-  free(scratch);
 }
 
 TEST_P(EachBuild, MultipliesEveryEdgeOfAPanel) {
@@ -180,16 +128,16 @@ TEST_P(EachBuild, MultipliesInt8Exactly) {
                                 {37, 53, 115},
                                 {70, 101, 64},
                                 {2, 2, kMaxInt8Depth}}) {
-    std::vector<int16_t> x(m * k, -128);
+    std::vector<int8_t> x(m * k, -128);
     std::vector<int8_t> weight(n * k, -128);
     if (k != kMaxInt8Depth) {  // which keeps the extreme values
-      for (int64_t i = 0; i < m * k; ++i) x[i] = static_cast<int16_t>(i * 37 % 256 - 128);
+      for (int64_t i = 0; i < m * k; ++i) x[i] = static_cast<int8_t>(i * 37 % 256 - 128);
       for (int64_t i = 0; i < n * k; ++i) weight[i] = static_cast<int8_t>(i * 91 % 256 - 128);
     }
     std::vector<float> x_scale(m), w_scale(n), out(m * n);
     std::iota(x_scale.begin(), x_scale.end(), 1.0F);
     std::iota(w_scale.begin(), w_scale.end(), 2.0F);
-    Matmul args{.x = {x.data(), k, Dtype::kInt16},
+    Matmul args{.x = {x.data(), k, Dtype::kInt8},
                 .weight = {weight.data(), k, Dtype::kInt8},
                 .out = {out.data(), n},
                 .m = m,
@@ -197,10 +145,8 @@ TEST_P(EachBuild, MultipliesInt8Exactly) {
                 .k = k,
                 .x_scale = x_scale.data(),
                 .w_scale = w_scale.data()};
-    GetParam().matmul(args);
-    const std::vector<int8_t> narrow(x.begin(), x.end());
+    multiply_by_dots(GetParam(), args);
     std::vector<float> by_panels(m * n);
-    args.x = {narrow.data(), k, Dtype::kInt8};
     args.out.data = by_panels.data();
     multiply_by_panels(GetParam(), args);
     EXPECT_EQ(by_panels, out);
@@ -234,7 +180,7 @@ TEST_P(EachBuild, GatesEachRow) {
     for (const int64_t cols : {1, 16, 83}) {
       const Matrix in(dtype, 2, 2 * cols);
       Matrix out(dtype, 2, cols);
-      GetParam().swiglu({in.input(), out.output(), 2, cols});
+      GetParam().gate({in.input(), out.output(), 2, cols});
       for (int64_t col = 0; col < cols; ++col) {
         const double exact = in.at(1, col) / (1 + std::exp(-in.at(1, col))) * in.at(1, cols + col);
         ASSERT_NEAR(out.at(1, col), exact, std::abs(exact) * (half_ulp(dtype) + 1e-6));
@@ -243,11 +189,21 @@ TEST_P(EachBuild, GatesEachRow) {
   }
 }
 
+TEST_P(EachBuild, GatesByGelu) {
+  for (const float gate : {-1e30F, -30.F, -2.5F, -1e-3F, 0.F, 0.7F, 12.F, 1e30F}) {
+    const float in[] = {gate, 3};
+    float out = 0;
+    GetParam().gate({{in, 2}, {&out, 1}, 1, 1, Activation::kGeluTanh});
+    const double x = gate, exact = 1.5 * x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    ASSERT_NEAR(out, exact, 2e-6 * std::abs(exact) + 1e-30) << gate;
+  }
+}
+
 TEST_P(EachBuild, GatesValuesOfAnySize) {
   for (const float gate : {-1e30F, -200.F, -80.F, -17.3F, -1e-9F, 0.F, 9.1F, 90.F, 1e30F, NAN}) {
     const float in[] = {gate, 3};
     float out = 0;
-    GetParam().swiglu({{in, 2}, {&out, 1}, 1, 1});
+    GetParam().gate({{in, 2}, {&out, 1}, 1, 1});
     const double exact = 3 * (gate / (1 + std::exp(-double{gate})));
     ASSERT_TRUE(std::isnan(gate) ? std::isnan(out) : std::abs(out - exact) <= 1e-6 * std::abs(exact) + 1e-30) << gate;
   }

@@ -1,7 +1,8 @@
 """The fast route equals transformers' own forward, and steps aside wherever it might not."""
 
-import collections
+import contextlib
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,22 +12,34 @@ from transformers.models.llama import modeling_llama
 
 import flashcomm
 from flashcomm import Config
+from flashcomm.hf.native.run import NativeRun, _Host
 from flashcomm.hf.sample_run import relative_error, trial
 from model_pairs import pair
-from ranks import shm
+from ranks import c10d, shm
 from tiny_models import CACHE, CONFIGS, assert_matches, tiny, token_ids
 
 IDS = token_ids(2, 6)
+FAMILIES = [*CONFIGS, "mistral", "mixtral", "phi3", "granite", "gemma2", "gemma3_text"]
 
 
-def ops_run_by(function):
-    with torch.profiler.profile() as profile:
-        function()
-    return collections.Counter(event.name for event in profile.events() if event.cpu_parent is None)
+@contextlib.contextmanager
+def native_runs():
+    """A list of how many layers each call of the native decoder has run."""
+    runs, run = [], NativeRun.run
+
+    def counted(self, first, x, calls, ctx):
+        if (out := run(self, first, x, calls, ctx)) is not None:
+            runs.append(len(calls))
+        return out
+
+    with mock.patch.object(NativeRun, "run", counted):
+        yield runs
 
 
 def fast_layers(model, **inputs):
-    return ops_run_by(lambda: model(IDS, **inputs))["flashcomm::_attention_output"]
+    with native_runs() as runs:
+        model(IDS, **inputs)
+    return sum(runs)
 
 
 def routes(model):
@@ -35,43 +48,58 @@ def routes(model):
 
 @pytest.mark.versions
 @pytest.mark.on(shm(2))
-@pytest.mark.parametrize("family", [*CONFIGS, "mistral"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_layer_of_these_families_takes_it(tp, family):
     whole, model = pair(family, tp, "off")
     assert set(routes(model)) == {"fast route"}
-    assert fast_layers(model) == sum(hasattr(layer, "self_attn") for layer in whole.model.layers)
+    assert fast_layers(model) == len(whole.model.layers)
+
+
+@pytest.mark.on(shm(3))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_long_padded_prefill_more_tokens_and_steps_are_one_call_each_with_no_python_block(tp, family):
+    ids, mask = token_ids(3, 151), torch.ones(3, 151, dtype=torch.long)
+    mask[1, :70] = mask[2, 9:12] = 0
+    for fc1 in ("off", "on"):
+        whole, model = pair(family, tp, fc1)
+        caches = {each: {} for each in (model, whole)}
+        for start, stop in [(0, 139), (139, 147), (147, 149), (149, 150), (150, 151)]:
+            with native_runs() as runs, mock.patch.object(_Host, "call_block", None):
+                outs = [each(ids[:, start:stop], mask[:, :stop], use_cache=True, **caches[each]) for each in caches]
+            caches = {each: {CACHE: out[CACHE]} for each, out in zip(caches, outs, strict=True)}
+            assert_matches(*(out.logits[mask[:, start:stop].bool()] for out in outs))
+            assert runs == [len(whole.model.layers)]
+        assert int(outs[0][CACHE].get_seq_length()) == 151
 
 
 @pytest.mark.on(shm(2))
 @pytest.mark.parametrize("fc1", ["on", "off"])
 def test_a_decode_step_runs_all_layers_in_one_call_unless_somebody_looks_between_them(tp, fc1):
     whole, model = pair("qwen3", tp, fc1, num_hidden_layers=4)
+    model(IDS, output_hidden_states=True)  # which puts transformers' own hooks on the layers
     caches = {each: {CACHE: each(IDS, use_cache=True)[CACHE]} for each in (model, whole)}
 
     def step(**options):
-        outputs = []
-        calls = ops_run_by(lambda: outputs.append(model(IDS[:, :1], **caches[model], **options)))
-        expected = whole(IDS[:, :1], **caches[whole], **options)
-        assert_matches(outputs[0].logits, expected.logits)
-        for ours, theirs in zip(outputs[0].hidden_states or (), expected.hidden_states or (), strict=True):
+        with native_runs() as runs:
+            got, expected = (each(IDS[:, :1], **cache, **options) for each, cache in caches.items())
+        assert_matches(got.logits, expected.logits)
+        for ours, theirs in zip(got.hidden_states or (), expected.hidden_states or (), strict=True):
             assert_matches(ours, theirs)
-        return calls["flashcomm::_decoder_layers"], calls["flashcomm::_gated_mlp"]
+        return runs
 
-    assert step()[1] == 4  # the caches move to longer buffers, one layer at a time
-    assert step() == (1, 0)
-    assert step(output_hidden_states=True) == (0, 4)
-    assert step() == (1, 0)
+    assert step() == [4]
+    assert step(output_hidden_states=True) == [1, 1, 1, 1]
     for each in caches:
         each.model.layers[2].register_forward_hook(lambda module, inputs, output: 2 * output)
-    assert step() == (1, 2)
+    assert step() == [2, 1, 1]
     for each in caches:
         each.config.num_hidden_layers = 1
-    assert step() == (0, 1)
+    assert step() == [1]
 
 
 @pytest.mark.on(shm(3))
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_5_text"])
 def test_in_16_bits_it_is_as_near_to_float32_as_transformers(tp, family, dtype):
     rounded = tiny(family, scale=0.1).to(dtype)
     exact, model = trial(copy.deepcopy(rounded).float()), flashcomm.parallelize(copy.deepcopy(rounded))
@@ -99,8 +127,9 @@ def test_the_cache_grows_in_place_and_its_copies_stay_apart(tp):
     cache.crop(-2)
     step(cache, 7, other)
     assert torch.equal(held, before)
+    place = cache.layers[0].keys.data_ptr()
     cache.crop(-1)
-    step(cache, 7)
+    assert step(cache, 7) == place
     model(ids[:, 8:71], **{CACHE: cache})
     assert len({step(cache, position) for position in (71, 72, 73)}) == 2  # past the spare room
     coarse = copy.deepcopy(cache)
@@ -109,6 +138,93 @@ def test_the_cache_grows_in_place_and_its_copies_stay_apart(tp):
     assert_matches(model(ids[:, 74:75], **{CACHE: coarse}).logits, whole(ids[:, :75]).logits[:, -1:], tolerance=0.05)
     with pytest.raises(ValueError, match="cannot be continued"):
         model(ids[:1, :1], **{CACHE: cache})
+
+
+@pytest.mark.versions
+@pytest.mark.on(shm(2))
+def test_editing_a_shallow_copy_of_a_cache_after_a_step_leaves_the_original(tp):
+    whole, model = pair("llama", tp, "off")
+    cache = model(IDS[:, :4], use_cache=True)[CACHE]
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    model(IDS[:, 4:5], **{CACHE: twin})
+    for layer in twin.layers:
+        layer.values.zero_()
+    assert_matches(model(IDS[:, 4:], **{CACHE: cache}).logits, whole(IDS).logits[:, 4:])
+
+
+@pytest.mark.versions
+@pytest.mark.on(shm(2))
+def test_a_sliding_window_moves_along_its_buffer(tp):
+    whole, model = pair("mistral", tp, "off")
+    ids, buffers = token_ids(1, 80), []
+    expected, cache = whole(ids).logits, model(ids[:, :9], use_cache=True)[CACHE]
+    for position in range(9, 80):
+        assert_matches(model(ids[:, position, None], **{CACHE: cache}).logits, expected[:, position, None])
+        keys = cache.layers[0].keys
+        assert keys.shape[2] == 3
+        buffers.append(keys.data_ptr() - keys.storage_offset() * keys.element_size())
+        del keys
+    assert sum(a != b for a, b in itertools.pairwise(buffers)) == 1
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("family", ["gemma3_text", "qwen3_5_text"])
+def test_drafts_that_are_taken_back(tp, family):
+    whole, model = pair(family, tp, "off")
+    ids, options = token_ids(1, 5).repeat(1, 3), {"max_new_tokens": 12, "prompt_lookup_num_tokens": 2}
+    assert torch.equal(model.generate(ids, **options), whole.generate(ids, **options))
+
+
+@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "olmo2"])
+def test_a_hook_sees_all_tokens_whatever_fc1_would_have_done(tp, family):
+    whole, model = pair(family, tp, "on")
+
+    def steer(layer, inputs, output):
+        output[..., -1, :] += 3
+
+    for each in (whole, model):
+        each.model.layers[0].register_forward_hook(steer)
+    assert_matches(model(IDS).logits, whole(IDS).logits)
+    assert "has a hook" in flashcomm.explain(model, IDS.shape).context.reason
+
+
+@pytest.mark.on(shm(2))
+def test_a_hook_on_one_ranks_router_takes_all_ranks_off_the_native_experts(tp):
+    whole, model = pair("qwen3_moe", tp, "off")
+    if tp.rank == 1:
+        model.model.layers[1].mlp.gate.register_forward_hook(lambda *args: None)
+    assert fast_layers(model) == 0
+    assert_matches(model(IDS).logits, whole(IDS).logits)
+
+
+@pytest.mark.on(shm(2))
+def test_it_follows_weights_that_are_edited_replaced_or_cast(tp):
+    whole, model = pair("llama", tp, "off")
+    model(IDS)
+    for each in (whole, model):
+        first, second = each.model.layers
+        first.input_layernorm.weight.detach().numpy()[::2] = 3
+        first.mlp.down_proj.weight.data = 2 * first.mlp.down_proj.weight
+        second.self_attn.o_proj.weight = torch.nn.Parameter(-second.self_attn.o_proj.weight, requires_grad=False)
+    assert_matches(model(IDS).logits, whole(IDS).logits)
+    assert_matches(model.half()(IDS).logits, whole.half()(IDS).logits, tolerance=0.02)
+    assert fast_layers(model) == 2
+
+
+@pytest.mark.on(shm(2))
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gemma3_text", "qwen3_5_text"])
+def test_a_steps_only_new_tensor_is_its_result(tp, family):
+    _, model = pair(family, tp, "off")
+    cache = {CACHE: model(IDS, use_cache=True)[CACHE]}
+    model(IDS[:, :1], **cache)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model(IDS[:, :1], **cache)
+    events = profile.profiler.kineto_results.events()
+    (run,) = (event for event in events if event.name() == "flashcomm::_decoder")
+    within = [event for event in events if run.start_ns() <= event.start_ns() <= run.end_ns()]
+    assert [event.nbytes() for event in within if event.nbytes() > 0] == [len(IDS) * model.config.hidden_size * 4]
 
 
 @pytest.mark.on(shm(2))
@@ -157,7 +273,7 @@ def test_a_new_multiplier_in_transformers_costs_speed_and_not_correctness(tp):
         assert "probe found transformers' own forward to differ" in routes(model)[0]
         assert relative_error(trial(model), trial(whole)) < 2e-4
     whole, model = pair("llama", tp, hidden_act="gelu")
-    assert fast_layers(model) == 0
+    assert fast_layers(model) == 2  # with a call back for each MLP
     assert relative_error(trial(model), trial(whole)) < 2e-4
 
 
@@ -173,11 +289,19 @@ def test_the_probe_leaves_the_random_state_alone_and_works_in_any_mode(tp):
 
 @pytest.mark.versions
 @pytest.mark.on(shm(2))
-def test_eager_attention_stays_transformers_own(tp):
+def test_eager_attention_takes_it_unless_its_weights_are_wanted(tp):
     whole, model = pair("qwen3", tp, attn_implementation="eager")
-    calls = ops_run_by(lambda: model(IDS))
-    assert (calls["flashcomm::_gated_mlp"], calls["flashcomm::_attention_output"]) == (2, 0)
+    assert (fast_layers(model), fast_layers(model, output_attentions=True)) == (2, 0)
     assert relative_error(trial(model), trial(whole)) < 2e-4
+
+
+@pytest.mark.on(shm(2))
+def test_a_mask_that_adds_a_bias_and_a_cap_that_bites(tp):
+    whole, model = pair("gemma2", tp, "off", attn_logit_softcapping=0.3, query_pre_attn_scalar=1)
+    for length in (3, 70):
+        ids, bias = token_ids(2, length), torch.randn(2, 1, length, length, generator=torch.Generator().manual_seed(0))
+        mask = bias.masked_fill(bias > 1, torch.finfo(bias.dtype).min)
+        assert_matches(model(ids, attention_mask=mask).logits, whole(ids, attention_mask=mask).logits)
 
 
 @pytest.mark.slow

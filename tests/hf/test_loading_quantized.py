@@ -146,8 +146,7 @@ def test_which_layers_take_the_fast_route(tp, saved):
         return set(flashcomm.explain(flashcomm.from_pretrained(saved / case)).layers.values())
 
     assert routes("dynamic") == routes("ct-dynamic") == {"fast route"}
-    assert routes("ct-static") == {"general route, not the fast one: its o_proj is static W8A8"}
-    assert routes("old") == {"general route, not the fast one: its input_layernorm has a bias"}
+    assert routes("ct-static") == routes("old") == {"fast route"}
 
 
 WEIGHTS, DESCRIPTION = "quant_model_weight_w8a8.safetensors", "quant_model_description_w8a8.json"

@@ -5,6 +5,7 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -119,19 +120,19 @@ def test_pad_rows_never_reach_attention_or_the_cache(tp):
 @pytest.mark.on(shm(3))
 def test_hidden_states_stay_sharded_through_the_layers(tp):
     _, model = pair("qwen3", tp)
-    seen = []
-    for name, module in model.named_modules():
-        if name.endswith("layernorm"):
-            module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
-    counts = count_collectives(lambda: model.model(token_ids(2, 5)))
-    assert seen == [(4, 36)] * 4
-    assert counts == {"all_reduce": 1, "all_gather_mm": 4, "mm_reduce_scatter": 4, "all_gather": 1}
+    seen, norm = [], type(model.model.norm)
+    forward = norm.forward
+    with mock.patch.object(norm, "forward", lambda self, x: seen.append(x.shape) or forward(self, x)):
+        counts = count_collectives(lambda: model.model(token_ids(2, 5)))
+    assert [shape for shape in seen if shape[-1] == 36] == [(4, 36)] * 4 + [(2, 5, 36)]
+    # The ranks' vote on the schedule, and the last layer's output.
+    assert counts == {"all_reduce": 1, "all_gather_mm": 4, "mm_reduce_scatter": 4, "all_gather": 2}
 
 
 @pytest.mark.on(shm(2))
 def test_explain_names_the_ops_that_run(tp):
     model = on_the_general_route(flashcomm.parallelize(tiny("llama"), config=Config(fc1_min_tokens=4, fusion="off")))
-    for shape, gathers_outside_layers in [((1, 6), 1), ((6, 1), 0)]:
+    for shape, gathers_outside_layers in [((1, 6), 2), ((6, 1), 0)]:  # a vote, and the last output
         explanation = flashcomm.explain(model, shape)
         planned = collections.Counter(route.op for route in explanation.routes.values())
         planned["all_gather"] += gathers_outside_layers
@@ -206,7 +207,7 @@ def test_a_gated_delta_layer_costs_one_gather_and_one_reduce_and_holds_a_share_o
     whole, model = pair("qwen3_5_text", tp)
     on_the_general_route(model)
     counts = count_collectives(lambda: model.model(token_ids(1, 5)))
-    assert counts == {"all_reduce": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 1}
+    assert counts == {"all_reduce": 1, "all_gather_mm": 6, "mm_reduce_scatter": 6, "all_gather": 2}
     ours, theirs = (each(token_ids(1, 5), use_cache=True).cache for each in (model, whole))
     assert_matches(
         ours.get_recurrent_state(0, state_idx=0), theirs.get_recurrent_state(0, state_idx=0).chunk(2, 1)[tp.rank]
@@ -253,11 +254,9 @@ def test_a_projection_that_was_merged_still_answers_to_its_name(tp):
     assert torch.equal(ours.bias, theirs.bias.chunk(2)[tp.rank])
     seen = []
     model.model.layers[0].mlp.gate_up_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
+    ours.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape))
     assert_matches(model(token_ids(1, 6)).logits, whole(token_ids(1, 6)).logits)
-    assert seen == [(3, 36)]
-    ours.register_forward_hook(lambda *_: None)
-    with pytest.raises(RuntimeError, match="a hook on this projection would not see its input"):
-        model(token_ids(1, 6))
+    assert seen == [(1, 6, 36)] * 2
 
 
 @pytest.mark.on(shm(3))

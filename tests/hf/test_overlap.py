@@ -11,7 +11,8 @@ import transformers
 
 import flashcomm
 from flashcomm import Config
-from flashcomm.hf.fast import overlap
+from flashcomm.hf import schedule
+from flashcomm.hf.native.caches import CacheInPass
 from overlapped import check_chunked_prefill, deferred_sums, pair
 from ranks import c10d, on_hosts, shm, ucx
 from tiny_models import CACHE, CONFIGS, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
@@ -19,7 +20,7 @@ from tiny_models import CACHE, CONFIGS, assert_matches, image_prompt, tiny, tiny
 
 @pytest.mark.versions
 @pytest.mark.on(ucx(3) + c10d(2))
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", [*CONFIGS, "gemma3_text", "granite"])
 def test_batches_padding_caches_and_recurrent_states(tp, family):
     whole, model = pair(family, tp)
     for padding in (0, 7):  # the latter leaves the first part nothing but padding
@@ -34,7 +35,7 @@ def test_batches_padding_caches_and_recurrent_states(tp, family):
 def test_four_parts_with_sums_of_two_steps(tp, wire):
     whole, model = pair("llama", tp, {"hidden_size": 576, "initializer_range": 0.02}, wire=wire)
     ids = token_ids(2, 131)
-    with mock.patch.object(overlap, "_PART_TOKENS", 8):
+    with mock.patch.object(schedule, "_PART_TOKENS", 8):
         assert deferred_sums(lambda: model(ids)) == 2 * 2 * 4
         got = model(ids).logits
     expected = whole(ids).logits
@@ -48,8 +49,16 @@ def test_an_error_with_sums_on_their_way_reaches_all_ranks_and_the_next_pass_is_
     whole = tiny("llama", hidden_size=576, initializer_range=0.02)
     model = flashcomm.parallelize(copy.deepcopy(whole), dist.new_group(), Config(overlap="on"))
     ids = token_ids(1, 80)  # enough for sums of two steps
-    failing = mock.patch.object(overlap, "_finish_block", side_effect=MemoryError("no room"))
-    with failing if tp.rank == 2 else contextlib.nullcontext(), pytest.raises(Exception, match="no room"):
+    sound = CacheInPass.for_attention
+
+    def spoil_second_layer(cache, index, heads, mask, cos, sin):
+        return sound(cache, index, heads, mask, cos[:, index:], sin)
+
+    failing = mock.patch.object(CacheInPass, "for_attention", spoil_second_layer)
+    with (
+        failing if tp.rank == 2 else contextlib.nullcontext(),
+        pytest.raises(Exception, match="does not fit position embeddings"),
+    ):
         model(ids)
     got, expected = model(ids).logits, whole(ids).logits
     assert (got - expected).norm() / expected.norm() < 1e-4
@@ -94,7 +103,7 @@ def test_auto_cuts_long_prefills_across_links_and_explain_says_so(tp):
         ("llama", {}, 200, "from 256 tokens"),
         ("llama", {"fc1": "on"}, 300, "FC1 has been asked for"),
         ("qwen3_moe", {}, 300, "cannot be cut"),
-        ("gemma2", {}, 300, "fast route"),
+        ("olmo2", {}, 300, "fast route"),
     ]:
         _, model = pair(family, tp, overlap="auto", **settings)
         is_cut = tp.backend != "shm" and (family, settings, tokens) == ("llama", {}, 300)

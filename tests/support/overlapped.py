@@ -1,13 +1,11 @@
 """Models whose prefill is cut into parts that overlap."""
 
 import copy
-from unittest import mock
 
 import torch
 
 import flashcomm
 from flashcomm import Config
-from flashcomm.hf.fast import overlap
 from tiny_models import CACHE, assert_matches, tiny, token_ids
 
 
@@ -17,9 +15,9 @@ def pair(family, tp, overrides=None, **settings):
 
 
 def deferred_sums(function):
-    with mock.patch.object(overlap, "_finish_block", side_effect=overlap._finish_block) as finish:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
-    return finish.call_count
+    return sum(event.name == "flashcomm::_finish_sum" for event in profile.events())
 
 
 def check_chunked_prefill(whole, model, padding, tolerance=2e-4):

@@ -34,7 +34,7 @@ Route Backend::commit(const Call& call, const Operands& operands) {
 }
 
 Results Backend::run(const Call& call, const Route& route, const Operands& operands) {
-  if (has_norm(call.op)) return reduce_and_norm(call, route, operands);
+  if (operands.has_norm()) return reduce_and_norm(call, route, operands);
   if (!gathers(call.op)) return {reduce_by(route, call, operands)};
   if (!has_matmul(call.op)) return {gather(call, operands.x)};
   return {route.fused ? fused_gather(call, route, operands) : unfused_gather(call, operands)};

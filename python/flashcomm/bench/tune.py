@@ -16,7 +16,7 @@ from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, Timing, Variant
 from flashcomm.bench.workload import Workload
 from flashcomm.context import default_min_tokens
-from flashcomm.hf.fast.overlap import CPU_MIN_TOKENS
+from flashcomm.hf.schedule import CPU_MIN_TOKENS
 from flashcomm.profile import Profile, TunedRoute
 
 _CHUNKS = (2, 4, 8, 16)

@@ -42,7 +42,9 @@ _PER_LAYER_INPUTS = "its layers take further inputs for every token"
 # By the `model_type` of the config, or else of its text config, without any "_text".
 _FAMILIES = {
     **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"], _FAST),
-    **dict.fromkeys(["phi3", "phi4_multimodal", "glm", "glm4"], _PACKED),
+    **dict.fromkeys(["mixtral", "granite", "gemma2", "gemma3"], _FAST),
+    "phi3": Family(_PACKED.plan, fast=True),
+    **dict.fromkeys(["phi4_multimodal", "glm", "glm4"], _PACKED),
     **dict.fromkeys(["deepseek_v4", "hy_v4", "inkling2", "inkling2_loop", "qwen4"], Family(no_fc1=_SEVERAL_STREAMS)),
     **dict.fromkeys(["qwen4_exp", "qwen4_moe"], Family(no_fc1=_SEVERAL_STREAMS, whole_vocabulary=_READS_EMBEDDING)),
     "codegen": Family({"attn": "replicate"}),  # its projection is packed for four ranks

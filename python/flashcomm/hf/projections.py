@@ -12,10 +12,8 @@ from flashcomm.layers.base import ParallelLayer, PlannedCall, placeholder, plann
 from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
 
 
-def _rows_to_gather(projection: nn.Module, x: Tensor, state: ForwardPass) -> Tensor:
+def _rows_to_gather(x: Tensor, state: ForwardPass) -> Tensor:
     """The rows for which a projection's input stands, while it is FC1's placeholder."""
-    if projection._forward_hooks or projection._forward_pre_hooks:
-        raise RuntimeError("under FC1 a hook on this projection would not see its input; set fc1='off'")
     if x is not state.placeholder or state.shard is None:
         raise RuntimeError("a block changes its input before it projects it, so FC1 cannot serve it; set fc1='off'")
     return state.shard
@@ -30,7 +28,7 @@ class BlockColumn(ColumnParallelLinear):
 
     def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
         if ctx is None and self._pass.shard is not None:
-            x, ctx = _rows_to_gather(self, x, self._pass), self._pass.ctx
+            x, ctx = _rows_to_gather(x, self._pass), self._pass.ctx
         y = super().forward(x, ctx)
         return pad(y, self.padding) if any(self.padding) else y
 
@@ -70,7 +68,7 @@ class MergedPart(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         merged = self._merged[0]
         state = merged._pass
-        inputs = (x,) if state.shard is None else (_rows_to_gather(self, x, state), state.ctx)
+        inputs = (x,) if state.shard is None else (_rows_to_gather(x, state), state.ctx)
         if state.projected is not None and state.projected[0] is x:
             y = state.projected[1]
         else:

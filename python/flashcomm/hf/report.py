@@ -6,7 +6,6 @@ from collections import Counter
 from torch import nn
 
 from flashcomm.hf.decoder import Decoder, Layer
-from flashcomm.hf.fast.route import layer_obstacle
 
 
 def find_decoder(model: nn.Module) -> Decoder | None:
@@ -28,7 +27,8 @@ def describe_fast_route(model: nn.Module, device_type: str) -> dict[str, str]:
     """Whether each layer takes the fast route, and if not why, by name."""
     decoder = decoder_in(model)
     shared = decoder._fast.obstacle(decoder.config, device_type)
-    obstacles = {name: shared or layer_obstacle(m) for name, m in model.named_modules() if isinstance(m, Layer)}
+    own = [] if shared else decoder._fast.bind(decoder).obstacles
+    obstacles = {name: shared or own[layer._index] for name, layer in model.named_modules() if isinstance(layer, Layer)}
     return {name: f"general route, not the fast one: {why}" if why else "fast route" for name, why in obstacles.items()}
 
 

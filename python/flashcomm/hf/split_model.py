@@ -14,13 +14,12 @@ from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
 from flashcomm.hf.choose_styles import Survey
 from flashcomm.hf.decoder import connect
-from flashcomm.hf.fast.route import FastRoute
+from flashcomm.hf.native.route import FastRoute
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_weights import ALONE, Sharder
-from flashcomm.hf.styles.attention import Attention
 from flashcomm.hf.styles.base import Style
-from flashcomm.hf.styles.mlp import MLP
+from flashcomm.hf.styles.vocabulary import Vocabulary
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.shares import Reader
 from flashcomm.layers.state import bind_state_to_rank
@@ -114,13 +113,13 @@ def _apply(styles: Iterable[Style], model: Any, sharder: Sharder) -> None:
         module.training = model.training
 
 
-def _shard_for_probe(decoder: Any) -> None:
-    """Splits just the blocks that the fast route computes itself, for a rank that is alone."""
+def _shard_for_probe(decoder: Any, fast: FastRoute) -> None:
+    """Splits the layers for a rank that is alone."""
     sharder = Sharder(ALONE, Config(fc1="off"), Reader())
     survey = Survey(decoder, None, sharder)
-    _apply([style for style in survey.styles.values() if isinstance(style, (Attention, MLP))], decoder, sharder)
+    _apply([style for style in survey.styles.values() if not isinstance(style, Vocabulary)], decoder, sharder)
     sharder.state.must_be_fast = True
-    connect(survey, sharder, FastRoute("", decoder.config._attn_implementation))
+    connect(survey, sharder, fast)
 
 
 def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:

@@ -38,7 +38,7 @@ bool can_quantize_in_norm(const at::Tensor& x, const InputRange& range) {
 
 Normed add_norm_and_quantize(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
   // Rounding this sum to 16 bits costs far less than the quantisation does.
-  const at::Tensor gamma = options.offset == 0 ? norm.weight : norm.weight.add(options.offset);
+  const at::Tensor gamma = norm.offset == 0 ? norm.weight : norm.weight.add(norm.offset);
   if (!options.range.defined()) {
     const auto results = call("npu::npu_add_rms_norm_dynamic_quant", {{"x1", x},
                                                                       {"x2", norm.residual},
@@ -146,15 +146,15 @@ std::optional<Normed> fused_norm(const at::Tensor& x, const Norm& norm, const No
   const bool adds = norm.residual.defined();
   if (adds && options.quantize && can_quantize_in_norm(x, options.range))
     return add_norm_and_quantize(x, norm, options);
-  if (adds && options.offset == 0) {
+  if (adds && norm.offset == 0) {
     const auto results = call("npu::npu_add_rms_norm",
                               {{"x1", x}, {"x2", norm.residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
     return Normed{.values = results[0].toTensor(), .residual = results[2].toTensor()};
   }
-  if (x.dim() < 2 || (options.offset != 0 && options.offset != 1)) return {};
+  if (x.dim() < 2 || (norm.offset != 0 && norm.offset != 1)) return {};
   // No op both adds and offsets its weight, and 1 + weight would lose most of the weight's bits in 16.
   const at::Tensor residual = adds ? x.add(norm.residual) : x;
-  const char* op = options.offset == 0 ? "npu::npu_rms_norm" : "npu::npu_gemma_rms_norm";
+  const char* op = norm.offset == 0 ? "npu::npu_rms_norm" : "npu::npu_gemma_rms_norm";
   const auto results = call(op, {{"input", residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
   return Normed{.values = first_result(results), .residual = residual};
 }
@@ -174,7 +174,7 @@ std::optional<at::Tensor> fused_swiglu(const at::Tensor& x) {
 std::optional<at::Tensor> grouped_experts(const Experts& experts, const Routed& tokens, at::ScalarType type) {
   if (!takes_experts(experts, tokens, type)) return {};
   const auto [x, x_scale, positions, counts] = sort_by_expert(experts, tokens);
-  at::Tensor hidden = local_swiglu(grouped_mm(x, x_scale, experts.gate_up, experts.gate_up_scale, counts, type));
+  at::Tensor hidden = local_gate(grouped_mm(x, x_scale, experts.gate_up, experts.gate_up_scale, counts, type));
   at::Tensor hidden_scale;
   if (x_scale.defined()) std::tie(hidden, hidden_scale) = flashcomm::quantize(hidden);
   const at::Tensor rows = grouped_mm(hidden, hidden_scale, experts.down, experts.down_scale, counts, type);

@@ -127,19 +127,28 @@ void sum_band(Channel& channel, const Reduction& job, const Tile& band, int64_t 
   });
 }
 
+// For rows whose sums are in `out`.
+void norm_sums(const Reduction& job, const kernels::AddNorm& norm, const Tile& rows) {
+  const kernels::Output sums = job.out.from(rows.row, 0);
+  job.sum_and_norm(
+      {.first_part = {sums.data, sums.stride, sums.dtype}, .out = sums, .rows = rows.rows, .cols = rows.cols},
+      norm.from(rows.row));
+}
+
 // A norm needs whole rows. Where tiles cut them, the sums wait in `out` until the band is complete.
 void sum_and_norm_band(Channel& channel, const Reduction& job, const kernels::AddNorm& norm, const Tile& band,
                        int64_t width) {
+  if (!job.shares_norm && two_steps_pay(channel, job, band)) {
+    sum_band(channel, job, band, width);
+    return norm_sums(job, norm, band);
+  }
   const bool two_steps = band.rows > 1 && two_steps_pay(channel, job, band);
   const Tile mine = two_steps ? share_of(channel, band, channel.rank()) : band;
   if (width >= band.cols) {
     job.sum_and_norm(exchange_partials(channel, job, band, two_steps), norm.from(mine.row));
   } else {
     for_each_tile(band, width, [&](const Tile& tile) { job.sum(exchange_partials(channel, job, tile, two_steps)); });
-    const kernels::Output sums = job.out.from(mine.row, 0);
-    job.sum_and_norm(
-        {.first_part = {sums.data, sums.stride, sums.dtype}, .out = sums, .rows = mine.rows, .cols = band.cols},
-        norm.from(mine.row));
+    norm_sums(job, norm, mine);
   }
   if (!two_steps) return;
   for_each_tile(band, width, [&](const Tile& tile) {

@@ -28,6 +28,8 @@ struct Reduction {
   // What follows an all-reduce, if anything, and its kernel. The residual and weight must be equal on all ranks.
   std::optional<kernels::AddNorm> norm = {};
   void (*sum_and_norm)(const kernels::Sum&, const kernels::AddNorm&) = nullptr;
+  // If not, each rank norms all rows, and the rounds are those of a plain all-reduce, which a peer may be making.
+  bool shares_norm = true;
 };
 
 // `out` is [tokens, cols]. A small tile is summed by every rank. Of a large one each rank sums, and norms, only its own

@@ -83,11 +83,12 @@ Results ShmBackend::run_reduction(const Call& call, shm::Reduction job, const Op
   job.bias = cpu::element_of(operands.bias);
   job.out = cpu::output_of(results.out);
   at::Tensor residual;
-  if (has_norm(call.op)) {
+  if (operands.has_norm()) {
     residual = cpu::with_dense_rows(operands.norm.residual);
     results.residual = cpu::empty({call.local_rows, call.cols}, operands.out_type());
     job.norm = {cpu::input_of(residual), cpu::element_of(operands.norm.weight), cpu::output_of(results.residual),
-                static_cast<float>(operands.norm.eps)};
+                static_cast<float>(operands.norm.eps), static_cast<float>(operands.norm.offset)};
+    job.shares_norm = has_norm(call.op);
     job.sum_and_norm = cpu::sum_and_norm;
   }
   scatters(call.op) ? shm::reduce_scatter(*channel_, job, call.local_rows) : shm::all_reduce(*channel_, job);

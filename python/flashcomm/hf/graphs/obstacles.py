@@ -3,13 +3,12 @@
 import os
 from typing import Any
 
-from torch.nn.modules import module as torch_module
 from transformers import GenerationMixin
 from transformers.generation import GenerationMode
 
 from flashcomm.config import normalize
-from flashcomm.hf.fast.layer import any_real
 from flashcomm.hf.graphs.device import device_obstacle
+from flashcomm.hf.hooks import has_global_hook, has_hook
 from flashcomm.hf.mixins import is_from_transformers
 
 # Types whose step is known to keep its state in tensors. Phi-3 is not one: it may drop its cache between two steps.
@@ -39,10 +38,10 @@ def model_obstacle(model: Any) -> str:
         return f"the attention implementation is {implementation}, not sdpa or eager"
     if type(model)._sample is not GenerationMixin._sample or any(name in vars(model) for name in _LOOP_METHODS):
         return "the model has a decoding loop of its own"
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if has_global_hook():
         return "there is a global module hook"
     for name, module in model.named_modules():
-        if module._forward_pre_hooks or any_real(module._forward_hooks):
+        if has_hook(module):
             return f"{name or 'the model'} has a hook"
         if "forward" in vars(module) or module._compiled_call_impl is not None:
             return f"{name or 'the model'} has been patched or compiled"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from flashcomm.hf.fast.layer import any_real
+from flashcomm.hf.hooks import any_real
 from flashcomm.hf.lockstep import check_batched
 from flashcomm.hf.mixins import intercept
 from flashcomm.hf.report import decoder_in

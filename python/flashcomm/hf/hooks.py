@@ -1,0 +1,27 @@
+"""Whether somebody has asked to see, or to change, what passes through a module."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+
+def any_real(hooks: dict[int, Any]) -> bool:
+    """transformers leaves hooks behind that record a pass's hidden states, attentions or router logits if asked."""
+    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks.values())
+
+
+def has_hook(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks) or any_real(module._forward_hooks)
+
+
+def has_global_hook() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+
+
+def is_watched(layers: Iterable[nn.Module]) -> bool:
+    """Whether a hook, or a forward that was put on one module, would see what passes through these layers."""
+    return has_global_hook() or any(
+        has_hook(module) or "forward" in module.__dict__ for layer in layers for module in layer.modules()
+    )
