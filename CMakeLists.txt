@@ -80,6 +80,7 @@ set(tensor_sources
   csrc/comm/backends/ascend/registration.cpp
   csrc/comm/backends/backend.cpp
   csrc/comm/backends/chunked/chunked_backend.cpp
+  csrc/comm/backends/c10d/c10d_backend.cpp
   csrc/comm/backends/c10d/lockstep.cpp
   csrc/comm/backends/shm/shm_backend.cpp
   csrc/comm/backends/ucx/ucx_transport.cpp
@@ -99,6 +100,7 @@ set(tensor_sources
   csrc/ops/checks.cpp
   csrc/ops/ops.cpp
   csrc/comm/transport/fault_board.cpp
+  csrc/comm/transport/headed_transport.cpp
   csrc/comm/transport/transport.cpp
   csrc/comm/wire/codec.cpp
   csrc/comm/wire/device_codec.cpp)

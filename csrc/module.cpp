@@ -59,7 +59,8 @@ flashcomm::ProfileKey key_of(const Key& key) {
 }
 
 // The functions are never released, because the library keeps its hooks until after the interpreter has gone.
-void set_hooks(py::function warn, py::function device_name, py::function shared_settings, std::string ucx_package) {
+void set_hooks(py::function warn, py::function device_name, py::function is_capturing, py::function shared_settings,
+               std::string ucx_package) {
   set_host({
       .warn =
           [warn = warn.release()](const std::string& message) {
@@ -71,6 +72,11 @@ void set_hooks(py::function warn, py::function device_name, py::function shared_
           [device_name = device_name.release()](const std::string& device) {
             const py::gil_scoped_acquire gil;
             return device_name(device).cast<std::string>();
+          },
+      .may_be_capturing =
+          [is_capturing = is_capturing.release()](const std::string& device) {
+            const py::gil_scoped_acquire gil;
+            return is_capturing(device).cast<bool>();
           },
       .settings =
           [shared_settings = shared_settings.release()] {

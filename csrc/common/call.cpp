@@ -66,11 +66,13 @@ std::string describe_mismatch(int rank, const Signature& call, int peer, const S
   const std::string one = "rank " + std::to_string(rank), other = "rank " + std::to_string(peer);
   Signature but_for_inputs = of_peer;
   but_for_inputs.inputs = call.inputs;
-  if (but_for_inputs == call) {
-    return "ranks disagree: the inputs of " + one + " and " + other + " differ in " + describe(call) +
-           "; all need the same tokens, mask, cache length, bias, residual and norm";
-  }
+  if (but_for_inputs == call) return describe_other_inputs(rank, peer, describe(call));
   return "ranks disagree: " + one + " called " + describe(call) + ", but " + other + " called " + describe(of_peer);
+}
+
+std::string describe_other_inputs(int rank, int peer, const std::string& where) {
+  return "ranks disagree: the inputs of rank " + std::to_string(rank) + " and rank " + std::to_string(peer) +
+         " differ in " + where + "; all need the same tokens, mask, cache length, bias, residual and norm";
 }
 
 std::string describe_refusal(int rank, const Signature& call, const std::string& error) {

@@ -125,7 +125,7 @@ struct Signature {
   bool deferred : 1 = false;
   bool bias : 1 = false;  // whether one is added to the sum
   Wire wire : 5 = Wire::kExact;
-  uint32_t inputs = 0;  // a checksum of values that must be the same on all ranks, or 0
+  uint32_t inputs = 0;  // a checksum of values that must be the same on all ranks
   int64_t tokens = 0;
   int64_t local_rows = 0;
   int64_t cols = 0;
@@ -133,15 +133,12 @@ struct Signature {
   uint64_t number = 0;  // counts the group's calls, failed ones too
 
   bool operator==(const Signature&) const = default;
-  // A compiled pass has no checksum, and one rank alone may have fallen back from it.
-  bool pairs_with(Signature other) const {
-    if (inputs == 0 || other.inputs == 0) other.inputs = inputs;
-    return *this == other;
-  }
 };
 
 std::string describe(const Signature& call);
 std::string describe_mismatch(int rank, const Signature& call, int peer, const Signature& of_peer);
+// The calls are alike, but not the values that went into them. `where` is such as "calls 3 to 9".
+std::string describe_other_inputs(int rank, int peer, const std::string& where);
 // `rank` refused its arguments, or failed in some other way, with `error`, where its peers made `call`.
 std::string describe_refusal(int rank, const Signature& call, const std::string& error);
 

@@ -14,6 +14,7 @@ Host& host() {
       .warn = [](const std::string& message) { std::cerr << "flashcomm: " + message + "\n"; },
       .run_signal_handlers = [] {},
       .device_name = [](const std::string& device) { return device; },
+      .may_be_capturing = [](const std::string& /*device*/) { return true; },
       .settings = [] { return Settings{}; },
   };
   return instance;

@@ -15,6 +15,8 @@ struct Host {
   std::function<void()> run_signal_handlers;
   // The model of a device such as "cuda:0", which has no vendor's back end to ask. The default is the text it is given.
   std::function<std::string(const std::string& device)> device_name;
+  // Whether a graph may be being captured on such a device. The default cannot tell, and so says yes.
+  std::function<bool(const std::string& device)> may_be_capturing;
   // The host's own settings that all ranks must share. The default has none.
   std::function<Settings()> settings;
   // The folder of the Python package libucx. By default it is looked for beside flashcomm's.

@@ -6,6 +6,7 @@ from torch import Tensor
 def set_hooks(
     warn: Callable[[str], None],
     device_name: Callable[[str], str],
+    is_capturing: Callable[[str], bool],
     shared_settings: Callable[[], list[tuple[str, str]]],
     ucx_package: str,
 ) -> None: ...

@@ -18,9 +18,20 @@ _SHOWN = 120  # characters of a value in an error
 
 
 def expect_equal(tp: GroupInfo, device: torch.device, tensors: list[Tensor], note: int = 0) -> None:
-    """Has the group's next call compare `tensors` and `note` too, where that costs no round trip or synchronisation."""
-    if tp.size > 1 and not torch.compiler.is_compiling() and device.type != "meta":
-        _expect_equal([tensor for tensor in tensors if type(tensor) in _PLAIN], note, tp.name, device)
+    """Has the group compare `tensors` and `note` too: with its next call, or on an accelerator at `compare_calls`."""
+    if _compares(tp, device):
+        _expect_equal(torch.empty(0, device=device), [each for each in tensors if type(each) in _PLAIN], note, tp.name)
+
+
+def compare_calls(tp: GroupInfo, device: torch.device) -> None:
+    """Collective. Raises on all ranks if their calls so far differ. On the CPU each has been compared already."""
+    if device.type != "cpu" and _compares(tp, device):
+        _expect_equal(torch.empty(0, device=device), [], 0, tp.name, at_once=True)
+
+
+def _compares(tp: GroupInfo, device: torch.device) -> bool:
+    """An exported program holds only public ops."""
+    return tp.size > 1 and device.type != "meta" and not torch.compiler.is_exporting()
 
 
 def summary(value: Any) -> str:

@@ -28,6 +28,7 @@ _COLLECTIVES = (
     "all_reduce_norm",
     "mm_all_reduce_norm",
     "_all_reduce_copy",
+    "_expect_equal",
 )
 _last_results: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the tracer of each graph
 

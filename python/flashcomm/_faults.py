@@ -33,14 +33,15 @@ def skip_call(group_name: str, device: torch.device | str, communicates: bool = 
 
 def begin_request(tp: GroupInfo, device: torch.device) -> None:
     """Starts the group afresh if its last call failed. Only then is it collective."""
-    if tp.name and device.type != "meta":
+    if tp.name and device.type != "meta" and not torch.compiler.is_compiling():
         _C.begin_request(tp.name, str(device))
 
 
 def end_request(tp: GroupInfo, device: torch.device) -> None:
     """Follows a request, however it has ended. It talks to no other rank."""
-    with contextlib.suppress(ValueError):
-        _C.end_request(tp.name, str(device))
+    if not torch.compiler.is_compiling():
+        with contextlib.suppress(ValueError):
+            _C.end_request(tp.name, str(device))
 
 
 @constant_when_traced

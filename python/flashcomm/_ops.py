@@ -71,7 +71,8 @@ def warmup(group: GroupLike = None, *, device: torch.device | str | None = None)
     """Does the set-up that a group's first op would otherwise do. All ranks of the group must call it.
 
     Call it before capturing a device graph or timing anything. `device` is where the tensors will be; the default is
-    the current device of an HCCL or NCCL group, and otherwise the CPU.
+    the current device of an HCCL or NCCL group, and otherwise the CPU. On an accelerator it also compares the ranks'
+    calls so far, captured ones included.
     """
     tp = group_info(group)
     _C.warm_up(tp.name, str(current_device(device or tp.device_type)))

@@ -1,14 +1,17 @@
-"""FLASHCOMM_CHECK on HCCL."""
+"""The comparison of calls on HCCL: now and then by default, and at each call under FLASHCOMM_CHECK."""
 
 import os
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import faulty_calls
+import flashcomm
 from captured_ops import capture
 from npu_ranks import npu
 from ranks import World
+from tiny_models import assert_matches, tiny, token_ids
 
 ops = torch.ops.flashcomm
 
@@ -33,3 +36,44 @@ def test_graph_capture_goes_unchecked():
     with World(2, "hccl") as world:
         world.run(os.putenv, "FLASHCOMM_CHECK", "1")
         assert world.run(capture, *npu(2)) == [[[1025.0]] * 3] * 2
+
+
+def warm_group():
+    flashcomm.warmup()  # first, so that the AI CPU goes to the group that other tests use
+    flashcomm.warmup(group := dist.new_group())
+    return group
+
+
+@pytest.mark.on(npu(2))
+def test_bare_calls_that_differ_are_named_within_the_interval(tp):
+    group, x = warm_group().group_name, torch.ones(8, 4).npu()
+    for _ in range(300):  # past a comparison that finds nothing
+        ops.all_reduce_(x.clone(), group)
+    ops.all_reduce(x.view(4, 8) if tp.rank else x, group)
+    for _ in range(512 - 302):
+        ops.all_reduce(x, group)
+    with pytest.raises(RuntimeError, match=r"all_reduce\(8 rows.* 301, but rank 1 called all_reduce\(4 rows.* 301"):
+        ops.all_reduce(x, group)
+
+
+@pytest.mark.on(npu(2))
+def test_warmup_compares_the_captured_calls(tp):
+    group, x = warm_group(), torch.ones(8, 4).npu()
+
+    def capture_and_compare(rows):
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            ops.all_reduce(x.view(rows, -1), group.group_name)
+        flashcomm.warmup(group)
+
+    capture_and_compare(8)
+    with pytest.raises(RuntimeError, match="rank 0 and rank 1 captured different calls"):
+        capture_and_compare(4 + 4 * tp.rank)
+
+
+@pytest.mark.on(npu(2))
+def test_a_forward_pass_compares_its_inputs_and_calls_before_it_returns(tp):
+    whole, model, ids = tiny("llama"), flashcomm.parallelize(tiny("llama").npu(), dist.new_group()), token_ids(1, 6)
+    for odd in (token_ids(1, 6, seed=1), ids.view(2, 3)):
+        with pytest.raises(RuntimeError, match="the inputs of rank 0 and rank 1 differ in calls"):
+            model((odd if tp.rank else ids).npu())
+        assert_matches(model(ids.npu()).logits, whole(ids).logits)

@@ -35,6 +35,7 @@ def test_matmul_ops_on_the_int8_wire(tp, fusion):
 def test_only_an_a2_quantises_and_only_a_large_sum(tp):
     for rows in (4, 128):
         x, w = randn(rows, 256, seed=tp.rank).half().npu(), randn(256, 512, seed=1).half().npu()
+        flashcomm.warmup()  # so that no comparison of calls falls due
         take_calls()
         torch.ops.flashcomm.mm_reduce_scatter(x, w, tp.name, tp.size, wire="int8")
         calls = take_calls()

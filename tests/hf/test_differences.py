@@ -57,9 +57,7 @@ def test_a_forward_pass_compares_its_inputs(tp):
     ):
         with pytest.raises(RuntimeError, match=r"inputs of rank . and rank 2 differ"):
             model(**inputs)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("FLASHCOMM_CHECK", str(int(tp.backend == "c10d")))  # a fresh start reads it again
-            assert_matches(model(ids).logits, whole(ids).logits)
+        assert_matches(model(ids).logits, whole(ids).logits)
     with pytest.raises(RuntimeError, match=r"inputs of rank . and rank 2 differ"):
         model.get_input_embeddings()(ids + odd - 1)
 
@@ -69,6 +67,19 @@ def test_a_compiled_forward_pass_pairs_with_an_eager_one(tp):
     (whole, model), ids = pair("llama", tp), token_ids(1, 4)
     forward = torch.compile(model, fullgraph=True, backend="eager") if tp.rank else model
     assert_matches(forward(ids, use_cache=False).logits, whole(ids).logits)
+
+
+@pytest.mark.on(shm(2))
+def test_a_compiled_forward_pass_compares_its_inputs(tp):
+    whole, ids = tiny("llama", num_hidden_layers=1), token_ids(1, 7)
+    model = flashcomm.parallelize(tiny("llama", num_hidden_layers=1), comparing_group(tp))
+    torch.compiler.reset()
+    compiled, mask = torch.compile(model, fullgraph=True, backend="aot_eager"), torch.ones_like(ids)
+    for odd_ids, odd_mask in [(token_ids(1, 7, seed=tp.rank), mask), (ids, (torch.arange(7) >= tp.rank).long()[None])]:
+        assert_matches(compiled(ids, attention_mask=mask, use_cache=False).logits, whole(ids).logits)
+        with pytest.raises(RuntimeError, match="inputs of rank 0 and rank 1 differ"):
+            compiled(odd_ids, attention_mask=odd_mask, use_cache=False)
+        assert_matches(model(ids).logits, whole(ids).logits)
 
 
 @pytest.mark.on(EVERY_BACK_END)
@@ -97,11 +108,12 @@ def test_from_pretrained_compares_the_checkpoints(tp, tmp_path):
 def test_an_op_compares_what_all_ranks_hold_whole(tp, what):
     group = comparing_group(tp).group_name
     x, w, own = torch.ones(512, 4), torch.ones(4, 6), torch.full((6,), 1.0 + tp.rank)
+    large = torch.ones(64, 4096)  # of which each rank of shm would norm its own rows
     calls = {
         "bias": lambda: ops.mm_all_reduce(x, w, group, bias=None if tp.rank else own),
         "bias values": lambda: ops.mm_reduce_scatter(x, w, group, 2, bias=own),
         "eps": lambda: ops.all_reduce_norm(w, w, w[0], group, eps=1e-5 * (1 + tp.rank)),
-        "residual": lambda: ops.all_reduce_norm(w, w * own, w[0], group, eps=1e-5),
+        "residual": lambda: ops.all_reduce_norm(large, large * 3 * tp.rank, large[0], group, eps=1e-5),
         "weight": lambda: ops.mm_all_reduce_norm(x, w, x @ w, own, group, eps=1e-5),
     }
     with pytest.raises(RuntimeError, match="rank 0 called .*with a bias" if what == "bias" else "rank 1 differ"):

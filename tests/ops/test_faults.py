@@ -238,6 +238,8 @@ def test_c10d_works_when_gloo_connects_lazily():
     [
         (("all_reduce", (9, 4), torch.float32), r"all_reduce\(9 rows"),
         (("all_reduce", (0, 4), torch.float32), r"all_reduce\(0 rows"),
+        (("all_reduce", (4, 8), torch.float32), r"all_reduce\(4 rows, 8 columns"),
+        (("all_reduce", (999, 999), torch.float32), r"all_reduce\(999 rows"),
         (("all_reduce", (8, 5), torch.float32), r"all_reduce\(8 rows, 5 columns"),
         (("all_reduce", (8, 4), torch.float16), r"all_reduce\(8 rows, 4 columns, float16"),
         (("reduce_scatter", (8, 4), torch.float32), r"reduce_scatter\(8 rows"),
@@ -245,6 +247,25 @@ def test_c10d_works_when_gloo_connects_lazily():
 )
 def test_ranks_that_disagree_all_see_both_calls(tp, odd_call, shown):
     check_ranks_that_disagree_all_see_both_calls(tp, odd_call, shown)
+
+
+def disagree_without_a_fault_board():
+    """Where gloo connects lazily, the back end shares the program's connections."""
+    os.environ["FLASHCOMM_BACKEND"] = "c10d"
+    rank, first, second = dist.get_rank(), new_group(), new_group()
+    with pytest.raises(RuntimeError, match=r"rank 0 called all_reduce\(4 rows.*rank 1 called all_reduce\(8 rows"):
+        ops.all_reduce(torch.ones(4 + 4 * rank, 4), first)
+    if rank == 1:
+        with pytest.raises(TypeError, match="int64"):
+            bare_op(dist.distributed_c10d._resolve_process_group(second))(wrong=True)
+    with pytest.raises(RuntimeError, match=r"as call 1, but rank 1 called .* as call 2"):
+        ops.all_reduce(torch.ones(2, 2), second)
+
+
+def test_calls_are_compared_on_the_programs_own_connections_too():
+    with World(2) as world:
+        world.run(os.putenv, "TORCH_GLOO_LAZY_INIT", "1")
+        world.run(disagree_without_a_fault_board)
 
 
 def bare_op(group):
@@ -314,10 +335,8 @@ def test_an_error_in_a_local_layer_waits_for_nobody_and_puts_its_rank_a_call_ahe
         with pytest.raises(ValueError, match="last dimension"):
             flashcomm.ColumnParallelLinear(torch.ones(2, 2), group=group)(torch.ones(1, 3))
     dist.barrier()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FLASHCOMM_CHECK", "1")
-        with pytest.raises(RuntimeError, match=r"as call 1, but rank 1 called .* as call 2"):
-            ops.all_reduce(torch.ones(2, 2), group.group_name)
+    with pytest.raises(RuntimeError, match=r"as call 1, but rank 1 called .* as call 2"):
+        ops.all_reduce(torch.ones(2, 2), group.group_name)
 
 
 @pytest.mark.on(shm(2))

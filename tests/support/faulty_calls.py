@@ -10,9 +10,9 @@ ops = torch.ops.flashcomm
 
 
 def comparing_group(tp):
-    """A new group that compares its ranks' calls: shm and ucx always do, and the others on request."""
+    """A new group that compares each call at once: on the CPU all do, and on an accelerator on request."""
     with pytest.MonkeyPatch.context() as patch:
-        if tp.backend not in ("shm", "ucx"):
+        if tp.device != "cpu":
             patch.setenv("FLASHCOMM_CHECK", "1")
         group = dist.new_group()
         ops.all_reduce(torch.ones(1, 1, device=tp.device), group.group_name)

@@ -28,9 +28,9 @@ Route Backend::route(const Call& call, const Operands& operands) const {
   return route;
 }
 
-Route Backend::commit(const Call& call, const Operands& operands) {
+Route Backend::commit(const Call& call, const Operands& operands, const Signature& signature) {
   const bool is_quantized = call.wire != Wire::kExact && wire_obstacle(call, operands) == nullptr;
-  return call.deferred || is_quantized ? route(call, operands) : commit_route(call, operands);
+  return call.deferred || is_quantized ? route(call, operands) : commit_route(call, operands, signature);
 }
 
 Results Backend::run(const Call& call, const Route& route, const Operands& operands) {

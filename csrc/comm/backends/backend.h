@@ -20,17 +20,17 @@ class Backend {
   int size() const { return size_; }
   virtual const char* name() const = 0;
 
-  // Talks to no other rank, yet all ranks get the same answer.
+  // Talks to no other rank. It is the route that `commit` gives if the ranks' own operands are alike.
   Route route(const Call& call, const Operands& operands) const;
-  // The route of a call that is about to run, with any set-up that it needs done.
-  Route commit(const Call& call, const Operands& operands);
+  // The route of a call that is about to run, with any set-up that it needs done. The signature has no route yet.
+  Route commit(const Call& call, const Operands& operands, const Signature& signature);
 
   Results run(const Call& call, const Route& route, const Operands& operands);
   // Completes the result of one deferred call, or of all. A back end that gains nothing by deferring has none left.
   virtual void finish(const at::Tensor& /*sum*/) {}
   virtual void finish_all() {}
 
-  // The last step of set-up. Collective. With `check_calls`, the ranks must compare their signatures from now on.
+  // The last step of set-up. Collective. With `check_calls`, no comparison of a call may be put off.
   virtual void connect(bool /*check_calls*/) {}
   // Set-up that the first call would otherwise do. Collective.
   virtual void warm_up() {}
@@ -38,8 +38,12 @@ class Backend {
   virtual bool crosses_links() const { return true; }
   // While a device graph is being captured, nothing is sent yet.
   virtual bool is_capturing() const { return false; }
-  // Whether `begin` has the ranks compare their signatures.
-  virtual bool compares_calls() const { return false; }
+  // Also true where it cannot be told. The host must then not wait for the device unasked.
+  virtual bool may_be_capturing() const { return is_capturing(); }
+  // Whether the ranks compare the next call's signature before it returns. If not, they do so with a later call's.
+  virtual bool compares_next_call() const { return true; }
+  // Has the next call compare all that are still to be compared. False if there are none, or it cannot be done now.
+  virtual bool ask_for_comparison() { return false; }
   // Precedes `run`.
   virtual void begin(const Signature& /*signature*/) {}
   // Whether the peers may have seen anything of the call that has begun. If not, it can still be skipped.
@@ -56,7 +60,9 @@ class Backend {
 
  protected:
   // `route`, for a call that is neither deferred nor quantised on the wire.
-  virtual Route commit_route(const Call& call, const Operands& operands) { return route(call, operands); }
+  virtual Route commit_route(const Call& call, const Operands& operands, const Signature& /*signature*/) {
+    return route(call, operands);
+  }
 
   // An all-reduce or a reduce-scatter of x, as the call's op says. The bias, if any, is added after the sum, to real
   // rows.

@@ -1,5 +1,6 @@
 #include "comm/group/group.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <bit>
@@ -19,12 +20,15 @@ std::string message_of(const std::exception& error) {
   return text.substr(0, std::min(text.find('\n'), text.find(": <EMPTY MESSAGE>")));  // pybind11's, for Ctrl-C
 }
 
-void sign(Signature& signature, const Call& call, const Route& route, const Operands& operands) {
-  signature.op = call.op;
+void sign_route(Signature& signature, const Call& call, const Route& route) {
   signature.fused = route.fused;
   signature.comm_mode = route.comm_mode;
   signature.chunks = static_cast<uint8_t>(route.fused ? call.chunks : 0);
   signature.wire = route.wire;
+}
+
+void sign(Signature& signature, const Call& call, const Operands& operands) {
+  signature.op = call.op;
   signature.deferred = call.deferred;
   signature.bias = !gathers(call.op) && operands.bias.defined();
   signature.tokens = call.tokens;
@@ -76,8 +80,8 @@ Backend& Group::backend() {
 void Group::set_up() {
   check_ready_for_set_up(*transport_, device_);
   rendezvous([&](Rendezvous& ranks) { connect(ranks); });
-  // A back end that compares calls will see that their numbers differ.
-  if (!last_error_.empty() && !choice_.backend->compares_calls()) skip_last_call(last_error_, /*may_wait=*/false);
+  // A back end that compares the next call will see that the numbers differ.
+  if (!last_error_.empty() && !choice_.backend->compares_next_call()) skip_last_call(last_error_, /*may_wait=*/false);
 }
 
 void Group::start_afresh() {
@@ -98,6 +102,7 @@ void Group::start_afresh() {
       old.backend.reset();
       old.transport.reset();
       calls_ = completed_ = 0;
+      held_.clear();
       last_error_.clear();
       connect(ranks);
       const std::scoped_lock lock(mutex_);
@@ -168,11 +173,15 @@ Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
   try {
     call = check();
     choice_.tuning.apply(call, name_of(operands.x.scalar_type()));
-    route = backend.commit(call, operands);
-    sign(signature, call, route, operands);
-    if (const uint64_t inputs = std::exchange(inputs_, 0); size() > 1 && backend.compares_calls()) {
-      signature.inputs = static_cast<uint32_t>(digest_of_shared(call, operands, inputs));
+    sign(signature, call, operands);
+    route = backend.commit(call, operands, signature);
+    sign_route(signature, call, route);
+    if (size() > 1 && backend.compares_next_call()) {
+      signature.inputs = static_cast<uint32_t>(digest_of_shared(call, operands, take_inputs()));
     }
+  } catch (const GroupFault& fault) {
+    break_with(fault.cause(), std::nullopt);
+    throw;
   } catch (const std::exception& error) {
     skip_last_call(message_of(error), /*may_wait=*/true);
     throw;
@@ -223,16 +232,42 @@ void Group::together(c10::function_ref<void()> step, c10::function_ref<std::stri
 
 void Group::expect_equal(at::TensorList tensors, int64_t note) {
   const ExclusiveUse exclusive(*this);
+  if (size() == 1 || (choice_.backend && choice_.backend->may_be_capturing())) return;
   const bool may_start_afresh = broken_ || !last_error_.empty();
-  if (!may_start_afresh && !(choice_.backend ? choice_.backend->compares_calls() : device_.is_cpu())) return;
   inputs_ = mix_digest(inputs_, note);
-  for (const at::Tensor& tensor : tensors) inputs_ = digest_of(tensor, inputs_);
+  for (const at::Tensor& tensor : tensors) {
+    if (device_.is_cpu() || may_start_afresh) {
+      inputs_ = digest_of(tensor, inputs_);
+    } else {
+      held_.push_back(tensor.detach().clone());
+    }
+  }
+}
+
+uint64_t Group::take_inputs() {
+  for (const at::Tensor& tensor : held_) inputs_ = digest_of(tensor, inputs_);
+  held_.clear();
+  return std::exchange(inputs_, 0);
+}
+
+void Group::forget_inputs() {
+  inputs_ = 0;
+  held_.clear();
+}
+
+void Group::compare_calls() {
+  {
+    const ExclusiveUse exclusive(*this);
+    const c10::DeviceGuard on_device(device_);
+    if (!backend().ask_for_comparison()) return;
+  }
+  run([] { return Call{Op::kAllReduce}; }, {at::empty({0, 0}, at::TensorOptions(device_).dtype(at::kFloat))});
 }
 
 void Group::skip(const std::string& error, bool may_wait) noexcept {
   try {
     const ExclusiveUse exclusive(*this);
-    inputs_ = 0;
+    forget_inputs();
     if (broken_) return;
     const c10::DeviceGuard on_device(device_);
     if (may_wait) backend();
@@ -243,7 +278,7 @@ void Group::skip(const std::string& error, bool may_wait) noexcept {
 }
 
 void Group::skip_last_call(const std::string& error, bool may_wait) noexcept {
-  inputs_ = 0;
+  forget_inputs();
   last_error_ = error.empty() ? "an error" : error;
   try {
     if (choice_.backend) choice_.backend->skip(calls_, error, may_wait);
@@ -291,6 +326,7 @@ void Group::report_lost_peer() const {
 }
 
 void Group::warm_up() {
+  compare_calls();
   const ExclusiveUse exclusive(*this);
   const c10::DeviceGuard on_device(device_);
   backend().warm_up();

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "comm/group/setup.h"
 #include "common/host.h"
@@ -34,8 +35,10 @@ class Group {
   Results run(c10::function_ref<Call()> check, const Operands& operands);
   // Waits until `sum`, the result of a deferred call, is complete. Any call that is not deferred does so too.
   void finish(const at::Tensor& sum);
-  // Has the next call compare these too, if the back end compares calls or is about to start afresh.
+  // Has the next comparison of calls take in these too, as they are now.
   void expect_equal(at::TensorList tensors, int64_t note);
+  // Compares the calls that an accelerator has made since the last comparison, and is collective if there are any.
+  void compare_calls();
 
   // Counts a call that failed with `error` before it reached `run`, and tells the peers. That takes a wait for them
   // before set-up, and on an accelerator under FLASHCOMM_CHECK; it is left out there unless it `may_wait`.
@@ -46,6 +49,7 @@ class Group {
   // Ends the request on all ranks. The next call starts afresh.
   void abandon_request(const std::string& error, bool may_wait) noexcept;
 
+  // Sets up, and compares the calls so far.
   void warm_up();
   // Not collective.
   std::string backend_name() const;
@@ -68,6 +72,8 @@ class Group {
   Backend& backend();
   void set_up();
   uint64_t count_call();
+  uint64_t take_inputs();
+  void forget_inputs();
   void start_afresh();
   void rendezvous(c10::function_ref<void(Rendezvous&)> body);
   void connect(Rendezvous& ranks);
@@ -90,9 +96,10 @@ class Group {
 
   // These belong to the thread that has exclusive use.
   uint64_t calls_ = 0;
-  uint64_t completed_ = 0;  // up to this call, no peer needs anything more of this rank
-  uint64_t inputs_ = 0;     // the checksum that the next call compares
-  std::string last_error_;  // empty unless the last call was skipped
+  uint64_t completed_ = 0;        // up to this call, no peer needs anything more of this rank
+  uint64_t inputs_ = 0;           // the checksum that the next comparison takes in
+  std::vector<at::Tensor> held_;  // more for that checksum, which cannot be read without waiting for the device
+  std::string last_error_;        // empty unless the last call was skipped
   bool may_start_afresh_ = false;
   std::unique_ptr<Rendezvous> abandoned_;
 

@@ -86,12 +86,12 @@ class C10dTransport : public Transport {
 
   virtual void wait_for(c10d::Work& work) const { work.wait(); }
 
- private:
   Wait waiter(c10::intrusive_ptr<c10d::Work> work) const {
     ++started_;
     return [this, work = std::move(work)] { wait_for(*work); };
   }
 
+ private:
   // gloo, NCCL and HCCL all know int8.
   static at::Tensor as_bytes(const at::Tensor& tensor) {
     return tensor.as_strided({tensor.numel()}, {1}).view(at::kChar);
@@ -125,6 +125,14 @@ class GlooTransport : public C10dTransport, private Transport::Messenger {
  protected:
   // Far from the tags that programs choose. Nothing is ever sent with the first.
   static constexpr int kSilentTag = 0x7f1a5c00, kFirstMessageTag = kSilentTag + 1;
+
+  // gloo takes a message that is shorter than its buffer. One that is longer aborts the process.
+  Wait exchange(const at::Tensor& out, const at::Tensor& in) const override {
+    at::Tensor received = out.view({-1}), sent = in.view({-1});
+    std::vector<int64_t> room(size(), out.size(1)), lengths(size(), in.size(1));
+    room[rank()] = lengths[rank()] = 0;
+    return waiter(c10d_backend()->alltoall_base(received, sent, room, lengths));
+  }
 
  private:
   Message send(const at::Tensor& bytes, int peer, int tag) const override {
@@ -206,6 +214,11 @@ class DedicatedGloo final : public GlooTransport {
  private:
   static constexpr auto kPollTime = std::chrono::milliseconds(50);
 
+  Wait exchange(const at::Tensor& out, const at::Tensor& in) const override {
+    prepare(in);
+    return GlooTransport::exchange(out, in);
+  }
+
   static std::string describe_loss(int peer) { return c10::str("gloo lost its connection to rank ", peer); }
 
   void prepare(const at::Tensor& out) const {
@@ -264,6 +277,10 @@ class DedicatedGloo final : public GlooTransport {
     } catch (const GroupFault& fault) {
       throw broken_group(fault.cause() + "; then gloo lost a connection");
     }
+    // A timeout closes all connections, so only the loss of some points to a peer.
+    const std::vector<int> lost = watch_.lost_peers();
+    if (!lost.empty() && std::ssize(lost) < size() - 1)
+      throw std::runtime_error("flashcomm: " + describe_loss(lost.front()));
   }
 
   c10::intrusive_ptr<c10d::Backend> own_;

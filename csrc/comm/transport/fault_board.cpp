@@ -44,6 +44,25 @@ void FaultBoard::check() {
   throw GroupFault(cause, /*is_hearsay=*/has_aborted);
 }
 
+// Two keys a rank are enough: one that has seen everyone's value of a round knows that all have read the round before.
+std::vector<std::vector<uint8_t>> FaultBoard::all_gather(std::vector<uint8_t> mine) {
+  const auto key = [slot = ++round_ % 2](int rank) { return c10::str("value/", rank, "/", slot); };
+  std::vector<std::vector<uint8_t>> all(size_, mine);
+  mine.push_back(round_);
+  store_->set(key(rank_), mine);
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    await(peer, "to make " + describe(call_), [&] {
+      all[peer] = store_->check({key(peer)}) ? store_->get(key(peer)) : std::vector<uint8_t>();
+      if (all[peer].size() == mine.size() && all[peer].back() == round_) return true;
+      check();
+      return false;
+    });
+    all[peer].pop_back();
+  }
+  return all;
+}
+
 void FaultBoard::skip(uint64_t number, const std::string& error) {
   if (last_skipped_ == 0 || number != last_skipped_ + 1) first_skipped_ = number;
   last_skipped_ = number;
@@ -96,7 +115,7 @@ FaultBoard::Notice FaultBoard::read(int rank) {
 void FaultBoard::await(int peer, const std::string& what, const std::function<bool()>& is_done) {
   using namespace std::chrono_literals;
   const auto start = std::chrono::steady_clock::now();
-  for (auto pause = 1ms; !is_done(); pause = std::min(2 * pause, 50ms)) {
+  for (auto pause = 50us; !is_done(); pause = std::min(2 * pause, 50'000us)) {
     if (store_is_lost_) throw GroupFault("the group's store has gone, so the ranks cannot agree to go on");
     const auto timeout = timeout_();
     if (std::chrono::floor<std::chrono::milliseconds>(std::chrono::steady_clock::now() - start) >= timeout) {

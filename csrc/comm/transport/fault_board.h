@@ -1,7 +1,7 @@
 // How ranks learn of each other's failures where the transport has only collectives: through the group's store.
 //
 // A rank that fails posts which calls it stays out of, and why. Its peers read the board while a wait is long, and it
-// reads the board itself before it calls again. So a call that goes well never touches the store.
+// reads the board itself before it calls again. So a call that goes well need not touch the store.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
@@ -12,6 +12,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "common/call.h"
 
@@ -29,6 +30,9 @@ class FaultBoard {
   void begin(const Signature& call);
   // Throws a GroupFault if a peer stays out of the call that has begun.
   void check();
+
+  // Every rank's `mine`, for the call that has begun. All have the same size. No device is waited for.
+  std::vector<std::vector<uint8_t>> all_gather(std::vector<uint8_t> mine);
 
   void skip(uint64_t number, const std::string& error);
   // This rank stays out of all calls from `number` on. Returns whether the store took the notice.
@@ -59,6 +63,7 @@ class FaultBoard {
   std::atomic<uint64_t> begun_ = 0;
   std::atomic<uint64_t> joined_ = 0;  // the last call that was begun and not then skipped
   Signature call_;
+  uint8_t round_ = 0;                              // of `all_gather`; it wraps around
   uint64_t first_skipped_ = 0, last_skipped_ = 0;  // this rank's latest run of skips
   std::mutex posting_;
   std::optional<uint64_t> aborted_from_;

@@ -39,6 +39,9 @@ class Transport {
     virtual ~Messenger() = default;
     virtual Message send(const at::Tensor& bytes, int peer, int tag) const = 0;
     virtual Message receive(const at::Tensor& bytes, int peer, int tag) const = 0;
+    // A collective. Both are matrices of bytes with a row for each other rank, in order. Each rank's rows of `in` may
+    // have any length up to that of `out`'s.
+    virtual Wait exchange(const at::Tensor& out, const at::Tensor& in) const = 0;
   };
 
   Transport(int rank, int size) : rank_(rank), size_(size) {}

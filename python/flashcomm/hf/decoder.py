@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm import _faults
+from flashcomm._compare import compare_calls
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
 from flashcomm.hf.choose_styles import Survey
 from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.hooks import is_watched
-from flashcomm.hf.lockstep import begin_pass, check_batched, running_request, turn
+from flashcomm.hf.lockstep import begin_pass, check_batched, is_generating, turn
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.native.route import FastRoute
 from flashcomm.hf.native.run import NativeRun, cache_in
@@ -68,25 +69,30 @@ class Decoder(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tp, device = self._pass.tp, self._first_parallel[0]._like.device
         if torch.compiler.is_compiling():
-            return self._run_as_request(device, args, kwargs)
+            return self._run_in_step(device, args, kwargs)
         with turn(tp):
-            if running_request(tp) is not None:
-                return self._run_pass(args, kwargs)
-            inputs = [value for value in (*args, *map(kwargs.get, sorted(kwargs))) if isinstance(value, Tensor)]
-            compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
-            begin_pass(tp, device, compared, cache_in(kwargs))
-            try:
-                return self._run_as_request(device, args, kwargs)
-            finally:
-                _faults.end_request(tp, device)
+            return self._run_in_step(device, args, kwargs)
 
-    def _run_as_request(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_in_step(self, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Outside `generate`, a pass is a request of its own."""
+        tp = self._pass.tp
+        if is_generating(tp):
+            out = self._run_pass(args, kwargs)
+            compare_calls(tp, device)
+            return out
+        inputs = [value for value in (*args, *(kwargs[name] for name in sorted(kwargs))) if isinstance(value, Tensor)]
+        compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
+        begin_pass(tp, device, compared, cache_in(kwargs))
         try:
             check_batched(args[0] if args else kwargs.get("input_ids"))
-            return self._run_pass(args, kwargs)
+            out = self._run_pass(args, kwargs)
+            compare_calls(tp, device)
+            return out
         except BaseException:
-            _faults.abandon_request(self._pass.tp.name, device)
+            _faults.abandon_request(tp.name, device)
             raise
+        finally:
+            _faults.end_request(tp, device)
 
     def _run_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, (layer,) = self._pass, self._first_parallel

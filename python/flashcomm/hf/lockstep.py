@@ -29,8 +29,13 @@ def running_request(tp: GroupInfo) -> "Request | None":
     return _running.get(tp.name)
 
 
+def is_generating(tp: GroupInfo) -> bool:
+    """As `running_request`, in a form that a compiler can guard on."""
+    return tp.name in _running
+
+
 def begin_pass(tp: GroupInfo, device: torch.device, tensors: list[Tensor], cache: Any) -> None:
-    """For a forward pass outside `generate`, whose first call then compares its inputs."""
+    """For a forward pass outside `generate`, whose inputs are then compared with its calls."""
     length = 0 if cache is None else cached_tokens(cache)
     if isinstance(length, Tensor):
         tensors, length = [*tensors, length], 0

@@ -122,7 +122,7 @@ const char* AscendBackend::wire_obstacle(const Call& call, const Operands& opera
   return C10dBackend::wire_obstacle(call, operands);
 }
 
-Route AscendBackend::commit_route(const Call& call, const Operands& operands) {
+Route AscendBackend::commit_route(const Call& call, const Operands& operands, const Signature& /*signature*/) {
   if (!has_matmul(call.op) || call.fusion == Fusion::kOff) return route(call, operands);
   ascend::Decision decision = decide(call, operands);
   if (!claim_settled_ && ascend::needs_ai_cpu(platform_.chip, decision.route)) {

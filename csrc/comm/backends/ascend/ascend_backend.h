@@ -21,11 +21,12 @@ class AscendBackend final : public C10dBackend {
   void connect(bool check_calls) override;
 
   const char* name() const override { return "ascend"; }
-  Route commit_route(const Call& call, const Operands& operands) override;
+  Route commit_route(const Call& call, const Operands& operands, const Signature& signature) override;
   void warm_up() override;
 
  private:
   bool is_capturing() const override;
+  bool may_be_capturing() const override { return is_capturing(); }
   Route choose_route(const Call& call, const Operands& operands) const override;
   at::Tensor fused_reduce(const Call& call, const Route& route, const Operands& operands) override;
   at::Tensor fused_gather(const Call& call, const Route& route, const Operands& operands) override;

@@ -180,7 +180,7 @@ void Channel::compare_calls() {
   const Signature& first = mailboxes_[0].rounds[round_ % 2].call;
   for (int peer = 1; peer < size_; ++peer) {
     const Signature& other = mailboxes_[peer].rounds[round_ % 2].call;
-    if (first.pairs_with(other)) continue;
+    if (first == other) continue;
     std::string cause = describe_mismatch(name(0), first, name(peer), other);
     const int ahead = first.number > other.number ? 0 : peer;
     if (mailboxes_[ahead].skipped_call.load(std::memory_order_acquire) >= std::min(first.number, other.number)) {

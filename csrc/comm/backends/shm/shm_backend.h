@@ -16,7 +16,6 @@ class ShmBackend final : public Backend {
 
   const char* name() const override { return "shm"; }
   bool crosses_links() const override { return false; }
-  bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { channel_->begin_call(signature); }
   bool has_sent() const override { return channel_->has_sent(); }
   void skip(uint64_t number, const std::string& error, bool /*may_wait*/) override {

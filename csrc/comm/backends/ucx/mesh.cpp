@@ -283,7 +283,7 @@ void Mesh::receive(const Header& header, std::span<const std::byte> data) {
 }
 
 void Mesh::deliver(Step& step, const Header& header, std::span<const std::byte> data) {
-  if (!step.call.pairs_with(header.call)) {
+  if (step.call != header.call) {
     if (const Peer& peer = peers_[header.sender]; peer.has_skipped(step.call)) {
       return break_locked(describe_refusal(header.sender, step.call, peer.skipped_error));
     }

@@ -15,7 +15,6 @@ class UcxBackend final : public ChunkedBackend {
       : ChunkedBackend(*transport, at::kCPU), links_(std::move(transport)) {}
 
   const char* name() const override { return "ucx"; }
-  bool compares_calls() const override { return true; }
   void begin(const Signature& signature) override { links_->begin(signature); }
   bool has_sent() const override { return links_->has_sent(); }
   void skip(uint64_t number, const std::string& error, bool /*may_wait*/) override { links_->skip(number, error); }
