@@ -72,7 +72,8 @@ class Step {
   }
 
   Tensor run(Op op, const MmArguments& args) const {
-    return profiled(op, [&] { return ops::run_mm(group_, op, args, rows_); });
+    const at::DimVector sizes(group_.size(), args.w.size(gathers(op) ? 1 : 0));
+    return profiled(op, [&] { return ops::run_mm(group_, op, with_shards(args, sizes), rows_); });
   }
 
   Results all_reduce_norm(const Tensor& x, const NormArguments& norm) const {
@@ -80,10 +81,18 @@ class Step {
   }
 
   Results all_reduce_norm(const MmArguments& args, const NormArguments& norm) const {
-    return profiled(Op::kMmAllReduceNorm, [&] { return ops::run_mm_all_reduce_norm(group_, args, norm, rows_); });
+    const at::DimVector sizes(group_.size(), args.w.size(0));
+    return profiled(Op::kMmAllReduceNorm,
+                    [&] { return ops::run_mm_all_reduce_norm(group_, with_shards(args, sizes), norm, rows_); });
   }
 
  private:
+  // vLLM splits its layers evenly. To say so spares Ascend's ranks an exchange at each fused call.
+  static MmArguments with_shards(MmArguments args, at::IntArrayRef sizes) {
+    args.shard_sizes = sizes;
+    return args;
+  }
+
   Group& group_;
   ops::Rows rows_;
   bool sharded_;

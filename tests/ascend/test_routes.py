@@ -9,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
+from cann import take_calls
 from captured_ops import capture
 from contract import reducing_operands
-from npu_ranks import CHIP, ENTRIES, npu, npu_subgroups
-from ranks import World
+from npu_ranks import CHIP, ENTRIES, fused_among, npu, npu_subgroups
+from ranks import GroupSpec, World
 from reference import Product, randn, share_of
 
 SHARDED_OPS = ["mm_reduce_scatter", "all_gather_mm"]
@@ -93,6 +94,39 @@ def test_uneven_shards_are_not_fused(tp):
     assert run(tp, "mm_reduce_scatter", shard_sizes=[256, 256]) == PREFERRED
 
 
+def product_on(tp, op, sizes, prepare=lambda w: w, **keywords):
+    """Checks a call in which the ranks' shards have these sizes. Returns whether it was fused."""
+    if op == "all_gather_mm":
+        whole, w = randn(5, 256, seed=0).half(), (randn(sizes[tp.rank], 256, seed=tp.rank) / 8).half().t()
+        x, expected, keywords["num_tokens"] = share_of(whole, tp.rank, tp.size), Product([whole], [w]), 5
+    else:
+        x, w, bias, expected = reducing_operands(tp, 5, sizes, 24, torch.float16)
+        keywords["bias"] = bias.npu()
+    tensors = [x.npu(), prepare(tp.move(w))]
+    take_calls()
+    out = GroupSpec.call(tp, op, tensors, {"fusion": "on", **keywords})
+    expected.check(out.cpu(), lambda whole: share_of(whole, tp.rank, tp.size) if "scatter" in op else whole)
+    return bool(fused_among(take_calls()))
+
+
+@pytest.mark.each_chip
+@pytest.mark.on(npu(2))
+@pytest.mark.parametrize("op", SHARDED_OPS)
+def test_no_route_rests_on_one_ranks_shard_or_strides(tp, op):
+    def strided_on_rank_1(w):
+        return torch.cat([w, w], 1)[:, : w.shape[1]] if tp.rank else w
+
+    cases = [[256, 256], [256, 100], [256, 256], [256, 512], [256, 0]]
+    assert [product_on(tp, op, sizes) for sizes in cases] == [True, False, True, False, False]
+    assert not product_on(tp, op, [256, 256], strided_on_rank_1)
+    # With shard_sizes, the first call of a shape settles its route.
+    for size, layouts, fused in [
+        (264, [torch.clone, strided_on_rank_1], True),
+        (272, [strided_on_rank_1, torch.clone], False),
+    ]:
+        assert [product_on(tp, op, [size] * 2, layout, shard_sizes=[size] * 2) for layout in layouts] == [fused] * 2
+
+
 @pytest.mark.each_chip
 @pytest.mark.on(npu_subgroups())
 def test_subgroups_fuse_under_their_own_name(tp):
@@ -147,6 +181,7 @@ def test_a_groups_own_buffer_size_counts(tp):
 @pytest.mark.on(npu(2))
 def test_padding_takes_one_copy_at_most(tp):
     w = torch.ones(16, 256).half().npu().t()
+    flashcomm.warmup()  # so that no comparison of calls falls due
     for tokens, copies in [(32, 0), (33, 1)]:
         x = torch.ones(tokens, 256).half().npu()
         _, _, calls = tp.traced_call("mm_reduce_scatter", [x, w], {"fusion": "on", "align": 16})
@@ -157,7 +192,15 @@ def nz_weights(tp):
     import torch_npu
 
     torch.npu.config.allow_internal_format = True
-    return [run(tp, op, prepare=lambda w: torch_npu.npu_format_cast(w.contiguous(), 29)) for op in ENTRIES]
+
+    def as_nz(w):
+        return torch_npu.npu_format_cast(w.contiguous(), 29)
+
+    on_rank_1, sizes = as_nz if tp.rank else torch.clone, [256, 256]
+    assert not product_on(tp, "mm_reduce_scatter", sizes, on_rank_1)
+    for layout in (torch.clone, on_rank_1):  # ai_cpu takes no NZ weight, so rank 1 then copies its own
+        assert product_on(tp, "mm_reduce_scatter", sizes, layout, shard_sizes=sizes, comm_mode="ai_cpu")
+    return [run(tp, op, prepare=as_nz) for op in ENTRIES]
 
 
 @pytest.mark.each_chip

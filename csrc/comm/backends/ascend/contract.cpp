@@ -196,6 +196,14 @@ Decision decide(const Request& request) {
   return {.route = {true, reason, mode}};
 }
 
+bool may_fuse(Request request) {
+  constexpr int64_t kShardThatEveryRuleTakes = 256;
+  if (request.call.all_shards == 0) request.call.shard = kShardThatEveryRuleTakes;
+  request.nz_weight = false;
+  request.plain_strides = true;
+  return decide(request).route.fused;
+}
+
 bool needs_ai_cpu(Chip chip, const Route& route) {
   return chip == Chip::kA2 && route.fused && route.comm_mode != CommMode::kAiv;
 }

@@ -54,7 +54,8 @@ struct Platform {
   Platform min_with(const Platform& other) const;
 };
 
-// All that a route depends on. Every rank must see the same.
+// All that a route depends on. The call's `shard` and the weight's layout are each rank's own, so where `may_fuse`
+// holds the ranks must agree on them first.
 struct Request {
   Platform platform = {};
   int64_t ranks = 0;
@@ -75,6 +76,9 @@ struct Decision {
 };
 
 Decision decide(const Request& request);
+
+// Whether it would be fused with the best shard and layout. Every rank gets the same answer.
+bool may_fuse(Request request);
 
 // Whether a fused route needs the one communicator that the process may use for them.
 bool needs_ai_cpu(Chip chip, const Route& route);

@@ -116,7 +116,7 @@ constexpr Rule kTable[] = {
     {kA5, kAllReduce, kAll, kRanks, 1, 64, "an A5 fuses all-reduce on up to 64 ranks (aclnnMatmulAllReduceV3)"},
 
     // Shapes. Uneven shards come first: past that rule, K and N are the same on all ranks.
-    {kAll, kAll, kAll, kUnevenShards, 0, 0, "the shards differ in size (no document allows that)"},
+    {kAll, kAll, kAll, kUnevenShards, 0, 0, "the shards differ in size or format (no document allows that)"},
     {kAll, kSharded, kAll, kK, 256, 65534,
      "K must be from 256 to 65534 (npu_mm_reduce_scatter_base, npu_all_gather_base_mm)"},
     {kA2A3, kSharded, kAiv, kMinDimension, 1, kNoMax, "aiv takes no empty input (aclnnMatmulReduceScatterV2)"},
