@@ -25,7 +25,7 @@ def device_name(device: torch.device | str) -> str:
     return _C.cpu_name() if device.type == "cpu" else str(torch.get_device_module(device).get_device_name(device.index))
 
 
-def _is_capturing(device: str) -> bool:
+def is_capturing(device: torch.device | str) -> bool:
     module = torch.get_device_module(torch.device(device))
     return hasattr(module, "is_current_stream_capturing") and bool(module.is_current_stream_capturing())
 
@@ -34,7 +34,7 @@ _ucx = importlib.util.find_spec("libucx")
 _C.set_hooks(
     lambda message: logging.getLogger("flashcomm").warning("%s", message),
     device_name,
-    _is_capturing,
+    is_capturing,
     lambda: [("flashcomm's version", flashcomm.__version__), *flashcomm.config.shared_settings()],
     str(Path(_ucx.origin).parent) if _ucx and _ucx.origin else "",
 )

@@ -63,8 +63,13 @@ def test_a_forward_pass_compares_its_inputs(tp):
 
 
 @pytest.mark.on(shm(2))
-def test_a_compiled_forward_pass_pairs_with_an_eager_one(tp):
-    (whole, model), ids = pair("llama", tp), token_ids(1, 4)
+@pytest.mark.parametrize(
+    ("family", "options"), [("llama", {"fc1": "on"}), ("llama", {"overlap": "on"}), ("qwen3_moe", {})]
+)
+def test_a_compiled_forward_pass_pairs_with_an_eager_one(tp, family, options):
+    whole, ids = tiny(family, num_hidden_layers=1), token_ids(1, 4)
+    model = flashcomm.parallelize(tiny(family, num_hidden_layers=1), config=flashcomm.Config(**options))
+    torch.compiler.reset()
     forward = torch.compile(model, fullgraph=True, backend="eager") if tp.rank else model
     assert_matches(forward(ids, use_cache=False).logits, whole(ids).logits)
 

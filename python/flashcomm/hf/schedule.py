@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashcomm import _ops
 from flashcomm._group import GroupInfo
+from flashcomm._native import is_capturing
 from flashcomm.config import Config
 from flashcomm.context import build_context, thresholds_for
 from flashcomm.hf.forward_pass import ForwardPass
@@ -25,14 +26,15 @@ def choose_schedule(state: ForwardPass, x: Tensor, decoder: Any) -> None:
     """Sets the pass's FC1 context or its parts, when its first layer is called.
 
     FC1, overlap and the native decoder's experts each change the collective calls, and a hook that rules them out may
-    be on one rank alone. So where one of them is wanted, the ranks vote.
+    be on one rank alone. So where one of them is wanted, the ranks vote. So does a compiled rank, whose peer may have
+    fallen back to eager.
     """
     tp, run, report, shape = state.tp, state.run, decoder._report, x.shape[:2]
-    config, is_eager = decoder._first_parallel[0]._config, not torch.compiler.is_compiling()
+    config = decoder._first_parallel[0]._config
     ctx = None if report.no_fc1 else build_context(shape, tp, is_prefill=shape[1] > 1, config=config, device=x.device)
     shards = ctx is not None and ctx.enabled
-    cuts = is_eager and report.is_native and not report.no_fc1 and wants_overlap(shape, tp, config, x.device.type)[0]
-    routes = is_eager and report.is_native and report.has_experts and x.is_cpu and tp.size > 1
+    cuts = report.is_native and not report.no_fc1 and wants_overlap(shape, tp, config, x.device.type)[0]
+    routes = report.is_native and report.has_experts and x.is_cpu and tp.size > 1
     if not (shards or cuts or routes):
         return
     votes = [
@@ -40,11 +42,8 @@ def choose_schedule(state: ForwardPass, x: Tensor, decoder: Any) -> None:
         cuts and run is not None and not overlap_obstacle(run.binding, run.joins, config),
         run is not None and run.binding.routes_experts and not any(run.binding.obstacles),
     ]
-    # An accelerator's decode step must not wait for the answer, and a compiled pass cannot.
-    if is_eager and tp.size > 1 and (x.is_cpu or shape[1] > 1):
-        votes = [
-            all(each) for each in zip(*_ops.stack_ranks(torch.tensor(votes).to(x.device), tp).tolist(), strict=True)
-        ]
+    if tp.size > 1 and (x.is_cpu or shape[1] > 1):  # an accelerator's decode step must not wait for the answer
+        votes = _unanimous(votes, x, tp)
     if routes and not votes[2]:
         state.run = None
     if votes[1] and state.run is not None:
@@ -52,6 +51,16 @@ def choose_schedule(state: ForwardPass, x: Tensor, decoder: Any) -> None:
         state.run.parts = min(max(math.prod(shape) // part_tokens, 2), _MAX_PARTS, shape[1])
     elif votes[0]:
         state.ctx = ctx
+
+
+def _unanimous(votes: list[bool], like: Tensor, tp: GroupInfo) -> list[bool]:
+    """Collective. A graph cannot read the answer, and goes by its own votes; if it is outvoted, the calls disagree."""
+    mine = sum(int(vote) << place for place, vote in enumerate(votes))  # a copy from the host could not be captured
+    ballots = _ops.stack_ranks(like.new_full((1,), mine, dtype=torch.int32), tp)
+    if torch.compiler.is_compiling() or (not like.is_cpu and is_capturing(like.device)):
+        return votes
+    everyones = ballots.tolist()
+    return [all(ballot >> place & 1 for (ballot,) in everyones) for place in range(len(votes))]
 
 
 def wants_overlap(shape: tuple[int, ...], tp: GroupInfo, config: Config, device_type: str) -> tuple[bool, str]:
