@@ -88,6 +88,21 @@ def test_a_compiled_forward_pass_compares_its_inputs(tp):
 
 
 @pytest.mark.on(EVERY_BACK_END)
+def test_a_norm_that_one_rank_changes_is_found_at_the_next_prompt(tp):
+    (whole, model), ids = pair("llama", tp, fc1="off"), token_ids(1, 5)
+    weight = model.model.layers[1].post_attention_layernorm.weight.numpy()  # torch counts no write to this
+    weight[-1] *= 2 if tp.rank == 1 else 1
+    with pytest.raises(RuntimeError, match=r"inputs of rank . and rank . differ"):
+        model(ids)
+    with pytest.raises(RuntimeError, match="inputs differ between the ranks"):  # as the group starts afresh
+        model(ids[:, :1])
+    with pytest.raises(ValueError, match=r"the weight of the norms is .* on rank 0, but .* on rank 1"):
+        model.generate(ids, max_new_tokens=2)
+    weight[-1] /= 2 if tp.rank == 1 else 1
+    assert_matches(model(ids).logits, whole(ids).logits)
+
+
+@pytest.mark.on(EVERY_BACK_END)
 def test_parallelize_compares_weights_and_configs(tp):
     model = tiny("llama", transformers.AutoModelForSequenceClassification)
     model.score.weight[-1, -1] += 1e-6 * (tp.rank == 1)

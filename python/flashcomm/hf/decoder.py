@@ -49,9 +49,15 @@ def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
         blocks, survey.is_tested, survey.no_fc1, survey.is_swept and survey.family.fast, has_experts
     )
     decoder._layers = survey.layers
+    decoder._norms = tuple(each for parent in (decoder, *survey.layers) for each in parent.children() if _is_norm(each))
     decoder._has_towers = survey.model.config.get_text_config(decoder=True) is not survey.model.config
     decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
     fast.install(decoder)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    weight = module._parameters.get("weight")
+    return weight is not None and weight.dim() == 1
 
 
 class Decoder(nn.Module):
@@ -64,6 +70,7 @@ class Decoder(nn.Module):
     layers: Any
     _layers: list[nn.Module]  # as they were when the model was split
     _first_parallel: tuple[ParallelLayer]  # whose config and device are the model's; in a tuple, as it is not a child
+    _norms: tuple[Any, ...]  # those between the blocks, which every rank holds whole
     _has_towers: bool  # such as for images. Each rank runs them whole, and unlike CPUs round their results differently
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,9 +89,11 @@ class Decoder(nn.Module):
             return out
         inputs = [value for value in (*args, *(kwargs[name] for name in sorted(kwargs))) if isinstance(value, Tensor)]
         compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
-        begin_pass(tp, device, compared, cache_in(kwargs))
+        ids, cache = args[0] if args else kwargs.get("input_ids"), cache_in(kwargs)
+        is_step = cache is not None and isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape[1] == 1
+        begin_pass(tp, device, compared if is_step else [*compared, self.norm_weights()], cache)
         try:
-            check_batched(args[0] if args else kwargs.get("input_ids"))
+            check_batched(ids)
             out = self._run_pass(args, kwargs)
             compare_calls(tp, device)
             return out
@@ -93,6 +102,10 @@ class Decoder(nn.Module):
             raise
         finally:
             _faults.end_request(tp, device)
+
+    def norm_weights(self) -> Tensor:
+        """End to end. The ranks compare them once for a prompt, and not at each call or decode step."""
+        return torch.cat([norm.weight.detach() for norm in self._norms] or [torch.empty(0)])
 
     def _run_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, (layer,) = self._pass, self._first_parallel

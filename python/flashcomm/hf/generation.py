@@ -16,6 +16,7 @@ from flashcomm._group import GroupInfo
 from flashcomm.hf.graphs.generate import generate_with_graph
 from flashcomm.hf.lockstep import Request, cached_tokens, check_batched, running_request, turn
 from flashcomm.hf.mixins import intercept
+from flashcomm.hf.report import decoder_in
 
 # The parameters of `generate` that may be given by position.
 _POSITIONAL = ["inputs", "generation_config", "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn"]
@@ -79,7 +80,7 @@ def _summarize(model: Any, call: "partial[Any]") -> dict[str, str]:
     options: dict[str, Any] = {}
     for config in (model.generation_config, given.pop("generation_config", None)):
         options |= {name: value for name, value in vars(config).items() if value is not None} if config else {}
-    options |= given
+    options |= given | {"the weight of the norms": decoder_in(model).norm_weights()}
     # Rank 0's token replaces the others', but its choice of beams or of draft tokens does not.
     is_one_token_a_step = (options.get("num_beams") or 1) == 1 and not any(
         options.get(name) is not None
