@@ -11,9 +11,10 @@
 namespace flashcomm::kernels {
 namespace {
 
-constexpr int64_t kTileRows = 4, kStreams = 6;
+constexpr int64_t kTileRows = 4;
+// For one row: the streams, and how far ahead of each it fetches. More would crowd a Zen 3's queue of misses.
+constexpr int64_t kStreams = kLanes == 16 ? 12 : 6, kPrefetchBytes = kLanes == 16 ? 512 : 384;
 constexpr int64_t kBlockRows = 32, kBlockCols = 32;  // of the results that are gathered for each stream
-constexpr int64_t kPrefetchBytes = 384;              // further ahead, the streams would crowd the CPU's queue of misses
 
 template <typename W>
 class DotMatmul {
@@ -25,10 +26,11 @@ class DotMatmul {
     pack();
     for (int64_t row = 0; row < args_.m; row += kBlockRows) {
       const int64_t rows = smaller(kBlockRows, args_.m - row);
-      const int64_t done = kRegisters == 32 || rows == 1 ? streams<kStreams>(row, rows, 0)
-                           : rows == 2                   ? streams<4>(row, rows, 0)
-                                                         : streams<3>(row, rows, 0);
-      streams<1>(row, rows, done);
+      const int64_t done = rows == 1          ? streams<kStreams, 1>(row, rows, 0)
+                           : kRegisters == 32 ? streams<6, kTileRows>(row, rows, 0)
+                           : rows == 2        ? streams<4, 2>(row, rows, 0)
+                                              : streams<3, kTileRows>(row, rows, 0);
+      streams<1, kTileRows>(row, rows, done);
     }
   }
 
@@ -36,6 +38,19 @@ class DotMatmul {
   // A step reads a whole vector of the weight, which is two once it is widened.
   static constexpr int64_t kHalves = sizeof(Loaded<W>) / sizeof(W) / kStep<W>, kWidth = kHalves * kStep<W>;
   static constexpr int64_t kBlock = kBlockRows * kBlockCols;
+
+  // Each tile of x passes over the same rows of the weight. All of them take part in fetching the next rows, so that
+  // the memory works while they compute. In bytes:
+  struct Fetch {
+    int64_t ahead;  // where a tile begins to fetch, from the start of its row
+    int64_t share;  // how much it fetches
+    int64_t pace;   // and how much of that in a step
+  };
+
+  Fetch fetch_for(int64_t tiles) const {
+    const int64_t row = args_.k * int64_t{sizeof(W)};
+    return {kPrefetchBytes + row - row / tiles, row / tiles, kWidth * int64_t{sizeof(W)} / tiles};
+  }
 
   // A word that holds two bfloat16 values gives one by a shift and the other by a mask, which is half the work of
   // widening them in order. x is packed to match.
@@ -66,18 +81,16 @@ class DotMatmul {
   }
 
   // The columns from `first` on, as far as they divide into kCols streams. Returns the first that is left.
-  template <int kCols>
+  template <int kCols, int kRows>
   int64_t streams(int64_t row, int64_t rows, int64_t first) const {
     const int64_t length = (args_.n - first) / kCols;
+    const Fetch fetch = fetch_for((rows + kRows - 1) / kRows);
     float blocks[kCols * kBlock];
     for (int64_t n = 0; n < length; n += kBlockCols) {
       const int64_t cols = smaller(kBlockCols, length - n);
       for (int64_t col = 0; col < cols; ++col) {
-        strip < kCols, kCols* kTileRows + kCols<kRegisters          ? kTileRows
-                                                : kCols == kStreams ? 1
-                                                                    : 2>(x_ + row * steps_ * kHalves, rows,
-                                                                         row_of<W>(args_.weight, first + n + col),
-                                                                         length * args_.weight.stride, blocks + col);
+        const W* w = row_of<W>(args_.weight, first + n + col);
+        strip<kCols, kRows>(x_ + row * steps_ * kHalves, rows, w, length * args_.weight.stride, fetch, blocks + col);
       }
       with_type(args_.out.dtype, [&]<typename Out>(Out) {
         for (int64_t stream = 0; stream < kCols; ++stream) {
@@ -90,40 +103,51 @@ class DotMatmul {
 
   // `rows` rows of x against one row of each stream.
   template <int kCols, int kRows>
-  void strip(const Loaded<W>* x, int64_t rows, const W* w, int64_t apart, float* results) const {
+  void strip(const Loaded<W>* x, int64_t rows, const W* w, int64_t apart, Fetch fetch, float* results) const {
     for (; rows >= kRows; rows -= kRows, x += kRows * steps_ * kHalves, results += kRows * kBlockCols) {
-      tile<kCols, kRows>(x, w, apart, results);
+      tile<kCols, kRows>(x, w, apart, fetch, results);
+      fetch.ahead += fetch.share;
     }
     if constexpr (kRows > 1) {
-      if (rows > 0) strip<kCols, kRows - 1>(x, rows, w, apart, results);
+      if (rows > 0) strip<kCols, kRows - 1>(x, rows, w, apart, fetch, results);
     }
   }
 
   template <int kCols, int kRows>
-  __attribute__((always_inline)) void tile(const Loaded<W>* x, const W* w, int64_t apart, float* results) const {
+  __attribute__((always_inline)) void tile(const Loaded<W>* x, const W* w, int64_t apart, Fetch fetch,
+                                           float* results) const {
     Totals<W> totals[kRows * kCols + 3] = {};  // rounded up for add_lanes
     const auto step = [&](const W* from, int64_t stride) __attribute__((always_inline)) {
 #pragma GCC unroll 2
       for (int half = 0; half < kHalves; ++half) {
-        Loaded<W> weights[kCols];
-#pragma GCC unroll 8
-        for (int col = 0; col < kCols; ++col) weights[col] = load_half(from + col * stride, half);
-#pragma GCC unroll 8
-        for (int row = 0; row < kRows; ++row, ++x) {
-#pragma GCC unroll 8
-          for (int col = 0; col < kCols; ++col) {
-            totals[row * kCols + col] = add_products(totals[row * kCols + col], *x, weights[col]);
+        // The shorter side of the tile stays in registers, while the other passes through one.
+        constexpr bool kHoldsX = kRows < kCols;
+        const auto operand = [&](bool of_x, int index) __attribute__((always_inline)) {
+          return of_x ? x[index] : load_half(from + index * stride, half);
+        };
+        Loaded<W> held[smaller(kRows, kCols)];
+#pragma GCC unroll 4
+        for (int i = 0; i < smaller(kRows, kCols); ++i) held[i] = operand(kHoldsX, i);
+#pragma GCC unroll 12
+        for (int j = 0; j < larger(kRows, kCols); ++j) {
+          const Loaded<W> passing = operand(!kHoldsX, j);
+#pragma GCC unroll 4
+          for (int i = 0; i < smaller(kRows, kCols); ++i) {
+            Totals<W>& total = totals[kHoldsX ? i * kCols + j : j * kCols + i];
+            total = add_products(total, held[i], passing);
           }
         }
+        x += kRows;
         if constexpr (kRows > 1) asm("" : "+r"(from));  // loading the words again is cheaper than spilling totals
       }
     };
 
     const W* const end = w + args_.k / kWidth * kWidth;
+    const char* next = reinterpret_cast<const char*>(w) + fetch.ahead;
 #pragma GCC unroll 1
-    for (; w < end; w += kWidth) {
-#pragma GCC unroll 8
-      for (int col = 0; col < kCols; ++col) __builtin_prefetch(w + col * apart + kPrefetchBytes / sizeof(W), 0, 0);
+    for (; w < end; w += kWidth, next += fetch.pace) {
+#pragma GCC unroll 12
+      for (int col = 0; col < kCols; ++col) __builtin_prefetch(next + col * apart * sizeof(W), 0, 2);
       step(w, apart);
     }
     if (const int64_t rest = args_.k % kWidth; rest > 0) {
