@@ -99,7 +99,7 @@ std::vector<std::string> cpu_kernels() {
 }
 
 bool panels_match_aten() {
-  return kernels::panels_match_aten();
+  return kernels::panels_match_aten(Dtype::kFloat32);
 }
 
 }  // namespace flashcomm::bindings

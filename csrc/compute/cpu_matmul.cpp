@@ -24,7 +24,7 @@ at::ScalarType scalar_type_of(Dtype dtype) {
 // Our kernels do not pack the weight, so they win at least until ATen's packing pays for itself.
 bool is_ours_faster(Dtype dtype, int64_t rows) {
   const Format& format = format_of(dtype);
-  if (!format.aten_multiplies || kernels::panels_match_aten()) return true;
+  if (!format.aten_multiplies || kernels::panels_match_aten(dtype)) return true;
   return rows <= (dtype == Dtype::kFloat32 ? 64 : kernels::has_native_matmul(dtype) ? format.few_rows : 192);
 }
 

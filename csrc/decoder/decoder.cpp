@@ -193,6 +193,12 @@ class HostAsItWas final : public Host {
   const c10::impl::LocalDispatchKeySet keys_ = c10::impl::tls_local_dispatch_key_set();
 };
 
+void check_states(const at::Tensor& x, const at::Tensor& weight) {
+  TORCH_CHECK_VALUE(
+      x.device() == weight.device() && x.scalar_type() == weight.scalar_type() && x.size(-1) == weight.numel(),
+      "the hidden states are ", x.sizes(), ", which does not fit a norm of ", weight.sizes());
+}
+
 bool calls_host(const Layer& layer, const LayerInputs& inputs) {
   return std::holds_alternative<Foreign>(layer.mixer.body) ||
          std::holds_alternative<Foreign>(layer.feed_forward.body) ||
@@ -201,8 +207,13 @@ bool calls_host(const Layer& layer, const LayerInputs& inputs) {
 
 }  // namespace
 
-Decoder::Decoder(std::vector<std::optional<Layer>> layers, std::string group)
-    : layers_(std::move(layers)), group_(std::move(group)) {}
+Decoder::Decoder(std::vector<std::optional<Layer>> layers, RmsNorm last_norm, std::string group)
+    : layers_(std::move(layers)), last_norm_(std::move(last_norm)), group_(std::move(group)) {}
+
+at::Tensor Decoder::norm(const at::Tensor& x) const {
+  check_states(x, last_norm_.weight);
+  return local_norm(x, last_norm_.alone(), {.bias = last_norm_.bias}).values;
+}
 
 const Layer& Decoder::layer(int64_t index) const {
   const std::optional<Layer>& found = layers_.at(index);
@@ -215,9 +226,10 @@ at::Tensor Decoder::run(const at::Tensor& x, int64_t first, std::span<const Laye
   RECORD_USER_SCOPE("flashcomm::_decoder");
   const at::Tensor& weight = layer(first).mixer.before.weight;
   const int64_t count = std::ssize(inputs), hidden = weight.numel(), rows = x.numel() / hidden;
-  TORCH_CHECK_VALUE(x.device() == weight.device() && x.scalar_type() == weight.scalar_type() && x.size(-1) == hidden &&
-                        (schedule.fc1_tokens > 0 ? schedule.fc1_tokens : rows) == schedule.batch * schedule.length,
-                    "the hidden states are ", x.sizes(), ", which does not fit a norm of ", weight.sizes());
+  check_states(x, weight);
+  TORCH_CHECK_VALUE((schedule.fc1_tokens > 0 ? schedule.fc1_tokens : rows) == schedule.batch * schedule.length,
+                    "the hidden states are ", x.sizes(), ", but the pass has ", schedule.batch, " x ", schedule.length,
+                    " tokens");
   bool recycles = x.is_cpu() && rows <= kMaxRecycledRows;
   for (int64_t i = 0; i < count; ++i) recycles = recycles && !calls_host(layer(first + i), inputs[i]);
 

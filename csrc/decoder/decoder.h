@@ -31,17 +31,21 @@ struct Schedule {
 class FLASHCOMM_API Decoder {
  public:
   // A layer that is left empty is never run. An empty name is for a rank that is alone.
-  Decoder(std::vector<std::optional<Layer>> layers, std::string group);
+  Decoder(std::vector<std::optional<Layer>> layers, RmsNorm last_norm, std::string group);
 
   // The output of as many layers from `first` on as there are `inputs`, in the shape of `x`: [batch, length, hidden],
   // or under FC1 [rows, hidden]. One thread may call it at a time.
   at::Tensor run(const at::Tensor& x, int64_t first, std::span<const LayerInputs> inputs, const Schedule& schedule,
                  Host& host);
 
+  // The norm that follows the layers, if the decoder has been given it.
+  at::Tensor norm(const at::Tensor& x) const;
+
   const Layer& layer(int64_t index) const;
 
  private:
   std::vector<std::optional<Layer>> layers_;
+  RmsNorm last_norm_;
   std::string group_;
   Masks masks_;
   cpu::Recycler recycler_;

@@ -122,17 +122,18 @@ class DotMatmul {
       for (int half = 0; half < kHalves; ++half) {
         // The shorter side of the tile stays in registers, while the other passes through one.
         constexpr bool kHoldsX = kRows < kCols;
+        constexpr int kShort = kHoldsX ? kRows : kCols;
         const auto operand = [&](bool of_x, int index) __attribute__((always_inline)) {
           return of_x ? x[index] : load_half(from + index * stride, half);
         };
-        Loaded<W> held[smaller(kRows, kCols)];
+        Loaded<W> held[kShort];
 #pragma GCC unroll 4
-        for (int i = 0; i < smaller(kRows, kCols); ++i) held[i] = operand(kHoldsX, i);
+        for (int i = 0; i < kShort; ++i) held[i] = operand(kHoldsX, i);
 #pragma GCC unroll 12
-        for (int j = 0; j < larger(kRows, kCols); ++j) {
+        for (int j = 0; j < kRows + kCols - kShort; ++j) {
           const Loaded<W> passing = operand(!kHoldsX, j);
 #pragma GCC unroll 4
-          for (int i = 0; i < smaller(kRows, kCols); ++i) {
+          for (int i = 0; i < kShort; ++i) {
             Totals<W>& total = totals[kHoldsX ? i * kCols + j : j * kCols + i];
             total = add_products(total, held[i], passing);
           }

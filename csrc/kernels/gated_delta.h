@@ -43,6 +43,8 @@ class DeltaRule {
   }
 
  private:
+  static constexpr int64_t kUsualTaps = 4, kStateStreams = 8, kLine = 64 / sizeof(float);
+
   // Adjacent columns of the input, and where they lie among our channels.
   struct Run {
     int64_t column, channel, count;
@@ -54,6 +56,14 @@ class DeltaRule {
   template <typename Body>
   void for_each_tap(const Body& body) const {
     const int64_t taps = args_.taps, channels = channels_, pitch = pitch_;
+    if (taps == kUsualTaps) {  // which the compiler turns into shuffles
+#pragma GCC ivdep
+      for (int64_t channel = 0; channel < channels; ++channel) {
+#pragma GCC unroll 4
+        for (int64_t tap = 0; tap < kUsualTaps; ++tap) body(tap * pitch + channel, channel * kUsualTaps + tap);
+      }
+      return;
+    }
     for (int64_t tap = 0; tap < taps; ++tap) {
       for (int64_t channel = 0; channel < channels; ++channel) body(tap * pitch + channel, channel * taps + tap);
     }
@@ -111,8 +121,11 @@ class DeltaRule {
       const float softplus = a > 20 ? a : __builtin_log1pf(__builtin_expf(a));
       gates_[token] = {__builtin_expf(-rate * softplus), 1 / (1 + __builtin_expf(-b))};
     }
-    // Strips would fetch the state from memory in the slowest order.
-    for (int64_t i = 0; first == 0 && i < args_.key_width * width; i += 16) __builtin_prefetch(state + i, 1, 2);
+    // Strips would fetch the state from memory in the slowest order, and several streams are the fastest.
+    const int64_t stretch = first == 0 ? args_.key_width * width / kStateStreams : 0;
+    for (int64_t i = 0; i < stretch; i += kLine) {
+      for (int64_t stream = 0; stream < kStateStreams; ++stream) __builtin_prefetch(state + stream * stretch + i, 0, 2);
+    }
 
     float* values = mixed_ + 2 * args_.key_width + head * width;
     int64_t col = 0;

@@ -52,11 +52,12 @@ bool has_native_matmul(Dtype dtype) {
   return dtype == Dtype::kBFloat16 ? bf16 : dtype == Dtype::kFloat16 && fp16;
 }
 
-// Intel's CPUs have AMX or MKL's best kernels, and ARM's have not been measured.
-bool panels_match_aten() {
+// Intel's CPUs have AMX or MKL's best kernels, but those lose a quarter to widening a 16-bit weight and packing it.
+// ARM's have not been measured.
+bool panels_match_aten([[maybe_unused]] Dtype dtype) {
 #if defined(__x86_64__)
-  static const bool is_zen = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2");
-  return is_zen;
+  static const bool has_avx2 = __builtin_cpu_supports("avx2"), is_amd = __builtin_cpu_is("amd");
+  return has_avx2 && (is_amd || (dtype != Dtype::kFloat32 && !has_native_matmul(dtype)));
 #else
   return false;
 #endif

@@ -241,6 +241,6 @@ inline const Kernels& best() {
 // Whether the CPU has matmul instructions for a 16-bit type, which ATen uses.
 bool has_native_matmul(Dtype dtype);
 // Whether `panel_matmul` is known to be as fast as ATen's matmul at any number of rows.
-bool panels_match_aten();
+bool panels_match_aten(Dtype dtype);
 
 }  // namespace flashcomm::kernels

@@ -63,7 +63,10 @@ at::Tensor claim(py::handle holder, const py::str& name, int64_t tokens) {
 
 class PythonDecoder {
  public:
-  PythonDecoder(const py::list& layers, std::string group) : decoder_(read_layers(layers), std::move(group)) {}
+  PythonDecoder(const py::list& layers, py::object last_norm, std::string group)
+      : decoder_(read_layers(layers), read_norm({std::move(last_norm)}), std::move(group)) {}
+
+  py::object norm(py::handle hidden) const { return object_of(decoder_.norm(tensor_of(hidden))); }
 
   py::object run(py::handle hidden, int64_t first, const py::list& given, const decoder::Schedule& schedule,
                  py::handle host) {
@@ -139,7 +142,8 @@ class PythonDecoder {
 
 void bind_decoder(py::module_& module) {
   py::class_<PythonDecoder>(module, "Decoder", py::module_local())
-      .def(py::init<const py::list&, std::string>())
+      .def(py::init<const py::list&, py::object, std::string>())
+      .def("norm", &PythonDecoder::norm)
       .def("run", [](PythonDecoder& self, py::handle x, int64_t first, const py::list& inputs, py::handle host,
                      int64_t batch, int64_t length, int64_t fc1_tokens, int64_t fc1_align, int64_t parts) {
         return self.run(x, first, inputs, {batch, length, fc1_tokens, fc1_align, parts}, host);

@@ -20,7 +20,8 @@ class Snapshot {
     };
     for (const py::handle object : objects) classes_.emplace_back(hold(object), hold(py::type::of(object)));
     for (const py::handle dict : dicts) {
-      dicts_.emplace_back(hold(dict), py::len(dict));
+      dicts_.push_back(
+          {hold(dict), std::ssize(values_), static_cast<Py_ssize_t>(py::len(dict)), version_of(dict.ptr())});
       for (const auto& [key, value] : dict.cast<py::dict>()) {
         values_.push_back(hold(value));
         if (THPVariable_Check(value.ptr())) tensors_.emplace_back(value.ptr(), Place::of(value.ptr()));
@@ -32,20 +33,37 @@ class Snapshot {
     for (const auto& [object, kind] : classes_) {
       if (Py_TYPE(object) != reinterpret_cast<PyTypeObject*>(kind)) return false;
     }
-    for (const auto& [dict, size] : dicts_) {
-      if (PyDict_GET_SIZE(dict) != size) return false;
-    }
-    auto expected = values_.begin();
-    for (const auto& [dict, size] : dicts_) {
-      PyObject* value = nullptr;
-      for (Py_ssize_t position = 0, count = 0; count < size; ++count, ++expected) {
-        if (PyDict_Next(dict, &position, nullptr, &value) == 0 || value != *expected) return false;
-      }
-    }
-    return std::ranges::all_of(tensors_, [](const auto& each) { return Place::of(each.first) == each.second; });
+    return std::ranges::all_of(dicts_, [&](const Dict& dict) { return is_unchanged(dict); }) &&
+           std::ranges::all_of(tensors_, [](const auto& each) { return Place::of(each.first) == each.second; });
   }
 
  private:
+  struct Dict {
+    PyObject* object;
+    Py_ssize_t first, size;  // of its values
+    uint64_t version;
+  };
+
+  // Before Python 3.12, a dict's version changes with every write to it. Later there is none, and this is zero.
+  static uint64_t version_of([[maybe_unused]] PyObject* dict) {
+#if PY_VERSION_HEX < 0x030C0000
+    return reinterpret_cast<PyDictObject*>(dict)->ma_version_tag;
+#else
+    return 0;
+#endif
+  }
+
+  bool is_unchanged(const Dict& dict) const {
+    if (PyDict_GET_SIZE(dict.object) != dict.size) return false;
+    if (dict.version != 0 && version_of(dict.object) == dict.version) return true;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0, index = 0; index < dict.size; ++index) {
+      if (PyDict_Next(dict.object, &position, nullptr, &value) == 0 || value != values_[dict.first + index])
+        return false;
+    }
+    return true;
+  }
+
   // What assigning to a parameter's `data` changes.
   struct Place {
     const void* storage;
@@ -61,7 +79,7 @@ class Snapshot {
   };
 
   std::vector<std::pair<PyObject*, PyObject*>> classes_;
-  std::vector<std::pair<PyObject*, Py_ssize_t>> dicts_;
+  std::vector<Dict> dicts_;
   std::vector<PyObject*> values_;
   std::vector<std::pair<PyObject*, Place>> tensors_;
 };

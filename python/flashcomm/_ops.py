@@ -64,6 +64,8 @@ def join_shards(x: Tensor, dim: int, sizes: Sequence[int], group: GroupInfo) -> 
     if missing := max(sizes) - sizes[group.rank]:
         x = pad(x, [0, 0] * (x.dim() - 1 - dim) + [0, missing])
     shards = stack_ranks(x, group)
+    if min(sizes) == max(sizes):  # for a decode step's one row of logits, this copies nothing
+        return shards.movedim(0, dim).flatten(dim, dim + 1)
     return torch.cat([shards[rank].narrow(dim, 0, size) for rank, size in enumerate(sizes)], dim)
 
 

@@ -49,6 +49,8 @@ def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
         blocks, survey.is_tested, survey.no_fc1, survey.is_swept and survey.family.fast, has_experts
     )
     decoder._layers = survey.layers
+    if not fast.unproved:
+        extend(decoder.norm, LastNorm)._pass = sharder.state
     decoder._norms = tuple(each for parent in (decoder, *survey.layers) for each in parent.children() if _is_norm(each))
     decoder._has_towers = survey.model.config.get_text_config(decoder=True) is not survey.model.config
     decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
@@ -119,10 +121,14 @@ class Decoder(nn.Module):
             state.output_attentions = self._records("output_attentions", kwargs)
             if not torch.compiler.is_compiling() and not self._fast.obstacle(self.config, device.type):
                 state.run = self._native_run(kwargs)
+                if state.run is not None and state.run.binding.is_unwatched:
+                    vars(self)["layers"] = state.run.binding.listed
             out = super().forward(*args, **kwargs)
             if state.ctx is not None:
                 self._gather_outputs(out, state.ctx)
         finally:
+            if not torch.compiler.is_compiling():
+                vars(self).pop("layers", None)
             state.clear()
         return out.to_tuple() if as_dict is False else out
 
@@ -176,6 +182,20 @@ class Decoder(nn.Module):
             return ctx
         config = dataclasses.replace(layer._config, fc1="off")
         return build_context(tokens, layer._tp, config=config, device=device)._replace(reason=reason)
+
+
+class LastNorm(nn.Module):
+    """Mixed into the norm that follows the layers."""
+
+    weight: Tensor
+    _pass: ForwardPass
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        run, (x, *_) = self._pass.run, (*args, *kwargs.values())
+        fits = x.is_cpu and x.dtype is self.weight.dtype and not x.requires_grad
+        if run is None or run.binding.last_norm is not self or not fits:
+            return super().forward(*args, **kwargs)
+        return run.binding.native.norm(x)
 
 
 class Layer(nn.Module):

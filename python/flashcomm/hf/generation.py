@@ -145,7 +145,11 @@ class _SharedCriteria(StoppingCriteriaList):
             last.copy_(self._of_all_ranks(last)[0])
             return self._of_all_ranks(judge()).any(0)
         stop = judge()
-        tokens, stops = self._of_all_ranks(torch.stack((last, stop))).unbind(1)
+        verdicts = self._of_all_ranks(torch.stack((last, stop)))
+        first, *others = verdicts.tolist()
+        if all(other == first for other in others):
+            return stop
+        tokens, stops = verdicts.unbind(1)
         if bool((tokens == tokens[0]).all()):
             return stops.any(0)
         if not torch.equal(last, tokens[0]):

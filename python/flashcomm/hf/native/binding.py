@@ -7,7 +7,7 @@ from torch import nn
 from flashcomm._native import _C
 from flashcomm.hf.hooks import has_hook
 from flashcomm.hf.mixins import original_class
-from flashcomm.hf.native.description import Attention, GatedDelta, Layer, Mixture, Unfit, describe
+from flashcomm.hf.native.description import Attention, GatedDelta, Layer, Mixture, Unfit, describe, describe_last_norm
 
 Structure = dict[str, type]  # the class of each module in a layer, by its path
 _HELD = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
@@ -16,6 +16,16 @@ _DROPOUTS = ("attention_dropout", "p")
 
 def structure_of(layer: nn.Module) -> Structure:
     return {path: original_class(module) for path, module in layer.named_modules()}
+
+
+class _Listed(nn.ModuleList):
+    """The layers as a pass sees them. transformers takes a slice at every step, and a list is far quicker to make."""
+
+    def __init__(self, layers: nn.ModuleList) -> None:
+        self.__dict__ = layers.__dict__
+
+    def __getitem__(self, index: Any) -> Any:
+        return [*self._modules.values()][index]
 
 
 class Binding:
@@ -29,7 +39,6 @@ class Binding:
                     self.described[index] = describe(layer, implementation, knows_delta)
             except Unfit:
                 self.obstacles[index] = "its norms differ in type or device"
-        self.native = _C.Decoder(self.described, decoder._pass.tp.name)
         self.mixers = [getattr(layer, "self_attn", None) or layer.linear_attn for layer in self.layers]
 
         self.is_in_order = list(decoder.layers) == self.layers
@@ -42,8 +51,19 @@ class Binding:
         self.routes_experts = any(isinstance(body, Mixture) for body in bodies)
         self.cuts_every_block = all(body is not None and not isinstance(body, Mixture) for body in bodies)
 
+        # With no hook in the layers, nothing can change the model between the start of a pass and its last norm.
+        self.is_unwatched = self.is_in_order and all(self.joins)
+        norm = decoder.norm
+        is_plain = (
+            self.is_unwatched and not _obstacle(norm, {"": structures[0]["input_layernorm"]}) and not has_hook(norm)
+        )
+        described = describe_last_norm(norm) if is_plain else None
+        self.last_norm = described and norm
+        self.native = _C.Decoder(self.described, described, decoder._pass.tp.name)
+        self.listed = _Listed(decoder.layers)
+
         self._container, self._group = decoder.layers, decoder._pass.tp
-        modules = [decoder.layers, *(module for layer in self.layers for module in layer.modules())]
+        modules = [decoder.layers, norm, *(module for layer in self.layers for module in layer.modules())]
         dicts = [each for module in modules for each in (vars(module), *map(vars(module).get, _HELD))]
         self._held: list[object] = []
         self.snapshot = _C.Snapshot(modules, dicts, self._held)

@@ -116,6 +116,10 @@ def describe(layer: Any, implementation: str, knows_delta: bool) -> Layer:
     return Layer(Block(norms[0], mixer, norms[1], multiplier), Block(norms[2], second, norms[3], multiplier))
 
 
+def describe_last_norm(norm: Any) -> Norm | None:
+    return _or_none(_Describer(norm.weight, "").unbiased_norm, norm)
+
+
 def _or_none(describer: Any, block: Any) -> Any:
     try:
         return describer(block)
@@ -142,7 +146,7 @@ class _Describer:
         eps, offset = (norm.variance_epsilon, 0.0) if hasattr(norm, "variance_epsilon") else (norm.eps, 1.0)
         return Norm(self._plain(norm.weight), eps, offset, norm.added_bias if isinstance(norm, BiasedNorm) else None)
 
-    def _inner_norm(self, norm: Any) -> Norm:
+    def unbiased_norm(self, norm: Any) -> Norm:
         _require(not isinstance(norm, BiasedNorm))
         return self.norm(norm)
 
@@ -170,7 +174,7 @@ class _Describer:
         served = [sum(head // group == kv_head for head in range(first, first + heads)) for kv_head in range(kv_heads)]
         _require(sum(served) == heads and len(into.weight) >= (skipped + heads + 2 * kv_heads) * width)
         norms = [
-            self._inner_norm(getattr(block, name)) if hasattr(block, name) else None for name in ("q_norm", "k_norm")
+            self.unbiased_norm(getattr(block, name)) if hasattr(block, name) else None for name in ("q_norm", "k_norm")
         ]
         # Of the two implementations, only `eager` caps its scores, and Gemma 3 does not ask it to.
         caps = self._is_eager and norms[0] is None
@@ -184,7 +188,7 @@ class _Describer:
         _require(into.bias is None)  # padding could not be zeroed after the projection
         conv, a_log, dt_bias = map(self._plain, (block.conv1d.weight, block.A_log, block.dt_bias))
         return GatedDelta(
-            into, out, conv, a_log, dt_bias, self._inner_norm(block.norm), block.num_k_heads, block.head_k_dim
+            into, out, conv, a_log, dt_bias, self.unbiased_norm(block.norm), block.num_k_heads, block.head_k_dim
         )
 
     def gated_mlp(self, block: Any) -> GatedMlp:
