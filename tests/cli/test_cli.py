@@ -1,5 +1,6 @@
 import codecs
 import json
+import re
 import sys
 
 import pytest
@@ -160,6 +161,9 @@ def test_doctor():
     assert result.returncode == 0, result.stderr
     for expected in (torch.__version__, transformers.__version__, "baseline", "MiB free in /dev/shm", "over gloo"):
         assert expected in result.stdout
+    assert "back end ucx      usable" in result.stdout
+    without = run_forked("flashcomm", "doctor", FLASHCOMM_UCX="/no/such/libucp.so").stdout
+    assert re.search("back end ucx +not usable.*/no/such", without)
 
 
 @pytest.mark.slow

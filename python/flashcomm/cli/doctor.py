@@ -25,6 +25,7 @@ def run(args: argparse.Namespace) -> int:
     report = versions() | {
         "config": _config_state(),
         "back end shm": _shm_state(),
+        "back end ucx": _ucx_state(),
         "back end c10d": _c10d_state(),
         "back end ascend": "usable" if _has_npu() else "not usable: it needs torch_npu and an NPU",
     }
@@ -76,18 +77,31 @@ def _version_of(package: str) -> str:
 
 
 def _shm_state() -> str:
+    return _obstacle_to("shm") or f"usable, {shutil.disk_usage('/dev/shm').free >> 20} MiB free in /dev/shm"
+
+
+def _ucx_state() -> str:
+    chosen = os.environ.get("FLASHCOMM_BACKEND", "")
+    os.environ["FLASHCOMM_BACKEND"] = "ucx"  # on one host it is only taken by name
+    try:
+        return _obstacle_to("ucx") or "usable, for ranks on several hosts"
+    finally:
+        os.environ["FLASHCOMM_BACKEND"] = chosen
+
+
+def _obstacle_to(backend: str) -> str:
     """Sets up a group of one, as a real run would."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     try:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         flashcomm.warmup()
         route = flashcomm.explain("all_reduce", torch.empty(1, 1)).routes["all_reduce"]
-        dist.destroy_process_group()
     except (RuntimeError, ValueError) as error:
         return f"not usable: {error}"
-    if route.backend != "shm":
-        return f"not used: {route.backend_reason}"
-    return f"usable, {shutil.disk_usage('/dev/shm').free >> 20} MiB free in /dev/shm"
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+    return "" if route.backend == backend else f"not used: {route.backend_reason}"
 
 
 def _c10d_state() -> str:
