@@ -69,9 +69,16 @@ def explain(target: str | nn.Module, *args: Any, **kwargs: Any) -> Explanation:
     """
     if isinstance(target, str):
         return Explanation({target: _route(target, *args, **kwargs)})
+    if isinstance(target, nn.Module) and (name := vars(target).get("_flashcomm_name")) is not None:
+        ranks: Any = target._flashcomm_ranks  # with no launcher, only they have the parallel layers
+        return ranks.on_ranks(target, _explain_part, (name, args, kwargs))[0]
     if isinstance(target, nn.Module):
         return _explain_module(target, *args, **kwargs)
     raise TypeError(f"explain takes an op's name, such as 'mm_all_reduce', or a module, not {type(target).__name__}")
+
+
+def _explain_part(model: nn.Module, name: str, args: Any, kwargs: Any) -> Explanation:
+    return _explain_module(model.get_submodule(name), *args, **kwargs)
 
 
 def _route(op: str, x: Tensor, *args: Any, **keywords: Any) -> Route:

@@ -7,12 +7,13 @@ import resource
 import runpy
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import transformers
 
-from callers import children, is_running, wait_until
+from callers import children, free_port, is_running, wait_until
 from chat_model import save_chat_model, text_of, words_after
 from commands import ForkedRank, run_forked
 from flashcomm.bench.timing import TokenClock
@@ -131,7 +132,7 @@ def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):
 
     try:
         wait_until(lambda: "> " in chat.output or not chat.process.is_alive())
-        (rank,) = children(chat.process.pid)
+        ranks = children(chat.process.pid)
         first = words_after(model, [4, 7, 5], 5)
         assert say("w7") == text_of(first)
         assert say("w8 w9") == text_of(words_after(model, [4, 7, 5, *first, 4, 8, 9, 5], 5))
@@ -146,7 +147,7 @@ def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):
         chat.process.kill()
         os.close(keyboard)
         os.close(terminal)
-    assert not is_running(rank)
+    assert [is_running(rank) for rank in ranks] == [False, False]
     assert chat.errors.count("Loading") == 1
 
 
@@ -158,6 +159,27 @@ def test_sigterm_is_one_line_and_leaves_nothing(saved, tmp_path):
     assert (command.finish(), command.complaints) == (128 + signal.SIGTERM, ["flashcomm: stopped by SIGTERM"])
     assert [is_running(rank) for rank in ranks] == [False, False]
     assert not list(tmp_path.glob("flashcomm*"))
+
+
+@pytest.mark.parametrize(("culprit", "missing"), [(1, "model"), (2, "prompt"), (0, "prompt")])
+def test_one_ranks_mistake_under_a_launcher_ends_all_and_is_named(culprit, missing, saved, tmp_path):
+    (tmp_path / "prompt").write_text("w7")
+    job = {"WORLD_SIZE": "3", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+
+    def task(rank):
+        paths = {"model": saved[0], "prompt": tmp_path / "prompt"}
+        paths |= {missing: tmp_path / "absent"} if rank == culprit else {}
+        return run_forked(
+            "flashcomm", "generate", paths["model"], "--prompt-file", paths["prompt"], RANK=str(rank), **job
+        )
+
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(task, range(3)))
+    cause = results[culprit].stderr.splitlines()[-1].removeprefix("flashcomm: error: ")
+    assert "absent" in cause
+    for rank, result in enumerate(results):
+        where = "" if rank == culprit else f"rank {culprit}: "
+        assert (result.returncode, result.stderr.splitlines()[-1]) == (2, f"flashcomm: error: {where}{cause}")
 
 
 def close_the_reader():

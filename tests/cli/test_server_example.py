@@ -52,7 +52,7 @@ def test_clients_overlap_and_hang_up(tmp_path):
     server.start()
     try:
         wait_until(lambda: is_listening(port) or not server.is_alive())
-        (rank,) = children(server.pid)
+        rank, other = children(server.pid)
         with post(prompt="w7", max_new_tokens=50000) as endless, ThreadPoolExecutor(3) as pool:
             assert endless.read(1) == b"w"
             assert list(pool.map(ask, range(10, 13))) == expected
@@ -64,4 +64,4 @@ def test_clients_overlap_and_hang_up(tmp_path):
     finally:
         server.kill()
         server.join()
-    wait_until(lambda: not is_running(rank))
+    wait_until(lambda: not is_running(rank) and not is_running(other))

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import os
 import pickle
 import signal
@@ -12,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import accelerate
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,9 +22,9 @@ import transformers
 import flashcomm
 from callers import LOOPBACK_HOST, children, cpu_seconds, in_new_process, is_running, listening_hosts, wait_until
 from commands import ForkedRank
-from flashcomm.ranks import cores, processes
-from flashcomm.ranks.mirror.follower import Follower
-from flashcomm.ranks.mirror.messages import Here
+from flashcomm.ranks import processes
+from flashcomm.ranks.caller.worker import Worker
+from flashcomm.ranks.channel import Channel
 from generation_cases import GREEDY, IDS, OPTIONS, SMOLLM, assert_generates_alike
 from ranks import shm
 from tiny_models import CACHE, VOCAB, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
@@ -60,7 +62,11 @@ def test_it_is_an_ordinary_model(model, whole):
     assert_matches(model(inputs_embeds=learned).logits, expected.logits)
     with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
         assert_matches(model(IDS).logits, expected.logits, 0.1)
-    assert flashcomm.explain(model).layers["model.layers.0"] == "fast route"
+    assert flashcomm.explain(model, 20) == model.on_ranks(flashcomm.explain, 20)[0]
+    assert list(flashcomm.explain(model.lm_head).routes) == [""]
+    assert (model.dtype, model.device, model.num_parameters()) == (whole.dtype, whole.device, whole.num_parameters())
+    long = token_ids(8, 150)  # its logits are more than one packet holds
+    assert_matches(model(long).logits, whole(long).logits)
     assert model.to("cpu") is model
     assert_matches(torch.compile(model, backend="eager")(IDS).logits, expected.logits)
 
@@ -105,102 +111,72 @@ def test_a_cache_is_carried_between_calls(model, whole):
         assert_matches(got, expected)
 
 
-def test_what_would_leave_the_other_ranks_behind_is_refused(model, whole):
-    edited = model(IDS)[CACHE]
-    edited.layers[1].keys = edited.layers[1].keys * 2
-    written = model(IDS)[CACHE]
-    written.layers[1].values[:, :, 2] = 0
-    for cache, why in [
-        (edited, "was edited"),
-        (written, "was edited"),
-        (copy.deepcopy(edited), "edited by hand"),
-        (whole(IDS)[CACHE], "this model did not fill it"),
-        (copy.copy(model(IDS)[CACHE]), "shallow copy"),
-    ]:
+def test_a_cache_tells_its_shape_and_on_ranks_gets_its_parts(model, whole):
+    cache, expected = transformers.DynamicCache(), whole(IDS)[CACHE]
+    assert model(IDS, **{CACHE: cache})[CACHE] is cache
+    assert (len(cache), cache.get_seq_length(1), cache.get_mask_sizes(1, 0)) == (2, 7, expected.get_mask_sizes(1, 0))
+    assert cache.layers[1].keys.shape[2:] == expected.layers[1].keys.shape[2:]
+
+    def halve(_, cache):
+        cache.layers[1].values = cache.layers[1].values / 2
+
+    model.on_ranks(halve, cache)
+    halve(whole, expected)
+    for mine, theirs in [(copy.copy(cache), copy.copy(expected)), (cache, expected)]:  # these share their layers
+        assert_matches(model(IDS[:, :1], **{CACHE: mine}).logits, whole(IDS[:, :1], **{CACHE: theirs}).logits)
+
+
+def test_a_cache_that_the_ranks_do_not_have_is_refused(model, whole):
+    cache, shortened = model(IDS)[CACHE], model(IDS)[CACHE]
+    del shortened.layers[1]
+    for given, why in [(shortened, "its layers were replaced"), (whole(IDS)[CACHE], "this model did not fill it")]:
         with pytest.raises(ValueError, match=why):
-            model(IDS[:, :1], **{CACHE: cache})
-    for mistake, why in [
-        (lambda: pickle.dumps(model(IDS)[CACHE]), "cannot be saved"),
-        (lambda: copy.deepcopy(model), "cannot be copied"),
-        (lambda: model.to("meta"), "cannot move"),
-        (lambda: model.load_state_dict(model.state_dict()), "rank 0 alone"),
-        (lambda: model.model.layers[0].mlp(torch.ones(1, 2, 36)), "cannot be called by itself"),
+            model(IDS[:, :1], **{CACHE: given})
+    for mistake in [
+        lambda: setattr(cache.layers[1], "keys", None),
+        lambda: cache.layers[1].values.zero_(),
+        lambda: cache.layers[1].values * 2,
+        lambda: copy.copy(cache.layers[1]),
+        lambda: pickle.dumps(cache),
     ]:
-        with pytest.raises((RuntimeError, TypeError), match=why):
+        with pytest.raises((RuntimeError, TypeError), match="on_ranks"):
             mistake()
-    assert_generates_alike(model, whole)
+    assert_matches(model(IDS[:, :1], **{CACHE: cache}).logits, whole(torch.cat([IDS, IDS[:, :1]], 1)).logits[:, -1:])
 
 
-def test_a_replaced_part_is_refused_until_it_is_put_back(model, whole, monkeypatch):
-    layer = model.model.layers[1]
-    norm = layer.input_layernorm
-    for holder, name, value in [
-        (layer, "mlp", whole.model.layers[1].mlp),
-        (norm, "weight", torch.nn.Parameter(norm.weight * 2)),
-        (model, "lm_head", whole.lm_head),
-        (layer.self_attn, "scaling", 2.0),
-        (norm, "variance_epsilon", torch.ones(2)),
-        (model.model.rotary_emb, "inv_freq", model.model.rotary_emb.inv_freq / 4),
-    ]:
-        own = getattr(holder, name)
-        setattr(holder, name, value)
-        with pytest.raises(RuntimeError, match=f"{name} was replaced"):
-            model.generate(IDS, **GREEDY)
-        setattr(holder, name, own)
-    with monkeypatch.context() as patch:
-        patch_midway = [lambda ids, scores: patch.setitem(vars(norm), "forward", lambda x: x) or scores]
-        with pytest.raises(RuntimeError, match="forward was replaced"):
-            model.generate(IDS, max_new_tokens=1, logits_processor=patch_midway)
-        with pytest.raises(RuntimeError, match=r"model\.layers\.1\.input_layernorm\.forward was replaced"):
-            model.model(IDS)
-    assert_generates_alike(model.cpu(), whole)
+def test_a_batch_generates_as_the_refusal_of_generate_batch_advises(model, whole):
+    with pytest.raises(RuntimeError, match="use generate"):
+        model.generate_batch([[5, 6], [7]])
+    assert_generates_alike(model, whole, attention_mask=(torch.arange(7) >= torch.tensor([[0], [3]])).long())
 
 
-def scale_the_embedding(folder):
-    model = flashcomm.from_pretrained(folder, tp=2)
-    model.model.embed_tokens.embed_scale = 4 * model.model.embed_tokens.embed_scale
-    with pytest.raises(RuntimeError, match="embed_scale was replaced"):
-        model(IDS)
+def test_accelerate_prepares_it(model, whole, monkeypatch):
+    monkeypatch.setitem(vars(model), "forward", model.forward)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    try:
+        prepared = accelerator.prepare(model)
+        logits = prepared(IDS).logits
+        assert_matches(logits, whole(IDS).logits, 0.1)
+        assert not torch.allclose(logits, whole(IDS).logits, atol=1e-4)  # autocast has reached the ranks
+        assert_generates_alike(accelerator.unwrap_model(prepared, keep_fp32_wrapper=False), whole)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def test_a_transient_buffer_beside_a_weight_is_watched_too(tmp_path):
-    tiny("gemma3_text").save_pretrained(tmp_path)
-    in_new_process(scale_the_embedding, tmp_path)
+def test_it_assists_another_model_and_itself(model, whole):
+    other = tiny("llama", seed=1)
+    assert torch.equal(other.generate(IDS[:1], assistant_model=model, **GREEDY), other.generate(IDS[:1], **GREEDY))
+    assert_generates_alike(model, whole, IDS[:1], assistant_early_exit=1)
 
 
-def test_a_method_that_fails_on_another_rank_alone_names_it(model, whole, monkeypatch):
-    known = transformers.AttentionInterface._global_mapping
-    monkeypatch.setitem(known, "only_here", known["sdpa"])
-    with pytest.raises(RuntimeError, match=r"rank 1.*only_here"):
-        model.set_attn_implementation("only_here")
-    model.set_attn_implementation("sdpa")
-    assert_generates_alike(model, whole)
+def test_the_ranks_warnings_reach_the_callers_logger(model, caplog):
+    model.on_ranks(lambda _: logging.getLogger("flashcomm").warning("from rank %d", dist.get_rank()))
+    assert caplog.messages == ["from rank 0"]
 
 
 def test_ids_with_no_batch_dimension_are_named(model):
     with pytest.raises(ValueError, match=r"must be \[batch, length\]"):
         model.generate(IDS[0], **GREEDY)
-
-
-def write_into_weights(folder):
-    with torch.inference_mode():
-        model = flashcomm.from_pretrained(folder, tp=2)
-    attention = model.model.layers[1].self_attn
-    # Each comes before the last in the model, since the error names the first.
-    for write, name in [
-        (lambda: model.lm_head.weight.data.mul_(2), "lm_head.weight"),
-        (lambda: setattr(model.model.norm.weight, "data", torch.zeros(36)), "model.norm.weight"),
-        (lambda: attention.k_proj.weight[0].zero_(), "model.layers.1.self_attn.qkv_proj.weight"),
-    ]:
-        write()
-        with pytest.raises(RuntimeError, match="was written to on rank 0 alone"):
-            model.bfloat16()
-        with pytest.raises(RuntimeError, match=f"^{name} was"):
-            model(IDS)
-
-
-def test_a_write_into_a_weight_is_refused(folder):
-    in_new_process(write_into_weights, folder)
 
 
 def chain_calls(folder):
@@ -212,22 +188,6 @@ def test_calls_chain_on_a_model_that_no_variable_holds(folder):
     in_new_process(chain_calls, folder)
 
 
-def test_a_hook_may_look_but_not_change(model, whole):
-    layer, seen = model.model.layers[1], []
-    with layer.register_forward_hook(lambda module, args, out: seen.append(out.shape)):
-        assert_matches(model(IDS[:1]).logits, whole(IDS[:1]).logits)
-    assert seen == [(1, 7, 36)]
-    for change in (lambda module, args, out: out * 2, lambda module, args, out: out.mul_(2)):
-        with layer.register_forward_hook(change), pytest.raises(RuntimeError, match=r"hook on model\.layers\.1"):
-            model(IDS[:1])
-    assert_generates_alike(model, whole)
-
-
-def test_a_change_to_the_config_reaches_all_ranks(model, whole, monkeypatch):
-    monkeypatch.setattr(model.config, "output_hidden_states", True)  # under FC1 it adds gathers
-    assert_matches(model(IDS).hidden_states[1], whole(IDS, output_hidden_states=True).hidden_states[1])
-
-
 def test_threads_overlap(model, whole):
     prompts, before = [token_ids(1, 3 + seed, seed=seed) for seed in range(8)], torch.get_num_threads()
     with ThreadPoolExecutor(4) as pool:
@@ -237,45 +197,66 @@ def test_threads_overlap(model, whole):
         assert pool.submit(torch.get_num_threads).result() == torch.get_num_threads() == before
 
 
-def test_rank_0_takes_its_share_of_the_threads_only_during_a_call(model):
+def test_generate_leaves_the_cores_to_the_ranks(model):
     before, during = torch.get_num_threads(), []
     model.generate(IDS, max_new_tokens=1, logits_processor=[lambda _, x: during.append(torch.get_num_threads()) or x])
-    assert (during, torch.get_num_threads()) == ([min(before, cores.threads_for(2))], before)
+    assert (during, torch.get_num_threads()) == ([1], before)
+    before = time.thread_time()
+    model.on_ranks(lambda _: time.sleep(0.3))
+    assert time.thread_time() - before < 0.05
+
+
+def add_traps(model):
+    """The length of the input chooses what the last rank does in the middle of a pass."""
+
+    def trap(module, args):
+        length = args[0].shape[1] if dist.get_rank() == dist.get_world_size() - 1 else 0
+        if length == 13:
+            raise MemoryError("no room")
+        if length == 14:
+            os.kill(os.getppid(), signal.SIGINT)
+            time.sleep(0.2)
+        if length == 15:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    model.model.layers[1].register_forward_pre_hook(trap)
+
+
+def fail_before_a_barrier(_):
+    if dist.get_rank() == 1:
+        raise RuntimeError("the function's")
+    dist.barrier()
 
 
 def survive_errors(folder, backend):
     os.environ["FLASHCOMM_BACKEND"] = backend
-    model, whole, ids = flashcomm.from_pretrained(folder, tp=3), tiny("llama"), IDS
-    kept = model(ids)[CACHE]
-
-    def fail(*_):
-        raise KeyError("the caller's")
-
-    def press_ctrl_c(times, *_):
-        for _ in range(times):
-            signal.raise_signal(signal.SIGINT)
-
+    model, whole = flashcomm.from_pretrained(folder, tp=3, config=flashcomm.Config(fc1="off")), tiny("llama")
+    kept = model(IDS)[CACHE]
     with pytest.raises(KeyError, match="the caller's"):
-        model.generate(ids, logits_processor=[fail], **GREEDY)
+        model.generate(IDS, logits_processor=[lambda *_: {}["the caller's"]], **GREEDY)
     with pytest.raises(IndexError):
-        model(ids + VOCAB)
-    for hook, error in [(fail, KeyError), *((partial(press_ctrl_c, times), KeyboardInterrupt) for times in (1, 2))]:
-        with model.model.layers[1].register_forward_pre_hook(hook), pytest.raises(error):
-            model.generate(ids, **GREEDY)
+        model(IDS + VOCAB)
+    with pytest.raises(RuntimeError, match=r"^rank 1 raised RuntimeError: the function's$"):
+        model.on_ranks(fail_before_a_barrier)
+    assert_generates_alike(model, whole)
+
+    model.on_ranks(add_traps)
+    for length, error, message in [
+        (13, RuntimeError, "rank 2 raised MemoryError: no room"),
+        (14, KeyboardInterrupt, None),
+    ]:
+        with pytest.raises(error, match=message):
+            model.generate(token_ids(1, length), **GREEDY)
         assert_generates_alike(model, whole)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert_matches(model(ids[:, :1], **{CACHE: kept}).logits, whole(torch.cat([IDS, IDS[:, :1]], 1)).logits[:, -1:])
-
-    with model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(KeyError):
-        model(ids[:, :1], **{CACHE: kept})
+    assert_matches(model(IDS[:, :1], **{CACHE: kept}).logits, whole(torch.cat([IDS, IDS[:, :1]], 1)).logits[:, -1:])
+    with pytest.raises(RuntimeError, match="no room"):
+        model(token_ids(2, 13), **{CACHE: kept})
     with pytest.raises(ValueError, match="a call that was writing to it failed"):
-        model(ids[:, :1], **{CACHE: kept})
+        model(IDS[:, :1], **{CACHE: kept})
 
-    others = children()
-    with model.model.layers[1].register_forward_pre_hook(lambda *_: os.kill(others[-1], signal.SIGKILL)):
-        for _ in range(2):
-            with pytest.raises(RuntimeError, match="rank 2 died: it was killed by SIGKILL"):
-                model.generate(ids, **GREEDY)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="rank 2 died: it was killed by SIGKILL"):
+            model.generate(token_ids(1, 15), **GREEDY)
     assert children() == []
 
 
@@ -284,29 +265,23 @@ def test_errors_and_ctrl_c_leave_it_usable_and_a_dead_rank_is_named(folder, back
     in_new_process(survive_errors, folder, backend)
 
 
-def fail_on_one_rank(folder, backend):
-    os.environ["FLASHCOMM_BACKEND"] = backend
-    load = Follower.load
-
-    def out_of_memory(module, args):
-        if args[0].shape[1] == 13:
-            raise MemoryError("no room")
-
-    def load_with_a_fault(follower):
-        load(follower)
-        if follower._member.rank == 2:
-            follower._model.model.layers[1].register_forward_pre_hook(out_of_memory)
-
-    Follower.load = load_with_a_fault
-    model = flashcomm.from_pretrained(folder, tp=3)
-    with pytest.raises(RuntimeError, match="rank 2 raised MemoryError: no room"):
-        model(token_ids(1, 13))
-    assert_generates_alike(model, tiny("llama"))
+def count_call(model):
+    model.calls = getattr(model, "calls", 0) + 1
+    return model.calls
 
 
-@pytest.mark.parametrize("backend", ["shm", "c10d"])
-def test_an_error_of_another_rank_is_named(folder, backend):
-    in_new_process(fail_on_one_rank, folder, backend)
+def test_a_message_that_ctrl_c_cuts_short_reaches_every_rank_once(model, monkeypatch):
+    send = Channel.send
+
+    def send_to_the_first_rank(channel, *message):
+        send(channel, *message)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Channel, "send", send_to_the_first_rank)
+        with pytest.raises(KeyboardInterrupt):
+            model.on_ranks(count_call)
+    assert model.on_ranks(count_call) == [2, 2]
 
 
 def two_models_beside_a_default_group(folder, other_folder):
@@ -319,7 +294,15 @@ def two_models_beside_a_default_group(folder, other_folder):
     with pytest.raises(ValueError, match="this model did not fill it"):
         second(IDS, **{CACHE: first(IDS)[CACHE]})
     image = image_prompt()
-    assert_generates_alike(second, hybrid, image.pop("input_ids"), **image)
+    ids, results = image.pop("input_ids"), []
+    for each in (second, hybrid):  # `forward` leaves the positions' offset on the model, for `generate`
+        cache = each(ids, **image)[CACHE]
+        more = each.generate(
+            torch.cat([ids, IDS[:1]], 1), **GREEDY, **{CACHE: cache}, output_logits=True, return_dict_in_generate=True
+        )
+        results.append(torch.stack(more.logits))
+    assert_matches(*results)
+    assert_generates_alike(second, hybrid, ids, **image)
     assert_generates_alike(second, hybrid, num_beams=2)
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -340,7 +323,7 @@ def two_models_beside_a_default_group(folder, other_folder):
 
     del second
     gc.collect()  # the traceback above
-    assert len(children()) == 1
+    assert len(children()) == 2
     del first
     assert children() == []
 
@@ -350,24 +333,27 @@ def test_two_models_leave_the_process_alone_and_end_when_deleted(folder, tmp_pat
     in_new_process(two_models_beside_a_default_group, folder, tmp_path)
 
 
-def idle(folder, counts):
+def count_caches(_):
+    (worker,) = (each for each in gc.get_objects() if type(each) is Worker)
+    return len(worker._caches)
+
+
+def idle(folder):
     timeout = dist.distributed_c10d.timedelta(seconds=5)
     dist.distributed_c10d._get_default_timeout = lambda backend: timeout
-    drop = Follower.drop_cache
-    Follower.drop_cache = lambda self, number: (drop(self, number), counts.write_text(str(len(Here.caches))))
     model, whole = flashcomm.from_pretrained(folder, tp=2), tiny("llama")
+    gc.disable()
     assert_generates_alike(model, whole, num_beams=2)
-    wait_until(lambda: counts.exists() and counts.read_text() == "0")
-    (other,) = children()
-    before = cpu_seconds(other)
+    assert model.on_ranks(count_caches) == [0, 0]
+    before = sum(map(cpu_seconds, children()))
     time.sleep(timeout.seconds + 1)
-    assert cpu_seconds(other) - before < 0.1
+    assert sum(map(cpu_seconds, children())) - before < 0.1
     assert_generates_alike(model, whole)
 
 
 @pytest.mark.slow
-def test_idle_ranks_keep_no_cache_cost_no_cpu_and_outlast_the_timeout(folder, tmp_path):
-    in_new_process(idle, folder, tmp_path / "caches")
+def test_idle_ranks_keep_no_cache_cost_no_cpu_and_outlast_the_timeout(folder):
+    in_new_process(idle, folder)
 
 
 def make_mistakes(folder):
@@ -390,7 +376,7 @@ def make_mistakes(folder):
             self.kill()
 
     processes._spawn = Dies
-    with pytest.raises(RuntimeError, match="rank 1 died"):
+    with pytest.raises(RuntimeError, match=r"rank \d died"):
         flashcomm.from_pretrained(folder, tp=2)
 
 
@@ -400,7 +386,12 @@ def test_a_failed_load_leaves_no_rank(folder):
 
 @pytest.mark.on(shm(2))
 def test_in_a_world_tp_only_checks_its_size(tp, folder):
-    assert_generates_alike(flashcomm.from_pretrained(folder, tp=2), tiny("llama"))
+    model = flashcomm.from_pretrained(folder, tp=2)
+    assert_generates_alike(model, tiny("llama"))
+    assert model.on_ranks(lambda own, word: (own is model, word * dist.get_rank()), "ab") == [(True, ""), (True, "ab")]
+    with pytest.raises((KeyError, RuntimeError), match="'key'" if dist.get_rank() else "rank 1 raised KeyError"):
+        model.on_ranks(lambda _: dist.get_rank() and {}["key"])
+    assert not hasattr(tiny("llama"), "on_ranks")
     assert children() == []
     with pytest.raises(ValueError, match="tp is 3, but the default process group has 2 ranks"):
         flashcomm.from_pretrained(folder, tp=3)
@@ -430,8 +421,8 @@ def test_a_script_with_no_guard_runs_a_pipeline_and_its_ranks_end_with_it(tmp_pa
         try:
             assert script.stdout.readline() == "The capital of France is Paris\n"
             assert script.stdout.readline() == "forked\n"
-            both = children(script.pid)
+            all_three = children(script.pid)
         finally:
             script.kill()
-        assert len(both) == 2
-        wait_until(lambda: sum(map(is_running, both)) == 1)  # the fork, until its input is closed
+        assert len(all_three) == 3
+        wait_until(lambda: sum(map(is_running, all_three)) == 1)  # the fork, until its input is closed

@@ -76,7 +76,7 @@ def _check_can_chat(args: argparse.Namespace) -> None:
 
 
 def _chat(folder: str, keywords: dict[str, Any], prompter: Prompter, options: dict[str, Any], seed: int | None) -> None:
-    """This process is rank 0, so that it can read the terminal."""
+    """`generate` runs in this process, which can read the terminal."""
     try:
         model = flashcomm.from_pretrained(folder, **keywords)
         if seed is not None:

@@ -2,14 +2,13 @@
 
 import argparse
 import errno
-import os
 from collections.abc import Callable
 from typing import Any
 
 import flashcomm
 from flashcomm.ranks import devices
 from flashcomm.ranks.external import find_job
-from flashcomm.ranks.processes import RankError
+from flashcomm.ranks.failures import RankError
 
 
 class CommandError(Exception):
@@ -21,9 +20,10 @@ def one_line(error: BaseException) -> str:
         text = f"rank {error.rank}: {error.failure.text or error.failure.kind}"
     else:
         text = str(error)
-    if (error.failure.kind if isinstance(error, RankError) else type(error).__name__) == BrokenPipeError.__name__:
+    own = error.failure.error() if isinstance(error, RankError) else error
+    if isinstance(own, BrokenPipeError):
         return "standard output was closed before the end"
-    advice = "; raise ulimit -n" if os.strerror(errno.EMFILE) in text else ""
+    advice = "; raise ulimit -n" if isinstance(own, OSError) and own.errno == errno.EMFILE else ""
     return (" ".join(text.split()) or type(error).__name__) + advice
 
 
@@ -52,5 +52,5 @@ def run_ranks(ranks: int, device: str, work: Callable[..., Any], *args: Any) -> 
     try:
         return flashcomm.launch(work, *args, tp=ranks, device=device)
     except RuntimeError as error:
-        where = f"rank {job.rank}: " if (job := find_job()) else ""
+        where = f"rank {job.rank}: " if (job := find_job()) and not isinstance(error, RankError) else ""
         raise CommandError(where + one_line(error)) from error

@@ -29,7 +29,7 @@ _PROCESSORS = {"logits_processor", "prefix_allowed_tokens_fn"}
 def keep_in_step(model: Any, tp: GroupInfo) -> None:
     model._flashcomm_lockstep = _Lockstep(type(model), tp)
     model._get_static_cache_init_shape = _unknown_cache_shape
-    model.generate_batch = model.init_continuous_batching = _refuse_continuous_batching
+    model.generate_batch = model.init_continuous_batching = refuse_continuous_batching
 
 
 class _Lockstep:
@@ -197,7 +197,7 @@ class _HoldingStreamer:
         self.end = partial(request.attempt, streamer.end)
 
 
-def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> None:
+def refuse_continuous_batching(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError(
         "continuous batching schedules and samples on each rank by itself, so the ranks would return different "
         "tokens; use generate, or serve the model with vLLM"

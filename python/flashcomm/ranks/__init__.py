@@ -2,21 +2,21 @@
 
 import contextlib
 import functools
-import os
-import queue
+import pickle
 import uuid
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from flashcomm._group import GroupLike, group_info
-from flashcomm.ranks import cores, devices, external
-from flashcomm.ranks.processes import Failure, Parent, Processes, RankError, first_cause, open_store, store_file
+from flashcomm.ranks import devices, external
+from flashcomm.ranks.failures import Failure, first_cause
+from flashcomm.ranks.processes import Parent, Processes, open_store, store_file
 
 _Result = TypeVar("_Result")
-_CAUSE_SECONDS = 2  # how long a rank that only found its peer gone waits to be told why
+_CAUSE_SECONDS = 2  # how long an error that a peer's failure may have caused waits for that failure
 
 
 def launch(
@@ -44,13 +44,8 @@ def launch(
         return result
     tp = devices.count_ranks(tp, device)
     place = devices.devices_for(tp, device), store_file(), uuid.uuid4().hex
-    with contextlib.closing(Processes(range(tp), functools.partial(_main, *place, function, args))) as ranks:
-        results: dict[int, Any] = {}
-        while len(results) < tp:
-            rank, results[rank] = ranks.inbox.get()
-            if isinstance(results[rank], Failure):
-                _raise_cause([(rank, results[rank])], ranks)
-        return results[0]
+    with contextlib.closing(Processes(tp, functools.partial(_main, *place, function, args))) as ranks:
+        return _await_results(ranks, tp)[0]
 
 
 def must_start_ranks(tp: int | str | None, group: GroupLike, device: torch.device | str) -> bool:
@@ -85,11 +80,9 @@ def _has_peers(tp: int | str, device: torch.device | str) -> bool:
 
 def run_as_rank(rank: int, all_devices: list[torch.device], store: dist.Store, work: Callable[[], _Result]) -> _Result:
     """Makes this process one of a world of local ranks, pinned to its share of the cores, while it does `work`."""
-    size, device = len(all_devices), all_devices[rank]
-    os.environ.update(devices.LOOPBACK)
-    cores.occupy(cores.places(size)[rank])
-    devices.select(device)
-    dist.init_process_group(devices.BACKENDS[device.type], store=store, rank=rank, world_size=size)
+    devices.become_rank(rank, all_devices)
+    backend = devices.BACKENDS[all_devices[rank].type]
+    dist.init_process_group(backend, store=store, rank=rank, world_size=len(all_devices))
     result = work()
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -103,9 +96,17 @@ def _main(
     return None if rank else result
 
 
-def _raise_cause(failures: list[tuple[int, Failure]], ranks: Processes) -> NoReturn:
-    with contextlib.suppress(queue.Empty):
-        while not first_cause(failures):
-            rank, value = ranks.inbox.get(timeout=_CAUSE_SECONDS)
-            failures += [(rank, value)] * isinstance(value, Failure)
-    raise first_cause(failures) or RankError(*failures[0])
+def _await_results(ranks: Processes, size: int) -> dict[int, Any]:
+    results: dict[int, Any] = {}
+    failures: dict[int, Failure] = {}
+    while len(results.keys() | failures.keys()) < size and all(each.may_be_echo for each in failures.values()):
+        if (received := ranks.receive(_CAUSE_SECONDS if failures else None)) is None:
+            break
+        rank, _, answer = received
+        if isinstance(answer, Failure):
+            failures[rank] = answer
+        else:
+            results[rank] = pickle.loads(answer)
+    if failures:
+        raise first_cause(failures)
+    return results

@@ -1,9 +1,10 @@
 """Which device each rank takes, and which back end of torch.distributed joins them."""
 
-import contextlib
+import os
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from flashcomm.ranks import cores
 
@@ -53,6 +54,28 @@ def select(device: torch.device) -> None:
         torch.get_device_module(device).set_device(device)
 
 
-def selected(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """`select`, for one block."""
-    return contextlib.nullcontext() if device.type == "cpu" else torch.get_device_module(device).device(device)
+def become_rank(rank: int, all_devices: list[torch.device]) -> cores.Place:
+    """Gives a process that we have started its cores, its memory and its device."""
+    os.environ.update(LOOPBACK)
+    if all_devices[rank].type == "npu":
+        _set_up_hccl()
+    cores.occupy(place := cores.places(len(all_devices))[rank])
+    select(all_devices[rank])
+    return place
+
+
+def _set_up_hccl() -> None:
+    """For a world of our own, which may share its NPUs with another."""
+    os.environ.pop("RANK_TABLE_FILE", None)  # torch_npu would build the world from the ranks of that job
+    os.environ.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")  # or every process on an NPU binds port 16666
+    if "HCCL_IF_BASE_PORT" not in os.environ:  # the range would override it
+        os.environ.setdefault("HCCL_HOST_SOCKET_PORT_RANGE", "auto")
+
+
+def abort_world(device: torch.device) -> None:
+    """Calls off the default group's collectives, from any thread. On the CPU they end when a peer leaves."""
+    world: Any = dist.group.WORLD
+    if world is not None and device.type == "npu":  # ProcessGroupHCCL does not override torch's `abort`
+        world._get_backend(device).abort_hccl_comm("a call failed on a rank")
+    elif world is not None and device.type != "cpu":
+        world.abort()

@@ -5,25 +5,23 @@ which the kernel closes when this process ends in any way.
 """
 
 import contextlib
-import fcntl
 import functools
 import os
 import pickle
-import queue
 import resource
+import select
 import signal
-import socket
 import subprocess
 import sys
 import threading
-import traceback
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from flashcomm.ranks.channel import Channel, above_streams
+from flashcomm.ranks.failures import Failure
 from flashcomm.ranks.pickling import dumps
 
 _PROGRAM = (
@@ -34,133 +32,96 @@ _SPARE_FILES, _FILES_PER_RANK = 16, 4
 _alive: "weakref.WeakSet[Processes]" = weakref.WeakSet()
 
 
-class Failure(NamedTuple):
-    """An error of a rank, or its end."""
-
-    text: str
-    kind: str = ""  # the error's class; empty if the process has ended
-    traceback: str = ""
-
-    @classmethod
-    def of(cls, error: BaseException) -> "Failure":
-        return cls(str(error).strip(), type(error).__name__, "".join(traceback.format_exception(error)))
-
-
-class RankError(RuntimeError):
-    """Names a rank that raised an error or died. Its cause holds that rank's traceback."""
-
-    def __init__(self, rank: int, failure: Failure) -> None:
-        super().__init__(rank, failure)
-        self.rank, self.failure = rank, failure
-        if failure.traceback:
-            self.__cause__ = RuntimeError(f"on rank {rank}:\n{failure.traceback}")
-
-    def __str__(self) -> str:
-        text, kind, _ = self.failure
-        return f"rank {self.rank} raised {kind}: {text}".removesuffix(": ") if kind else f"rank {self.rank} {text}"
-
-
 class Parent:
     """The process that started this rank."""
 
-    def __init__(self, messages: Connection) -> None:
-        self.messages = messages
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
         self.on_nudge: Callable[[], None] = lambda: None  # runs in another thread
 
-    def send(self, value: Any) -> None:
-        self.messages.send_bytes(dumps(value))
+    def send(self, number: int, answer: bytes | Failure) -> None:
+        if isinstance(answer, Failure):
+            self.channel.send(~number, pickle.dumps(answer))
+        else:
+            self.channel.send(number, answer)
 
 
 class Processes:
-    """Runs `main(rank, parent)` in a new process for each of `ranks`.
+    """Runs `main(rank, parent)` in a new process for each of `size` ranks.
 
-    What they send arrives in `inbox` with their rank, and so does what `main` returns. An error, or the end of a
-    process, arrives as a `Failure`, after a call of `on_failure` in another thread.
+    What `main` returns arrives pickled as message 0. So does a `Failure`, for its error or for the end of its process.
     """
 
-    def __init__(
-        self, ranks: Sequence[int], main: Callable[[int, Parent], Any], on_failure: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, size: int, main: Callable[[int, Parent], Any]) -> None:
         pickled = dumps(main)
-        _check_room_for_files(len(ranks))
-        self.inbox: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        _check_room_for_files(size)
         self.is_inherited = False  # in a fork of the process that started them
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._messages: dict[Connection, int] = {}
-        self._lifelines: list[Connection] = []
-        self._listener = threading.Thread(target=self._listen, args=(on_failure,), name="flashcomm-ranks", daemon=True)
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._channels: list[Channel] = []
+        self._lifelines: list[Channel] = []
+        self._poll, self._rank_of = select.poll(), dict[int, int]()
         _alive.add(self)
         try:
-            for rank in ranks:
+            for rank in range(size):
                 self._start(rank)
-            self._listener.start()
-            self.send(pickled)
+            self.send(0, pickled)
         except BaseException:
             self.close()
             raise
 
-    def send(self, data: bytes) -> None:
+    def send(self, number: int, data: bytes) -> None:
         """To every rank that lives."""
-        for messages in self._messages:
-            with contextlib.suppress(ConnectionError):  # the listener reports its end
-                messages.send_bytes(data)
+        for channel in self._channels:
+            try:  # noqa: SIM105  # `suppress` is slow for what each token runs
+                channel.send(number, data)
+            except ConnectionError:
+                pass  # `receive` reports its end
+
+    def receive(self, timeout: float | None = None) -> tuple[int, int, memoryview | Failure] | None:
+        """A rank, and the number and contents of its next message. None if the time runs out."""
+        for descriptor, _ in self._poll.poll(timeout and timeout * 1000):
+            rank = self._rank_of[descriptor]
+            try:
+                number, data = self._channels[rank].receive()
+            except ConnectionError:
+                return rank, 0, Failure(_describe_exit(self._processes[rank].wait()))
+            return (rank, number, data) if number >= 0 else (rank, ~number, pickle.loads(data))
+        return None
 
     def nudge(self) -> None:
         """Makes every rank call its `on_nudge`, even while it is busy."""
         for lifeline in self._lifelines:
             with contextlib.suppress(ConnectionError):
-                lifeline.send_bytes(b"")
+                lifeline.send(0)
 
     def close(self) -> None:
-        for process in self._processes.values():
+        for process in self._processes:
             process.kill()
-        for process in self._processes.values():
+        for process in self._processes:
             process.wait()
-        if self._listener.ident is None:  # otherwise it closes them, once it has seen every rank end
-            self._close_sockets()
+        self._close_channels()
 
     def _start(self, rank: int) -> None:
         with contextlib.ExitStack() as stack:
-            messages, their_messages = _socket_pair()
-            self._messages[messages] = rank
-            stack.enter_context(their_messages)
-            lifeline, their_lifeline = _socket_pair()
-            self._lifelines.append(lifeline)
-            stack.enter_context(their_lifeline)
-            lifeline.send(rank)
-            self._processes[rank] = _spawn(their_messages.fileno(), their_lifeline.fileno())
+            descriptors = []
+            for kept in (self._channels, self._lifelines):
+                ours, theirs = Channel.pair()
+                kept.append(ours)
+                descriptors.append(stack.enter_context(contextlib.closing(theirs)).fileno())
+            self._lifelines[rank].send(rank)
+            self._processes.append(_spawn(*descriptors))
+        self._rank_of[self._channels[rank].fileno()] = rank
+        self._poll.register(self._channels[rank], select.POLLIN)
 
-    def _listen(self, on_failure: Callable[[], None]) -> None:
-        living = dict(self._messages)
-        while living:
-            ready: list[Any] = wait(list(living))
-            for messages in ready:
-                rank = living[messages]
-                try:
-                    data = messages.recv_bytes()
-                except (EOFError, OSError):
-                    del living[messages]
-                    value = Failure(_describe_exit(self._processes[rank].wait()))
-                else:
-                    value = _load(data)
-                if isinstance(value, Failure):
-                    on_failure()
-                self.inbox.put((rank, value))
-        self._ended()
-
-    def _ended(self) -> None:
-        # Another thread may be about to send, so the sockets are closed only by their last reference.
-        self._messages, self._lifelines = {}, []
-
-    def _close_sockets(self) -> None:
-        for connection in (*self._messages, *self._lifelines):
-            connection.close()
-        self._ended()
+    def _close_channels(self) -> None:
+        channels, self._channels, self._lifelines = [*self._channels, *self._lifelines], [], []
+        for channel in channels:
+            channel.close()
 
     def _disown(self) -> None:
         """In a fork, which must neither keep the ranks alive nor end them."""
-        self._close_sockets()
-        self.is_inherited, self._processes = True, {}
+        self._close_channels()
+        self.is_inherited, self._processes = True, []
 
 
 def _disown_all() -> None:
@@ -175,11 +136,9 @@ def serve(messages: int, lifeline: int) -> NoReturn:
     """All that a rank's process does."""
     fill_closed_streams()
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # it may write to the terminal, though it is not in the foreground
-    for descriptor in (messages, lifeline):
-        os.set_inheritable(descriptor, False)
-    parent, line = Parent(Connection(messages)), Connection(lifeline)
-    os.register_at_fork(after_in_child=parent.messages.close)  # or else a fork would hide this rank's death
-    rank = line.recv()
+    parent, line = Parent(Channel(messages)), Channel(lifeline)
+    os.register_at_fork(after_in_child=parent.channel.close)  # or else a fork would hide this rank's death
+    rank, _ = line.receive()
     watcher = threading.Thread(target=_watch, args=(line, parent), daemon=True)
     watcher.start()
     with contextlib.suppress(ImportError):
@@ -188,13 +147,14 @@ def serve(messages: int, lifeline: int) -> NoReturn:
         tqdm.tqdm.set_lock(threading.RLock())  # its default is a semaphore, which a killed rank would leave behind
     with contextlib.suppress(ConnectionError):  # the parent is gone
         try:
-            result = parent.messages.recv()(rank, parent)
-            _flush(sys.stdout, sys.stderr)
-            parent.send(result)
+            result = pickle.loads(parent.channel.receive()[1])(rank, parent)
+            flush_streams()
+            parent.send(0, dumps(result))
         except BaseException as error:
+            failure = Failure.of(error)
             with contextlib.suppress(OSError):
-                _flush(sys.stdout, sys.stderr)
-            parent.send(Failure.of(error))
+                flush_streams()
+            parent.send(0, failure)
     watcher.join()  # leaving now would make the peers report a lost rank before the parent has read this
     os._exit(1)
 
@@ -205,7 +165,7 @@ def store_file() -> int:
 
     It is never closed: a store writes to its path when it is destroyed, by when the number might be another file's.
     """
-    return _above_streams(os.memfd_create("flashcomm-store"))
+    return above_streams(os.memfd_create("flashcomm-store"))
 
 
 def open_store(descriptor: int, prefix: str) -> dist.Store:
@@ -219,15 +179,9 @@ def fill_closed_streams() -> None:
     os.close(descriptor)
 
 
-def first_cause(failures: Iterable[tuple[int, Failure]]) -> RankError | None:
-    """The first of `failures` that is not just a rank's finding that a peer has failed."""
-    return next((RankError(rank, failure) for rank, failure in failures if not is_echo(failure)), None)
-
-
-def is_echo(failure: Failure) -> bool:
-    """Whether the error comes from the group, as it does on the peers of a rank that fails."""
-    signs = ("flashcomm: rank", "group is broken", "gloo", "nccl", "hccl", "connection closed")
-    return failure.kind.startswith(("Runtime", "Dist")) and any(sign in failure.text.lower() for sign in signs)
+def flush_streams() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
 
 
 def _spawn(messages: int, lifeline: int) -> "subprocess.Popen[bytes]":
@@ -236,29 +190,13 @@ def _spawn(messages: int, lifeline: int) -> "subprocess.Popen[bytes]":
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=(messages, lifeline, store_file()))
 
 
-def _watch(lifeline: Connection, parent: Parent) -> NoReturn:
+def _watch(lifeline: Channel, parent: Parent) -> NoReturn:
     try:
         while True:
-            lifeline.recv_bytes()
+            lifeline.receive()
             parent.on_nudge()
     finally:
         os._exit(1)
-
-
-def _socket_pair() -> tuple[Connection, Connection]:
-    ends = socket.socketpair()
-    for end in ends:
-        end.setblocking(True)  # whatever `socket.setdefaulttimeout` says
-    ours, theirs = (Connection(_above_streams(end.detach())) for end in ends)
-    return ours, theirs
-
-
-def _above_streams(descriptor: int) -> int:
-    """Moves a descriptor, which may have taken the number of a closed standard stream."""
-    try:
-        return fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 3)
-    finally:
-        os.close(descriptor)
 
 
 def _check_room_for_files(ranks: int) -> None:
@@ -267,18 +205,6 @@ def _check_room_for_files(ranks: int) -> None:
     needed = len(os.listdir("/proc/self/fd")) + _SPARE_FILES + _FILES_PER_RANK * ranks
     if 0 <= limit < needed:
         raise OSError(f"too many open files: the ranks need a limit of {needed}, but it is {limit}; raise ulimit -n")
-
-
-def _load(data: bytes) -> Any:
-    try:
-        return pickle.loads(data)
-    except Exception as error:
-        return Failure.of(error)
-
-
-def _flush(*streams: Any) -> None:
-    for stream in filter(None, streams):
-        stream.flush()
 
 
 def _describe_exit(status: int) -> str:

@@ -1,5 +1,6 @@
 """`from_pretrained`: a parallel model straight from a checkpoint, of which each rank reads only its share."""
 
+import logging
 import os
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,7 @@ from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_model import check_ranks_agree, check_same_model, shard_model
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.ranks import must_start_ranks
+from flashcomm.ranks.on_ranks import Peers, offer_on_ranks
 
 
 def from_pretrained(
@@ -44,13 +46,14 @@ def from_pretrained(
     """Loads a transformers model from safetensors, sharded over a group. All ranks of the group must call it.
 
     The model is of the class that the checkpoint names. If one rank cannot load it, all raise.
+    `model.on_ranks(function, *args)` calls `function(that rank's model, *args)` on every rank, and returns the results.
 
     Args:
         name_or_path: A model or a LoRA adapter, on the Hugging Face hub or in a folder.
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
-        tp: The number of ranks, in place of `group`. Unless this process is one of that many already, it starts the
-            others itself, and the model is used like any other: by this process alone. `"auto"` takes a rank for each
+        tp: The number of ranks, in place of `group`. Unless this process is one of that many already, it starts
+            them itself, and the model is used like any other: by this process alone. `"auto"` takes a rank for each
             NUMA node or accelerator, or the ranks that this process is one of.
         dtype: float32, bfloat16 or float16; the default is the checkpoint's.
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
@@ -61,12 +64,19 @@ def from_pretrained(
     """
     config, keywords = config_or_default(config), keywords | {"dtype": dtype, "plan": plan, "adapter": adapter}
     load = partial(_load, name_or_path, config=config, **keywords)
-    if must_start_ranks(tp, group, device or "cpu"):
-        import_transformers()
-        from flashcomm.ranks.mirror import load_on_new_ranks
+    if not must_start_ranks(tp, group, device or "cpu"):
+        model = load(group=group, device=device)
+        offer_on_ranks(model, Peers(group_info(group)))
+        return model
+    import_transformers()
+    from flashcomm.ranks.caller import load_on_new_ranks
 
-        return load_on_new_ranks(load, partial(read_config, name_or_path, **keywords), tp, device or "cpu")
-    return load(group=group, device=device)
+    if config.graph == "on":
+        logging.getLogger("flashcomm").warning(
+            "generate decodes eagerly, and not as a graph: it runs in this process, which is not a rank; "
+            "call it inside model.on_ranks or flashcomm.launch"
+        )
+    return load_on_new_ranks(load, lambda: open_pretrained(name_or_path, **keywords)[0], tp, device or "cpu")
 
 
 def _load(
