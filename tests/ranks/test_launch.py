@@ -8,11 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 
 import flashcomm
 from callers import LOOPBACK_HOST, children, free_port, in_new_process, listening_hosts
 from commands import run
 from flashcomm.ranks import cores, external
+from ranks import World
 from tiny_models import tiny, token_ids
 
 
@@ -26,6 +28,8 @@ def launch_and_fail():
     assert flashcomm.launch(lambda scale: (sum_of_ranks(scale), offset), 2, tp=3) == ((0, 12), 10)
     assert flashcomm.launch(lambda: listening_hosts(os.getpid())) == {LOOPBACK_HOST}
 
+    assert flashcomm.launch(lambda: safe_open.__name__, tp=1) == "safe_open"  # a native class that names no module
+
     def on_rank_1(fault):
         flashcomm.warmup()
         if dist.get_rank() == 1:
@@ -35,6 +39,7 @@ def launch_and_fail():
     for fault, message in [
         (lambda: {}["key"], "^rank 1 raised KeyError: 'key'$"),
         (lambda: flashcomm.ops.all_reduce(torch.ones(1, 1, dtype=torch.complex64)), "^rank 1 raised (Type|Value)Error"),
+        (lambda: torch.ones(2) @ torch.ones(3), "^rank 1 raised RuntimeError: inconsistent tensor size"),
         (lambda: sys.exit(3), "^rank 1 raised SystemExit: 3$"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "^rank 1 died: it was killed by SIGKILL$"),
     ]:
@@ -121,6 +126,22 @@ def test_a_process_that_runs_alone_starts_its_own_ranks(variables, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert external.find_job() is None
+
+
+def on_a_host_with_no_interface_named():
+    """On its own host the master's name stands for the loopback, as Debian has it. So does the name 127.1."""
+    rank = dist.get_rank()
+    dist.barrier()
+    dist.destroy_process_group()
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    os.environ.update(RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="10.77.0.1" if rank else "127.1")
+    return flashcomm.launch(sum_of_ranks, 1, tp=3), os.environ["GLOO_SOCKET_IFNAME"]
+
+
+@pytest.mark.slow
+def test_ranks_on_two_hosts_take_the_interface_that_reaches_the_master():
+    with World(3, hosts="011") as world:
+        assert world.run(on_a_host_with_no_interface_named) == [((rank, 6), "eth0") for rank in range(3)]
 
 
 def test_tasks_that_cannot_find_each_other_are_told_how(monkeypatch):

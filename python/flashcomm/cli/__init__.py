@@ -15,6 +15,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm.cli import bench, check, doctor, explain, generate, tune
 from flashcomm.cli.launch import CommandError, is_first_rank, one_line
+from flashcomm.ranks.external import find_job, meeting_of
 from flashcomm.ranks.processes import fill_closed_streams
 
 
@@ -30,10 +31,14 @@ class _Stopped(BaseException):
 def main(argv: Sequence[str] | None = None) -> int:
     fill_closed_streams()
     try:
-        with _stop_on_signals():
+        with _stop_on_signals(), meeting_of(job) if (job := find_job()) else contextlib.nullcontext() as meeting:
             if sys.stdout is None:
                 raise CommandError("standard output is closed")
             args = _parser().parse_args(argv)
+            if meeting and args.run in (doctor.run, explain.run):  # each process runs these alone
+                meeting.is_over = True
+            elif meeting:  # now, so that the others can report an error however long rank 0 takes to fetch a model
+                meeting.connect()
             status = args.run(args)
             sys.stdout.flush()
             return status
@@ -42,10 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _Stopped as stop:
         _last_words(f"stopped by {signal.Signals(stop.args[0]).name}")
         return 128 + stop.args[0]
-    except (CommandError, ImportError, OSError, ValueError) as error:
+    except (CommandError, ImportError, OSError, ValueError, dist.DistError) as error:
         is_torchruns = "TORCHELASTIC_RUN_ID" in os.environ
         if is_torchruns and os.environ.get("LOCAL_RANK", "0") != "0" and not dist.is_initialized():
-            time.sleep(15)  # all ranks find the same fault in the input; torchrun ends this one when rank 0 has said so
+            time.sleep(15)  # the host's first rank knows the fault too; torchrun ends this one when that has said so
         _last_words(f"error: {one_line(error)}")
         return 2
 
