@@ -15,7 +15,7 @@ from blocks import block_of, run
 from cann import take_calls
 from flashcomm import Config, ParallelMoE
 from flashcomm.hf.sample_run import relative_error
-from npu_ranks import fused_among, npu
+from npu_ranks import CHIP, fused_among, npu
 from quantized_models import DYNAMIC, STATIC, assert_same_logits, float64_model, write_modelslim
 from reference import randn
 from tiny_models import CACHE, assert_matches, tiny, tiny_with_vision, token_ids
@@ -229,6 +229,8 @@ def test_a_w8a8_checkpoint(tp, case, tmp_path):
         if dtype == torch.float32:  # which the fused norms do not take
             assert_same_logits(fast, expected)
             continue
+        if CHIP == "A5":  # on CANN 9.1, which has no such kernel for it
+            expected_launches = expected_launches | {"AddRmsNormQuant": 0}
         assert {entry: seen[entry] for entry in expected_launches} == expected_launches
         # In 16 bits many values round to the next int8 step. The measure is the general route, which a hook brings.
         with nn.modules.module.register_module_forward_hook(lambda *_: None):

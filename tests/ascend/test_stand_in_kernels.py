@@ -46,6 +46,7 @@ def test_norms(tp):
     assert_close(values, (x.double() / steps + zeros).round().clamp(-128, 127))
 
     assert_refused("fp32 and int32", ops.npu_add_rms_norm_quant, *on_npu(x, other, gamma, steps.half(), zeros))
+    assert_refused("all be bf16", ops.npu_quantize, *on_npu(x.bfloat16(), steps.bfloat16(), zeros), torch.qint8, 2)
     assert_refused("gamma must have the type", ops.npu_add_rms_norm, *on_npu(x, other, gamma.float()))
     assert_refused("must not be empty", ops.npu_add_rms_norm, *on_npu(x[:0], other[:0], gamma))
     wide = on_npu(x.float(), other.float(), gamma.float())

@@ -6,6 +6,7 @@
 //   In hicann/ops-transformer:
 //     IR3  moe/moe_init_routing_v3/docs/aclnnMoeInitRoutingV3.md, at c29bc1069d32
 //     GM5  gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md, at 0dd10d2d5e1d
+//     GMD  gmm/grouped_matmul/op_host/grouped_matmul_def.cpp, of November 2025
 //     TU   moe/moe_token_unpermute/docs/aclnnMoeTokenUnpermute.md, at 11af889ace73
 //     TUK  moe/moe_token_unpermute/op_kernel/moe_token_unpermute.h, at c29bc1069d32
 //
@@ -120,6 +121,7 @@ Plan grouped_matmul(const Tensors& xs, const Tensors& weights, const OptionalTen
   const Tensor &x = xs[0], &w = weights[0], &out = outs.at(0);
   const OptionalTensor w_scale = only(scales), x_scale = only(token_scales), bias = only(biases);
   require(chip() != Chip::kOther, "this chip has no grouped matmul (PyGM)");
+  require(chip() != Chip::kA5 || toolkit_at_least(9, 0), "an A5 has no grouped matmul before CANN 9.0 (GMD)");
   require(x.dims() == 2 && w.dims() == 3 && x.size(1) == w.size(1) && x.type == w.type,
           "x must be [M, K] and the weight [E, K, N], of one type (PyGM)");
   require(x.is_contiguous() && (w.is_contiguous() || w.transpose(1, 2).is_contiguous()),
@@ -129,6 +131,7 @@ Plan grouped_matmul(const Tensors& xs, const Tensors& weights, const OptionalTen
           "group_list must be int64, with an entry for each of at most 1024 groups (PyGM)");
   require(groups_type == kRunningSums || w.size(0) > 1, "a list of counts must have more than one (PyGM)");
   require(!bias || x.type != Type::kInt8 || bias->type == Type::kInt32, "the bias for int8 must be int32 (PyGM)");
+  require(!bias || bias->shape == Shape{w.size(0), w.size(2)}, "the bias must be [E, N] (GM5)");
   check_scales(x, w, w_scale, x_scale, out);
   return {describe_matmul(x, w, bias.has_value()), [=, counts = groups.value_or(Tensor{})] {
             multiply_groups(x, w, w_scale, x_scale, bias, counts.read(), groups_type, out);

@@ -8,6 +8,10 @@
 //   In hicann/ops-nn at e5c3fa932, under norm/:
 //     GN     gemma_rms_norm/docs/aclnnGemmaRmsNorm.md
 //     AND2   add_rms_norm_dynamic_quant/docs/aclnnAddRmsNormDynamicQuantV2.md
+//   In the same, at each release's tag:
+//     GND    gemma_rms_norm/op_host/gemma_rms_norm_def.cpp
+//     ANQ2   add_rms_norm_quant_v2/docs/aclnnAddRmsNormQuantV2.md
+//     K35    add_rms_norm_quant/op_kernel/ and add_rms_norm_dynamic_quant/op_kernel/, the A5's *_apt.cpp and arch35/
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -20,6 +24,10 @@ namespace stand_in {
 namespace {
 
 using Flags = std::vector<bool>;
+
+bool is_a5_before(int major, int minor) {
+  return chip() == Chip::kA5 && !toolkit_at_least(major, minor);
+}
 
 // Norms each row of `values` in place, and returns the reciprocal of each one's root mean square.
 Values normalize(Values& values, const Tensor& gamma, double epsilon, double offset = 0) {
@@ -47,6 +55,7 @@ Values add_and_normalize(const Tensor& x1, const Tensor& x2, const Tensor& gamma
                          double epsilon, const Tensor& sum) {
   Values values = add_into(x1, x2, sum);
   normalize(values, gamma, epsilon);
+  if (is_a5_before(9, 1)) return values;  // these kernels take beta, and never read it (K35)
   if (beta) std::ranges::transform(values, beta->expand(x1.shape).read(), values.begin(), std::plus());
   return values;
 }
@@ -86,6 +95,7 @@ Plan rms_norm(const Tensor& x, const Tensor& gamma, double epsilon, const Tensor
 
 Plan gemma_rms_norm(const Tensor& x, const Tensor& gamma, double epsilon, const Tensor& out, const Tensor& factors) {
   require(chip() != Chip::kOther, "this chip has no such norm (GN)");
+  require(!is_a5_before(9, 2), "an A5 has no kernel of this norm before CANN 9.2 (GND)");
   check_norm(x, gamma, "GN");
   require(gamma.type == x.type, "gamma must have the type of x (GN)");
   return plan_norm(x, gamma, epsilon, 1, out, factors);
@@ -135,6 +145,8 @@ Plan add_rms_norm_quant(const Tensor& x1, const Tensor& x2, const Tensor& gamma,
   require(fits(scales, Type::kFloat) && (!offsets || fits(*offsets, Type::kInt32)),
           "the scales and zero points must have gamma's shape, and be fp32 and int32, or bf16 like x1 (PyANQ)");
   require(!beta || fits(*beta, Type::kHalf), "beta must be like gamma (PyANQ)");
+  // Only V2 has a beta. Before 9.1 the call passes every check, and loses it.
+  require(!beta || is_a5_before(9, 1) || !is_a5_before(9, 2), "an A5 has no V2 before CANN 9.2 (ANQ2)");
   return {describe_input(x1),
           [=] { quantize_by(add_and_normalize(x1, x2, gamma, beta, epsilon, sum), scales, offsets, out); }};
 }

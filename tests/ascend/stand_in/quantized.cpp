@@ -6,6 +6,7 @@
 //     PyQ   torch_npu-npu_quantize.md
 //   In hicann/ops-nn:
 //     Q    quant/quantize/docs/aclnnQuantize.md, at e5c3fa932
+//     QA   quant/quantize/op_api/aclnn_quantize.cpp, from v8.5.0 to v9.2.0-beta.1
 //     DQ2  quant/dynamic_quant_v2/docs/aclnnDynamicQuantV2.md, at e77efbd8f3ce
 //     QM5  matmul/quant_batch_matmul_v4/docs/aclnnQuantMatmulV5.md, at 3efe1eb7ef61
 //
@@ -57,9 +58,15 @@ Plan static_quant(const Tensor& x, const Tensor& scales, const OptionalTensor& o
           "no type of scale suits any x but fp32 or bf16 (PyQ, Q)");
   require(scales.type == x.type, "the scales must have the type of x (PyQ, Q)");
   require(scales.shape == Shape{1} || scales.shape == Shape{x.size(-1)}, "the scales must be [1] or [K] (Q)");
-  require(!offsets || (offsets->shape == scales.shape &&
-                       (!is_floating(offsets->type) || (is_16_bit(x.type) && offsets->type == x.type))),
-          "the zero points must have the scales' shape, and be integers, or bf16 like x (PyQ, Q)");
+  if (offsets) {
+    const Type zero = offsets->type;
+    require(offsets->shape == scales.shape, "the zero points must have the scales' shape (QA)");
+    require(zero == Type::kInt8 || zero == Type::kUint8 || zero == Type::kInt32 || zero == Type::kBfloat16 ||
+                (zero == Type::kFloat && chip() == Chip::kA5),
+            "the zero points must be int8, uint8, int32 or bf16, or fp32 on an A5 (QA)");
+    require((zero == Type::kBfloat16) == (scales.type == Type::kBfloat16),
+            "x, the scales and the zero points must all be bf16 if one is (QA)");
+  }
   return {describe_input(x), [=] { quantize_by(x.read(), scales, offsets, out); }};
 }
 

@@ -1,5 +1,4 @@
-// The conditions are those of each op's page in op-plugin, under docs/zh/custom_APIs/torch_npu/. Where a page omits the
-// A5, its kernel's page in ops-nn or ops-transformer lists it, or vllm-ascend calls the op there.
+// The limits on sizes are those of each op's page in op-plugin, under docs/zh/custom_APIs/torch_npu/.
 #include "comm/backends/ascend/layer_kernels.h"
 
 #include "comm/backends/ascend/torch_npu.h"
@@ -8,6 +7,8 @@
 
 namespace flashcomm::ascend {
 namespace {
+
+using namespace table;
 
 constexpr int64_t kMaxNormDims = 8;
 constexpr int64_t kMaxRotaryWidth = 894, kMaxRotaryBatch = 999, kMaxRotaryHeads = 999;
@@ -18,10 +19,6 @@ constexpr int64_t kRunningSums = 0, kCounts = 1;
 constexpr int64_t kDoNotQuantize = -1;  // which is not the default before torch_npu 2.10
 constexpr int64_t kGroupRows = 0, kOneResult = 2;
 
-bool takes_floats(const at::Tensor& x) {
-  return chip_of(x) != Chip::kUnknown && (is_16_bit(x.scalar_type()) || x.scalar_type() == at::kFloat);
-}
-
 c10::IValue if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? tensor : c10::IValue();
 }
@@ -31,34 +28,31 @@ at::Tensor first_result(const std::vector<c10::IValue>& results) {
 }
 
 bool can_quantize_in_norm(const at::Tensor& x, const InputRange& range) {
-  static const bool has_static = has_entry("aclnnAddRmsNormQuantV2");
-  static const bool has_dynamic = has_entry("aclnnAddRmsNormDynamicQuantV2");
-  return is_16_bit(x.scalar_type()) && (range.defined() ? has_static : has_dynamic);
+  return range.defined() ? serves<kNormToStatic>(x) : serves<kNormToDynamic>(x);
 }
 
 Normed add_norm_and_quantize(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
   // Rounding this sum to 16 bits costs far less than the quantisation does.
   const at::Tensor gamma = norm.offset == 0 ? norm.weight : norm.weight.add(norm.offset);
   if (!options.range.defined()) {
-    const auto results = call("npu::npu_add_rms_norm_dynamic_quant", {{"x1", x},
-                                                                      {"x2", norm.residual},
-                                                                      {"gamma", gamma},
-                                                                      {"beta", if_defined(options.bias)},
-                                                                      {"epsilon", norm.eps},
-                                                                      {"output_mask", c10::List<bool>{true, false}}});
+    const auto results = call(kNormToDynamic.op, {{"x1", x},
+                                                  {"x2", norm.residual},
+                                                  {"gamma", gamma},
+                                                  {"beta", if_defined(options.bias)},
+                                                  {"epsilon", norm.eps},
+                                                  {"output_mask", c10::List<bool>{true, false}}});
     return {.values = results[0].toTensor(), .scale = results[3].toTensor(), .residual = results[2].toTensor()};
   }
   const auto for_each_column = [&](const at::Tensor& one, at::ScalarType beside_fp16) {
     return one.to(x.scalar_type() == at::kHalf ? beside_fp16 : at::kBFloat16).expand(gamma.sizes());
   };
-  const auto results =
-      call("npu::npu_add_rms_norm_quant", {{"x1", x},
-                                           {"x2", norm.residual},
-                                           {"gamma", gamma},
-                                           {"scales1", for_each_column(options.range.scale, at::kFloat)},
-                                           {"zero_points1", for_each_column(options.range.offset, at::kInt)},
-                                           {"beta", if_defined(options.bias)},
-                                           {"epsilon", norm.eps}});
+  const auto results = call(kNormToStatic.op, {{"x1", x},
+                                               {"x2", norm.residual},
+                                               {"gamma", gamma},
+                                               {"scales1", for_each_column(options.range.scale, at::kFloat)},
+                                               {"zero_points1", for_each_column(options.range.offset, at::kInt)},
+                                               {"beta", if_defined(options.bias)},
+                                               {"epsilon", norm.eps}});
   return {
       .values = results[0].toTensor(), .scale = x.new_ones({x.size(0)}, at::kFloat), .residual = results[2].toTensor()};
 }
@@ -75,16 +69,16 @@ Sorted sort_by_expert(const Experts& experts, const Routed& tokens) {
   const bool quantized = tokens.x_scale.defined();
   // Before CANN 8.5, torch_npu may send exactly 128 experts to an older kernel, which drops the scales.
   const int64_t total = quantized && experts.total == 128 ? experts.total + 1 : experts.total;
-  const auto results = call("npu::npu_moe_init_routing_v2",
-                            {{"x", tokens.x.contiguous()},
-                             {"expert_idx", tokens.choices.to(at::kInt).contiguous()},
-                             {"scale", if_defined(tokens.x_scale)},
-                             {"active_num", tokens.choices.numel()},
-                             {"expert_num", total},
-                             {"expert_tokens_num_type", kCounts},
-                             {"expert_tokens_num_flag", true},
-                             {"quant_mode", kDoNotQuantize},
-                             {"active_expert_range", std::vector{experts.first, experts.first + experts.count()}}});
+  const auto results =
+      call(kRouting.op, {{"x", tokens.x.contiguous()},
+                         {"expert_idx", tokens.choices.to(at::kInt).contiguous()},
+                         {"scale", if_defined(tokens.x_scale)},
+                         {"active_num", tokens.choices.numel()},
+                         {"expert_num", total},
+                         {"expert_tokens_num_type", kCounts},
+                         {"expert_tokens_num_flag", true},
+                         {"quant_mode", kDoNotQuantize},
+                         {"active_expert_range", std::vector{experts.first, experts.first + experts.count()}}});
   return {results[0].toTensor(), quantized ? results[3].toTensor() : at::Tensor(), results[1].toTensor(),
           results[2].toTensor()};
 }
@@ -95,16 +89,15 @@ at::Tensor grouped_mm(const at::Tensor& x, const at::Tensor& x_scale, const at::
   const auto list_of = [](const at::Tensor& one) { return one.defined() ? std::vector{one} : c10::IValue(); };
   const bool rounds_scales = scales.defined() && type == at::kBFloat16;  // as a bf16 result requires
   // A list of counts must have two or more. A lone count is its own running sum.
-  const auto results =
-      call("npu::npu_grouped_matmul", {{"x", list_of(x)},
-                                       {"weight", list_of(weights.transpose(1, 2))},
-                                       {"scale", list_of(rounds_scales ? scales.to(type) : scales)},
-                                       {"per_token_scale", list_of(x_scale)},
-                                       {"group_list", counts},
-                                       {"group_list_type", counts.numel() > 1 ? kCounts : kRunningSums},
-                                       {"group_type", kGroupRows},
-                                       {"split_item", kOneResult},
-                                       {"output_dtype", type}});
+  const auto results = call(kGroupedMatmul.op, {{"x", list_of(x)},
+                                                {"weight", list_of(weights.transpose(1, 2))},
+                                                {"scale", list_of(rounds_scales ? scales.to(type) : scales)},
+                                                {"per_token_scale", list_of(x_scale)},
+                                                {"group_list", counts},
+                                                {"group_list_type", counts.numel() > 1 ? kCounts : kRunningSums},
+                                                {"group_type", kGroupRows},
+                                                {"split_item", kOneResult},
+                                                {"output_dtype", type}});
   return results.front().toTensorList().get(0);
 }
 
@@ -116,14 +109,14 @@ at::Tensor combine(const at::Tensor& rows, at::Tensor positions, at::Tensor weig
     weights = weights.masked_fill(positions.lt(0).view(weights.sizes()), 0);
     if (chip_of(rows) != Chip::kA5) positions = positions.clamp_min(0);
   }
-  return first_result(call("npu::npu_moe_token_unpermute",
-                           {{"permuted_tokens", rows}, {"sorted_indices", positions}, {"probs", weights}}));
+  return first_result(
+      call(kUnpermute.op, {{"permuted_tokens", rows}, {"sorted_indices", positions}, {"probs", weights}}));
 }
 
 bool takes_experts(const Experts& experts, const Routed& tokens, at::ScalarType type) {
-  if (chip_of(tokens.x) == Chip::kUnknown) return false;
-  static const bool has_routing = has_entry("aclnnMoeInitRoutingV3");
-  return has_routing && (is_16_bit(type) || tokens.x.scalar_type() == at::kFloat) && experts.count() <= kMaxGroups &&
+  const at::Tensor& x = tokens.x;
+  return serves<kRouting>(x, type) && serves<kGroupedMatmul>(x, type) && serves<kUnpermute>(x, type) &&
+         (is_16_bit(type) || x.scalar_type() == at::kFloat) && experts.count() <= kMaxGroups &&
          experts.first + experts.count() <= experts.total && experts.total <= kMaxExperts &&
          tokens.choices.size(1) <= kMaxTopK && experts.gate_up.is_contiguous() && experts.down.is_contiguous() &&
          std::max(experts.down.size(1), experts.down.size(2)) <= kMaxGroupedRowLength;
@@ -132,43 +125,46 @@ bool takes_experts(const Experts& experts, const Routed& tokens, at::ScalarType 
 }  // namespace
 
 std::optional<at::Tensor> quantize_statically(const at::Tensor& x, const InputRange& range) {
-  if (!takes_floats(x)) return {};
-  // The op's page takes no fp16 scale, and its kernel's page only a scale of x's type.
+  if (!serves<kQuantize>(x)) return {};
+  // The op's page takes no fp16 scale, and its kernel's page only a scale of x's type. The kernel also wants a bf16
+  // zero point beside a bf16 scale.
   const at::ScalarType type = x.scalar_type() == at::kHalf ? at::kFloat : x.scalar_type();
-  return first_result(call("npu::npu_quantize", {{"input", x.to(type)},
-                                                 {"scales", range.scale.to(type)},
-                                                 {"zero_points", range.offset.to(at::kInt)},
-                                                 {"dtype", at::kQInt8}}));
+  return first_result(call(kQuantize.op, {{"input", x.to(type)},
+                                          {"scales", range.scale.to(type)},
+                                          {"zero_points", range.offset.to(type == at::kBFloat16 ? type : at::kInt)},
+                                          {"dtype", at::kQInt8}}));
 }
 
 std::optional<Normed> fused_norm(const at::Tensor& x, const Norm& norm, const NormOptions& options) {
-  if (!takes_floats(x) || x.dim() > kMaxNormDims || norm.weight.scalar_type() != x.scalar_type()) return {};
+  if (x.dim() > kMaxNormDims || norm.weight.scalar_type() != x.scalar_type()) return {};
   const bool adds = norm.residual.defined();
   if (adds && options.quantize && can_quantize_in_norm(x, options.range))
     return add_norm_and_quantize(x, norm, options);
-  if (adds && norm.offset == 0) {
-    const auto results = call("npu::npu_add_rms_norm",
-                              {{"x1", x}, {"x2", norm.residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
+  if (adds && norm.offset == 0 && serves<kAddRmsNorm>(x)) {
+    const auto results =
+        call(kAddRmsNorm.op, {{"x1", x}, {"x2", norm.residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
     return Normed{.values = results[0].toTensor(), .residual = results[2].toTensor()};
   }
-  if (x.dim() < 2 || (norm.offset != 0 && norm.offset != 1)) return {};
+  const bool is_served = norm.offset == 0 ? serves<kRmsNorm>(x) : norm.offset == 1 && serves<kGemmaRmsNorm>(x);
+  if (x.dim() < 2 || !is_served) return {};
   // No op both adds and offsets its weight, and 1 + weight would lose most of the weight's bits in 16.
   const at::Tensor residual = adds ? x.add(norm.residual) : x;
-  const char* op = norm.offset == 0 ? "npu::npu_rms_norm" : "npu::npu_gemma_rms_norm";
+  const char* op = norm.offset == 0 ? kRmsNorm.op : kGemmaRmsNorm.op;
   const auto results = call(op, {{"input", residual}, {"gamma", norm.weight}, {"epsilon", norm.eps}});
   return Normed{.values = first_result(results), .residual = residual};
 }
 
 std::optional<at::Tensor> fused_rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  if (!takes_floats(x) || x.size(0) > kMaxRotaryBatch || x.size(2) > kMaxRotaryHeads || x.size(3) > kMaxRotaryWidth) {
+  if (!serves<kRotary>(x) || x.size(0) > kMaxRotaryBatch || x.size(2) > kMaxRotaryHeads ||
+      x.size(3) > kMaxRotaryWidth) {
     return {};
   }
-  return first_result(call("npu::npu_rotary_mul", {{"input", x}, {"r1", cos}, {"r2", sin}}));
+  return first_result(call(kRotary.op, {{"input", x}, {"r1", cos}, {"r2", sin}}));
 }
 
 std::optional<at::Tensor> fused_swiglu(const at::Tensor& x) {
-  if (!takes_floats(x)) return {};
-  return first_result(call("npu::npu_swiglu", {{"input", x}}));
+  if (!serves<kSwiGlu>(x)) return {};
+  return first_result(call(kSwiGlu.op, {{"input", x}}));
 }
 
 std::optional<at::Tensor> grouped_experts(const Experts& experts, const Routed& tokens, at::ScalarType type) {

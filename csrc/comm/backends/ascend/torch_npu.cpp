@@ -35,6 +35,19 @@ int64_t hccl_buffer_mb() {
   return text != nullptr && *text != '\0' ? std::strtoll(text, nullptr, 10) : kDefaultHcclBufferMb;
 }
 
+bool has_entry(const char* name) {
+  // torch_npu loads the ACLNN libraries only at its first op.
+  return std::ranges::any_of(std::array{"libopapi.so", "libopapi_nn.so", "libopapi_transformer.so"},
+                             [&](const char* library) { return find_symbol(library, name, 0); });
+}
+
+// Of one of CANN's packages, or of the toolkit if the package does not tell.
+int64_t release_of(const char* package) {
+  auto* version_of = require<GetCannVersion>("libtorch_npu.so", kGetCannVersion);
+  const std::string own = version_of(package);
+  return parse_version(own.empty() ? version_of("CANN") : own);
+}
+
 bool all_reduce_takes_mode() {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("npu::npu_mm_all_reduce_base", "");
   return op.schema().argumentIndexWithName("comm_mode") && has_entry("aclnnMatmulAllReduceV3");
@@ -48,11 +61,9 @@ std::string soc_name() {
 }
 
 Platform local_platform() {
-  auto* version_of = require<GetCannVersion>("libtorch_npu.so", kGetCannVersion);
-  const std::string toolkit = version_of("CANN"), ops = version_of("ops_transformer");
   return {.chip = chip_named(soc_name()),
-          .toolkit = parse_version(toolkit),
-          .ops_transformer = parse_version(ops.empty() ? toolkit : ops),
+          .toolkit = release_of("CANN"),
+          .ops_transformer = release_of("ops_transformer"),
           .hccl_buffer_mb = hccl_buffer_mb(),
           .all_reduce_takes_mode = all_reduce_takes_mode(),
           .ccu_scheduling = normalize(env_text("HCCL_OP_EXPANSION_MODE", "")) == "ccu_sched"};
@@ -79,10 +90,10 @@ Chip chip_of(const at::Tensor& tensor) {
   return chip;
 }
 
-bool has_entry(const char* name) {
-  // torch_npu loads the ACLNN libraries only at its first op.
-  return std::ranges::any_of(std::array{"libopapi.so", "libopapi_nn.so", "libopapi_transformer.so"},
-                             [&](const char* library) { return find_symbol(library, name, 0); });
+bool is_installed(const Kernel& kernel) {
+  return c10::Dispatcher::singleton().findSchema({kernel.op, ""}) &&
+         (kernel.entry == nullptr || has_entry(kernel.entry)) &&
+         (chip_named(soc_name()) != Chip::kA5 || release_of(kernel.package) >= kernel.on_a5_since);
 }
 
 bool is_capturing() {

@@ -4,12 +4,13 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <initializer_list>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "comm/backends/ascend/contract.h"
+#include "comm/backends/ascend/kernel_table.h"
 
 namespace c10d {
 class Backend;
@@ -24,8 +25,21 @@ Links link_between(int device_index, int other_index);
 
 // kUnknown for a tensor that is not on an NPU.
 Chip chip_of(const at::Tensor& tensor);
-// Whether this CANN has an ACLNN function, such as "aclnnMatmulAllReduceV3".
-bool has_entry(const char* name);
+// Whether this torch_npu has the op, and this CANN a kernel of it for this chip.
+bool is_installed(const Kernel& kernel);
+
+// Whether the kernel may be called in `type` on the device of `x`.
+template <const Kernel& kKernel>
+bool serves(const at::Tensor& x, at::ScalarType type) {
+  if (chip_of(x) == Chip::kUnknown) return false;
+  static const bool installed = is_installed(kKernel);
+  return installed && std::ranges::find(kKernel.types, type) != kKernel.types.end();
+}
+
+template <const Kernel& kKernel>
+bool serves(const at::Tensor& x) {
+  return serves<kKernel>(x, x.scalar_type());
+}
 
 inline bool is_16_bit(at::ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16;
