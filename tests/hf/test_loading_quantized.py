@@ -21,6 +21,7 @@ from generation_cases import SMOLLM
 from quantized_models import (
     DYNAMIC,
     FLOAT,
+    MIX,
     STATIC,
     assert_same_logits,
     compressed_group,
@@ -38,6 +39,7 @@ ALL = "_proj"
 CASES = {
     "static": ("llama", write_modelslim, {"0.mlp.down": FLOAT, "down": DYNAMIC, ALL: STATIC}, {"smoothed": True}),
     "dynamic": ("qwen3", write_modelslim, {ALL: DYNAMIC}, {}),
+    "mix": ("qwen2", write_modelslim, {"down": DYNAMIC, ALL: MIX}, {"smoothed": True}),
     "old": ("qwen2", write_modelslim, {ALL: STATIC}, {"smoothed": True, "old": True}),
     "unmerged": (
         "llama",
@@ -207,7 +209,7 @@ REFUSED = {
     "old": {
         **{
             f"msModelSlim's {kind} .in '{LAYER}.weight": described(**{f"{LAYER}.weight": kind})
-            for kind in ("W4A8_DYNAMIC", "W8A16", "W8A8_MIX", "W8A8_MXFP8", "W8A8S")
+            for kind in ("W4A8_DYNAMIC", "W8A16", "W8A8_MXFP8", "W8A8S")
         },
         "kv_cache_type C8": described(kv_cache_type="C8"),
         "fa_quant_type FAQuant": described(fa_quant_type="FAQuant"),

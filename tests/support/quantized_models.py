@@ -15,7 +15,7 @@ from torch import nn
 from reference import randn
 from tiny_models import CACHE, tiny
 
-FLOAT, STATIC, DYNAMIC = "FLOAT", "W8A8", "W8A8_DYNAMIC"
+FLOAT, STATIC, DYNAMIC, MIX = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX"
 _PROJECTION = re.compile(r".*(_proj\w*|lm_head|mlp\.gate|shared_expert_gate)\.weight")
 _NORM = re.compile(r".*(input_layernorm|post_attention_layernorm)\.weight")
 
@@ -71,9 +71,9 @@ def write_modelslim(folder, model, rules, *, smoothed=False, apart=False, old=Fa
             continue
         weight, scale = _int8(tensors[f"{name}.weight"])
         own = {"weight": weight}
-        if kind == DYNAMIC or old:
+        if kind != STATIC or old:
             own |= {"weight_scale": scale, "weight_offset": torch.zeros_like(scale)}
-        if kind == STATIC:
+        if kind != DYNAMIC:
             input_scale, offset = (value.half() if old else value for value in _input_range(name, apart))
             deq_scale = input_scale.float() * scale[:, 0]
             quant_bias = tensors.get(f"{name}.bias", 0) / deq_scale - weight.sum(1) * offset.float()
@@ -156,6 +156,10 @@ def _even(total, parts):
 def float64_model(folder, family, sharded=None, ranks=1, ep_size=1, **overrides):
     """transformers' unsharded model over a folder's tensors. `sharded` only tells where ranks cut a layer's input."""
     tensors = {name: value for file in folder.glob("*.safetensors") for name, value in load_file(file).items()}
+    if (file := folder / "quant_model_description.json").exists():  # a layer that may be either is dynamic
+        mixed = [name for name, kind in json.loads(file.read_text()).items() if kind == MIX]
+        for name in [name for name in mixed if name.endswith((".deq_scale", ".input_scale"))]:
+            del tensors[name]
     tensors |= {name.replace(".module.", "."): value for name, value in tensors.items() if ".module." in name}
     model, cut = tiny(family, **overrides).double(), dict(sharded.named_modules()) if sharded else {}
 

@@ -12,7 +12,7 @@ from flashcomm.hf.loading.repository import Repository, read_json
 from flashcomm.hf.prequantized import channels
 
 _DESCRIPTION = "quant_model_description"
-_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC")
+_TYPES = ("FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A8_MIX")
 
 
 class ModelSlim(Format):
@@ -72,6 +72,9 @@ class ModelSlim(Format):
 
     def _layer(self, checkpoint: Checkpoint, name: str) -> Int8Linear | None:
         kind = self._types.get(f"{name}.weight", "FLOAT")
+        if kind == "W8A8_MIX":  # it can be run either way, and dynamic scales clip nothing
+            for suffix in ("input_scale", "input_offset", "deq_scale", "quant_bias"):
+                checkpoint.tensors.pop(f"{name}.{suffix}", None)
         return None if kind == "FLOAT" else (_Static if kind == "W8A8" else _Dynamic)(checkpoint, name)
 
 
