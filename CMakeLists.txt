@@ -89,6 +89,7 @@ set(tensor_sources
   csrc/compute/cpu_matmul.cpp
   csrc/compute/digest.cpp
   csrc/compute/experts.cpp
+  csrc/compute/grouped_mm.cpp
   csrc/compute/halves.cpp
   csrc/compute/local_mm.cpp
   csrc/compute/norm.cpp

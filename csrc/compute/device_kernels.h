@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "compute/experts.h"
+#include "compute/grouped_mm.h"
 #include "compute/local_mm.h"
 #include "compute/norm.h"
 #include "compute/operands.h"
@@ -25,6 +26,7 @@ struct DeviceKernels {
   std::optional<at::Tensor> (*rotate)(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
   std::optional<at::Tensor> (*swiglu)(const at::Tensor& x);
   std::optional<at::Tensor> (*experts)(const Experts& experts, const Routed& tokens, at::ScalarType type);
+  std::optional<at::Tensor> (*grouped_mm)(const Grouped& operands, at::ScalarType type);
 };
 
 // Null for a type of device that has none. It is set while the library loads.

@@ -5,6 +5,7 @@
 #include <torch/library.h>
 
 #include "compute/experts.h"
+#include "compute/grouped_mm.h"
 #include "compute/local_mm.h"
 #include "ops/ops.h"
 
@@ -51,11 +52,23 @@ Tensor checked_experts(const Tensor& x, Optional x_scale, const Tensor& choices,
   return run_experts(experts, {x, x_scale.value_or(Tensor()), choices, weights}, type);
 }
 
+Tensor checked_grouped_mm(const Tensor& x, Optional x_scale, const Tensor& groups, const Tensor& w, Optional w_scale,
+                          Optional sum_bias, at::ScalarType type) {
+  if (x.is_meta()) return at::empty_symint({x.sym_size(0), w.sym_size(1)}, x.options().dtype(type));
+  TORCH_CHECK_VALUE(x.dim() == 2 && w.dim() == 3 && x.size(1) == w.size(2) && x.scalar_type() == w.scalar_type(),
+                    "experts: x is ", x.scalar_type(), " ", x.sizes(), " and the weights are ", w.scalar_type(), " ",
+                    w.sizes(), ", but they must be [rows, in] and [experts, out, in], of one type");
+  const c10::DeviceGuard on_device(x.device());
+  return grouped_mm({x, x_scale.value_or(Tensor()), groups, w, w_scale.value_or(Tensor()), sum_bias.value_or(Tensor())},
+                    type);
+}
+
 void implement_local_ops(torch::Library& library) {
   library.impl("_local_mm", checked_local_mm);
   library.impl("_quantize", checked_quantize);
   library.impl("_quantize_mm", quantize_and_mm);
   library.impl("_experts", checked_experts);
+  library.impl("_grouped_mm", checked_grouped_mm);
 }
 
 }  // namespace
@@ -69,6 +82,9 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
   library.def(
       "_experts(Tensor x, Tensor? x_scale, Tensor choices, Tensor weights, Tensor gate_up, Tensor? gate_up_scale, "
       "Tensor down, Tensor? down_scale, int first, ScalarType dtype, int total=0) -> Tensor");
+  library.def(
+      "_grouped_mm(Tensor x, Tensor? x_scale, Tensor groups, Tensor w, Tensor? w_scale, Tensor? sum_bias, "
+      "ScalarType dtype) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, CompositeExplicitAutograd, library) {
@@ -80,7 +96,7 @@ TORCH_LIBRARY_IMPL(flashcomm, Meta, library) {
 }
 
 TORCH_LIBRARY_IMPL(flashcomm, Autograd, library) {
-  for (const char* name : {"_local_mm", "_quantize", "_quantize_mm", "_experts"}) {
+  for (const char* name : {"_local_mm", "_quantize", "_quantize_mm", "_experts", "_grouped_mm"}) {
     library.impl(name, torch::autograd::autogradNotImplementedFallback());
   }
 }

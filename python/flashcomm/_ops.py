@@ -27,6 +27,7 @@ local_mm = torch.ops.flashcomm._local_mm.default
 quantize = torch.ops.flashcomm._quantize.default
 quantize_mm = torch.ops.flashcomm._quantize_mm.default
 experts = torch.ops.flashcomm._experts.default
+grouped_mm = torch.ops.flashcomm._grouped_mm.default
 
 
 def stack_ranks(x: Tensor, group: GroupInfo) -> Tensor:

@@ -10,6 +10,7 @@ from flashcomm.hf.loading import load_unsharded
 from npu_ranks import fused_among, npu
 from quantized_models import (
     DYNAMIC,
+    FLOAT,
     STATIC,
     assert_same_logits,
     float64_model,
@@ -17,7 +18,8 @@ from quantized_models import (
     write_compressed,
     write_modelslim,
 )
-from tiny_models import tiny, token_ids
+from reference import randn
+from tiny_models import assert_matches, tiny, token_ids
 
 # Large enough for the fused ops on two ranks.
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -26,6 +28,14 @@ CASES = {
     "static": ("llama", WIDE, write_modelslim, {"down": DYNAMIC, "_proj": STATIC}, {"smoothed": True}),
     "moe": ("qwen3_moe", {}, write_modelslim, {"experts": DYNAMIC, "_proj": STATIC}, {}),
     "ct-asymmetric": ("qwen3_moe", {}, write_compressed, {"_proj": STATIC}, {"symmetric": False}),
+    "biased-moe": ("qwen3_moe", {}, write_modelslim, {"_proj": DYNAMIC}, {"smoothed": True}),
+    "mixed-moe": (
+        "qwen3_moe",
+        {},
+        write_modelslim,
+        {"experts.1": FLOAT, "experts.2.down": DYNAMIC, "experts.3.gate": DYNAMIC, "_proj": STATIC},
+        {"smoothed": True, "apart": True},
+    ),
 }
 
 
@@ -73,6 +83,39 @@ def test_16_bits_take_the_int8_ops(tp, case, fc1, dtype, saved):
     assert fc1 == "on" or any(call["entry"].startswith("aclnnQuantMatmul") for call in calls)
 
 
+@pytest.mark.each_chip
+@pytest.mark.on(npu(3))
+@pytest.mark.parametrize(
+    ("case", "dtype", "ep_size"),
+    [
+        ("ct-asymmetric", torch.float16, 1),
+        ("biased-moe", torch.float16, 3),
+        ("mixed-moe", torch.float16, 3),
+        ("mixed-moe", torch.bfloat16, 1),
+    ],
+    ids=str,
+)
+def test_static_biased_and_mixed_experts_neither_read_nor_wait(tp, case, dtype, ep_size, saved):
+    def experts_of(model):
+        return next(module for name, module in model.named_modules() if name.endswith(".experts"))
+
+    def without_reading(model):
+        inputs = [tensor.npu() for tensor in (x, choices, weights)]
+        take_calls()
+        result = experts_of(model)(*inputs)
+        assert not [call for call in take_calls() if "Synchronize" in call["entry"] or "Memcpy" in call["entry"]]
+        return result.cpu().float()
+
+    split = flashcomm.from_pretrained(saved / case, config=Config(ep_size=ep_size), dtype=dtype)
+    whole = experts_of(float64_model(saved / case, "qwen3_moe", split, tp.size, ep_size))
+    x, weights = randn(11, 36, seed=0, dtype=dtype), randn(11, 2, seed=1, dtype=dtype)
+    choices = randn(11, whole.num_experts, seed=2).topk(2).indices
+    expected = whole(x.double(), choices, weights.double())
+    assert_matches(sum(tp.gather(without_reading(split))), expected, 0.02)
+    if ep_size > 1:  # which leaves each expert whole, as in a model that is moved once it is loaded
+        assert_matches(without_reading(load_unsharded(saved / case, dtype).npu()), expected, 0.02)
+
+
 @pytest.mark.on(npu(2))
 def test_on_the_fast_route_only_a_dynamic_layer_takes_the_int8_wire(tp, saved):
     config = Config(fc1="on", fusion="off", wire="int8", overlap="off")
@@ -103,6 +146,8 @@ def test_gated_delta_layers_in_a_prefill_and_a_step(tp, kind, fc1, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.on(npu(2, 4))
-@pytest.mark.parametrize(("case", "fc1"), [("static", "off"), ("moe", "on"), ("ct-asymmetric", "on")])
+@pytest.mark.parametrize(
+    ("case", "fc1"), [("static", "off"), ("moe", "on"), ("ct-asymmetric", "on"), ("mixed-moe", "off")]
+)
 def test_float32_equals_float64(tp, case, fc1, saved):
     assert_same_logits(*run(tp, saved / case, token_ids(5, 2), fc1, torch.float32)[:2])

@@ -1,11 +1,14 @@
 """Modules that one rank computes alone, over weights that a checkpoint stores quantised."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flashcomm.quantization import Held, KeepsScales, Scheme
+
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 class LocalLinear(KeepsScales):
@@ -38,15 +41,71 @@ class Expert(nn.Module):
         return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
+class StackedLinear(KeepsScales):
+    """One projection of those experts that hold it in one scheme, by their numbers. Any other expert gives zeros."""
+
+    slots: Tensor  # each expert's place in the stack, and last that of all the experts past those
+    _scheme: Scheme
+
+    def __init__(self, layers: Mapping[int, LocalLinear]) -> None:
+        super().__init__()
+        first, places = next(iter(layers.values())), {number: place for place, number in enumerate(layers)}
+        slots = torch.tensor([places.get(number, len(layers)) for number in range(max(layers) + 2)])
+        self.register_buffer("slots", slots.to(first.weight.device), persistent=False)
+        Held(first._scheme, first._scheme.stack(list(layers.values()))).give_to(self)
+
+    def forward(self, x: Tensor, choices: Tensor) -> Tensor:
+        groups = self.slots.index_select(0, choices.clamp(max=len(self.slots) - 1))
+        y = self._scheme.grouped_matmul(self, x, groups)
+        return y.add_(self.bias.index_select(0, groups).to(y.dtype)) if hasattr(self, "bias") else y
+
+
 class SeparateExperts(nn.Module):
-    """Experts that cannot be stacked, as each has its own input scales, bias or scheme. The host reads the choices."""
+    """Experts that each have their own input scales, bias or scheme.
+
+    The host reads the choices, and runs the experts one by one. On an NPU they are stacked instead, by projection and
+    scheme, and nothing is read.
+    """
 
     def __init__(self, experts: Mapping[int, Expert]) -> None:
         super().__init__()
         for number, expert in experts.items():
             self.add_module(str(number), expert)
+        self._stack_if_on_npu()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        self._stack_if_on_npu()
+        return self
+
+    def _stack_if_on_npu(self) -> None:
+        experts = {int(number): each for number, each in self._modules.items() if isinstance(each, Expert)}
+        if not any(expert.down_proj.weight.device.type == "npu" for expert in experts.values()):
+            return
+        self._modules.clear()
+        for name in _PROJECTIONS:
+            by_scheme: dict[str, dict[int, LocalLinear]] = {}
+            for number, expert in experts.items():
+                by_scheme.setdefault(getattr(expert, name)._scheme.title, {})[number] = getattr(expert, name)
+            self.add_module(name, nn.ModuleList(map(StackedLinear, by_scheme.values())))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if not self._modules:
+            return torch.zeros_like(hidden_states)
+        run = self._run_stacked if _PROJECTIONS[0] in self._modules else self._run_one_by_one
+        return run(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+
+    def _run_stacked(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        def project(name: str, x: Tensor) -> Tensor:
+            first, *others = (stack(x, choices) for stack in self.get_submodule(name).children())
+            return sum(others, first)
+
+        choices, shape = top_k_index.flatten().long(), (*top_k_index.shape, hidden_states.shape[1])
+        x = hidden_states[:, None].expand(shape).flatten(0, 1)
+        y = project("down_proj", nn.functional.silu(project("gate_proj", x)) * project("up_proj", x))
+        return (y.view(shape).float() * top_k_weights[..., None].float()).sum(1)
+
+    def _run_one_by_one(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         total = torch.zeros_like(hidden_states, dtype=torch.float32)
         choices, shares = top_k_index.cpu().flatten(), top_k_weights.reshape(-1, 1).float()
         for number in choices.unique().tolist():
@@ -55,4 +114,4 @@ class SeparateExperts(nn.Module):
                 slots, tokens = torch.stack([slots, slots // top_k_index.shape[1]]).to(total.device)
                 result = expert(hidden_states.index_select(0, tokens))
                 total.index_add_(0, tokens, result.float() * shares.index_select(0, slots))
-        return total.to(hidden_states.dtype)
+        return total

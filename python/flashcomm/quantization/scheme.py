@@ -127,6 +127,19 @@ class Scheme(ABC):
     def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         """What a fused matmul op needs beside `x` and `w`, for activations of `dtype`. Its result may be wider."""
 
+    def stack(self, layers: Sequence[Linear]) -> dict[str, Tensor]:
+        """The tensors of some layers, for `grouped_matmul`. Any `bias` is float32, and ends with a row of zeros."""
+        tensors = {name: torch.stack([getattr(layer, name) for layer in layers]) for name in self.tensor_names}
+        if any(layer.bias is not None for layer in layers):
+            zeros = layers[0].weight.new_zeros(len(layers[0].weight), dtype=torch.float32)
+            biases = [zeros if layer.bias is None else layer.bias.float() for layer in layers]
+            tensors["bias"] = torch.stack([*biases, zeros])
+        return tensors | {"weight": frozen(tensors["weight"])}
+
+    def grouped_matmul(self, stack: Linear, x: Tensor, groups: Tensor) -> Tensor:
+        """Each row of `x` times the weight of its group, without `bias`. The group past the last gives zeros."""
+        return _ops.grouped_mm(*self.quantize_input(x), groups, stack.weight, stack.weight_scale, None, x.dtype)
+
     def experts(
         self, experts: Any, x: Tensor, x_scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype
     ) -> Tensor:

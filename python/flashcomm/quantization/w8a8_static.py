@@ -1,5 +1,6 @@
 """Static W8A8: int8 weights, and int8 activations with one calibrated scale and offset for all tokens."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from flashcomm import _ops
 from flashcomm.quantization.scheme import Linear, Scheme, Shard, StoredRows
 
+_MAX_SUM_BIAS = 2**30
 _NEEDS_CALIBRATION = "static W8A8 needs calibration, so it comes only from a checkpoint, by from_pretrained"
 
 
@@ -53,6 +55,20 @@ class W8A8Static(Scheme):
     def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         dtype = _product_type(layer.weight, dtype)
         return {"x_scale": x_scale, "w_scale": layer.deq_scale, "bias": layer.bias.to(dtype), "out_dtype": dtype}
+
+    def stack(self, layers: Sequence[Linear]) -> dict[str, Tensor]:
+        """The bias joins the integer sum, so that the offset cancels before any rounding. `bias` keeps what is left."""
+        tensors = super().stack(layers)
+        bias, scales = tensors["bias"][:-1], tensors["deq_scale"]
+        steps = (bias / scales.masked_fill(scales == 0, 1)).clamp(-_MAX_SUM_BIAS, _MAX_SUM_BIAS).round()
+        bias -= steps * scales
+        return tensors | {"sum_addend": steps.int()}
+
+    def grouped_matmul(self, stack: Linear, x: Tensor, groups: Tensor) -> Tensor:
+        held = groups.clamp(max=len(stack.weight) - 1)
+        steps = x.float() / stack.input_scale.index_select(0, held) + stack.input_offset.index_select(0, held)
+        values, ones = steps.round().clamp(-128, 127).to(torch.int8), steps.new_ones(len(x))
+        return _ops.grouped_mm(values, ones, groups, stack.weight, stack.deq_scale, stack.sum_addend, x.dtype)
 
 
 def _product_type(weight: Tensor, dtype: torch.dtype) -> torch.dtype:

@@ -65,7 +65,12 @@ struct Sorted {
   at::Tensor counts;     // of each expert's rows
 };
 
-Sorted sort_by_expert(const Experts& experts, const Routed& tokens) {
+// The experts of this rank, among all those that a token may choose.
+struct Held {
+  int64_t first, count, total;
+};
+
+Sorted sort_by_expert(const Held& experts, const Routed& tokens) {
   const bool quantized = tokens.x_scale.defined();
   // Before CANN 8.5, torch_npu may send exactly 128 experts to an older kernel, which drops the scales.
   const int64_t total = quantized && experts.total == 128 ? experts.total + 1 : experts.total;
@@ -78,19 +83,21 @@ Sorted sort_by_expert(const Experts& experts, const Routed& tokens) {
                          {"expert_tokens_num_type", kCounts},
                          {"expert_tokens_num_flag", true},
                          {"quant_mode", kDoNotQuantize},
-                         {"active_expert_range", std::vector{experts.first, experts.first + experts.count()}}});
+                         {"active_expert_range", std::vector{experts.first, experts.first + experts.count}}});
   return {results[0].toTensor(), quantized ? results[3].toTensor() : at::Tensor(), results[1].toTensor(),
           results[2].toTensor()};
 }
 
 // Each expert's rows times its [out, in] weight. The rows past the last expert's are left undefined.
-at::Tensor grouped_mm(const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& weights,
-                      const at::Tensor& scales, const at::Tensor& counts, at::ScalarType type) {
+at::Tensor multiply_sorted(const at::Tensor& x, const at::Tensor& x_scale, const at::Tensor& weights,
+                           const at::Tensor& scales, const at::Tensor& counts, at::ScalarType type,
+                           const at::Tensor& sum_bias = {}) {
   const auto list_of = [](const at::Tensor& one) { return one.defined() ? std::vector{one} : c10::IValue(); };
   const bool rounds_scales = scales.defined() && type == at::kBFloat16;  // as a bf16 result requires
   // A list of counts must have two or more. A lone count is its own running sum.
   const auto results = call(kGroupedMatmul.op, {{"x", list_of(x)},
                                                 {"weight", list_of(weights.transpose(1, 2))},
+                                                {"bias", list_of(sum_bias)},
                                                 {"scale", list_of(rounds_scales ? scales.to(type) : scales)},
                                                 {"per_token_scale", list_of(x_scale)},
                                                 {"group_list", counts},
@@ -113,13 +120,16 @@ at::Tensor combine(const at::Tensor& rows, at::Tensor positions, at::Tensor weig
       call(kUnpermute.op, {{"permuted_tokens", rows}, {"sorted_indices", positions}, {"probs", weights}}));
 }
 
-bool takes_experts(const Experts& experts, const Routed& tokens, at::ScalarType type) {
+bool takes_experts(const Held& experts, const Routed& tokens, at::ScalarType type) {
   const at::Tensor& x = tokens.x;
   return serves<kRouting>(x, type) && serves<kGroupedMatmul>(x, type) && serves<kUnpermute>(x, type) &&
-         (is_16_bit(type) || x.scalar_type() == at::kFloat) && experts.count() <= kMaxGroups &&
-         experts.first + experts.count() <= experts.total && experts.total <= kMaxExperts &&
-         tokens.choices.size(1) <= kMaxTopK && experts.gate_up.is_contiguous() && experts.down.is_contiguous() &&
-         std::max(experts.down.size(1), experts.down.size(2)) <= kMaxGroupedRowLength;
+         (is_16_bit(type) || x.scalar_type() == at::kFloat) && experts.count <= kMaxGroups &&
+         experts.first + experts.count <= experts.total && experts.total <= kMaxExperts &&
+         tokens.choices.size(1) <= kMaxTopK;
+}
+
+bool takes_weights(const at::Tensor& stacked) {
+  return stacked.is_contiguous() && stacked.size(2) <= kMaxGroupedRowLength;
 }
 
 }  // namespace
@@ -168,13 +178,23 @@ std::optional<at::Tensor> fused_swiglu(const at::Tensor& x) {
 }
 
 std::optional<at::Tensor> grouped_experts(const Experts& experts, const Routed& tokens, at::ScalarType type) {
-  if (!takes_experts(experts, tokens, type)) return {};
-  const auto [x, x_scale, positions, counts] = sort_by_expert(experts, tokens);
-  at::Tensor hidden = local_gate(grouped_mm(x, x_scale, experts.gate_up, experts.gate_up_scale, counts, type));
+  const Held held{experts.first, experts.count(), experts.total};
+  if (!takes_experts(held, tokens, type) || !takes_weights(experts.gate_up) || !takes_weights(experts.down)) return {};
+  const auto [x, x_scale, positions, counts] = sort_by_expert(held, tokens);
+  at::Tensor hidden = local_gate(multiply_sorted(x, x_scale, experts.gate_up, experts.gate_up_scale, counts, type));
   at::Tensor hidden_scale;
   if (x_scale.defined()) std::tie(hidden, hidden_scale) = flashcomm::quantize(hidden);
-  const at::Tensor rows = grouped_mm(hidden, hidden_scale, experts.down, experts.down_scale, counts, type);
+  const at::Tensor rows = multiply_sorted(hidden, hidden_scale, experts.down, experts.down_scale, counts, type);
   return combine(rows, positions, tokens.weights, experts.count() == experts.total);
+}
+
+std::optional<at::Tensor> sorted_grouped_mm(const Grouped& operands, at::ScalarType type) {
+  const Held held{0, operands.w.size(0), operands.w.size(0) + 1};
+  const Routed tokens{operands.x, operands.x_scale, operands.groups.unsqueeze(1), {}};
+  if (!takes_experts(held, tokens, type) || !takes_weights(operands.w)) return {};
+  const auto [x, x_scale, positions, counts] = sort_by_expert(held, tokens);
+  const at::Tensor rows = multiply_sorted(x, x_scale, operands.w, operands.w_scale, counts, type, operands.sum_bias);
+  return combine(rows, positions, rows.new_ones({rows.size(0), 1}), /*has_every_expert=*/false);
 }
 
 }  // namespace flashcomm::ascend

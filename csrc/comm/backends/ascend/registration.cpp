@@ -31,6 +31,7 @@ constexpr DeviceKernels kKernels{
     .rotate = fused_rotate,
     .swiglu = fused_swiglu,
     .experts = grouped_experts,
+    .grouped_mm = sorted_grouped_mm,
 };
 
 [[maybe_unused]] const bool kRegistered = [] {
