@@ -110,6 +110,7 @@ set(dispatcher_sources
   csrc/comm/backends/ascend/torch_npu.cpp
   csrc/comm/group/registry.cpp
   csrc/ops/comparison_ops.cpp
+  csrc/ops/kernel_ops.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
   csrc/ops/residual_ops.cpp

@@ -28,6 +28,9 @@ quantize = torch.ops.flashcomm._quantize.default
 quantize_mm = torch.ops.flashcomm._quantize_mm.default
 experts = torch.ops.flashcomm._experts.default
 grouped_mm = torch.ops.flashcomm._grouped_mm.default
+norm = torch.ops.flashcomm._norm.default
+gate = torch.ops.flashcomm._gate.default
+rotate = torch.ops.flashcomm._rotate.default
 
 
 def stack_ranks(x: Tensor, group: GroupInfo) -> Tensor:

@@ -1,6 +1,7 @@
 """The commands for those who have the hardware, and our declarations of torch_npu's functions."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,8 @@ import torch_npu
 
 from commands import run_forked
 from flashcomm import profile
+from flashcomm.cli import check_cases, check_tiny
+from npu_ranks import npu
 from tiny_models import tiny
 
 pytestmark = pytest.mark.slow
@@ -31,22 +34,50 @@ def flashcomm(*arguments):
 
 @pytest.mark.parametrize(
     ("only", "count", "route"),
-    [("small", 84, "ai_cpu"), ("graph", 15, "aiv"), ("nz", 12, "aiv"), ("model AUTO int8 mm_reduce_scatter", 1, "aiv")],
+    [
+        ("small", 84, "ascend ai_cpu"),
+        ("graph", 15, "ascend aiv"),
+        ("nz", 12, "ascend aiv"),
+        ("model AUTO int8 mm_reduce_scatter", 1, "ascend aiv"),
+        ("kernel", 33, "add_rms_norm_dynamic_quant"),
+        ("tiny bfloat16 static", 3, "each"),
+    ],
 )
-def test_check(only, count, route):
-    table = flashcomm("check", "--tp", "2", "--device", "npu", "--only", *only.split())
-    assert f"{count} of {count} cases are right" in table
-    assert f"| ascend {route}" in table
+def test_check(only, count, route, tmp_path):
+    report = tmp_path / "report.md"
+    printed = flashcomm("check", "--tp", "2", "--device", "npu", "--report", report, "--only", *only.split())
+    assert f"{count} of {count} cases are right" in printed
+    assert f"| {route}" in printed
+    assert printed.startswith(report.read_text())
+    assert len(report.read_text().splitlines()) > count
 
 
-def test_a_refusal_spoils_no_other_row_of_check():
-    only = ["--only", "small", "float16", "mm_reduce_scatter"]
+@pytest.mark.on(npu(2))
+def test_check_times_fusion_and_fc1(tp):
+    """At sizes that the stand-in can manage."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(check_cases._SHAPES, "time", [(33, 256, 288)])
+        patch.setattr(check_tiny, "_QWEN3_8B", {"hidden_size": 32, "intermediate_size": 64, "head_dim": 4})
+        patch.setattr(check_tiny, "_PREFILLS", [33])
+        patch.setattr(check_cases, "_ROUNDS", 1)
+        cases = [case for case in check_cases.all_cases("npu") if case.kind == "time" and case.op != "mm_all_reduce"]
+        assert len(cases) == 6
+        for case in cases:
+            verdict = check_cases.judge(case, tp.group, "npu")
+            names = ("FC1 on", "FC1 off") if case.op == "prefill" else ("fused", "unfused")
+            assert not verdict.failure
+            assert re.fullmatch(r"33 tokens: {} \S+ ms, {} \S+ ms".format(*names), verdict.note)
+
+
+def test_a_refusal_spoils_no_other_row_of_check(tmp_path):
+    only = ["--report", tmp_path / "report.md", "--only", "small", "float16", "mm_reduce_scatter"]
     result = run_forked("flashcomm", "check", "--tp", "2", "--device", "npu", *only, STAND_IN_FAULTY_MODE="aiv")
     rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("| mm_")]
     assert [row[3].strip() for row in rows if "FAILED" in row[7]] == ["auto", "aiv"], result.stdout
     assert "| ascend ai_cpu" in result.stdout
     assert "4 of 6 cases are right" in result.stdout
     assert result.returncode == 1
+    assert (tmp_path / "report.md").read_text().count("FAILED") == 2
 
 
 def test_doctor():

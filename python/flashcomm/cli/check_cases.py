@@ -1,7 +1,9 @@
-"""What `flashcomm check` tries when it has no model: the ops, against float64 on the CPU."""
+"""What `flashcomm check` tries when it has no model: the ops against float64 on the CPU, and more on an NPU."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +11,17 @@ from torch import Tensor
 
 import flashcomm
 from flashcomm import _ops
+from flashcomm.bench.timing import Timer, Variant
+from flashcomm.cli import check_kernels
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _FUSED_OPS = ("mm_reduce_scatter", "mm_all_reduce", "all_gather_mm")
 _PLAIN_OPS = ("reduce_scatter", "all_reduce", "all_gather")
 _ALIGN = 16
 _NZ_FORMAT = 29
+_FAMILIES, _SCHEMES = ("qwen3", "qwen3_moe", "qwen3_5_text"), ("float", "dynamic", "static")
+_MODEL_LIMIT = 0.1
+_ROUNDS = 5
 _SAMPLED_COLUMNS = 128  # of a wide result, so that the CPU's reference stays quick; each tile of a kernel has some
 
 # Tokens, and K and N of a reducing op; a gather has them the other way round, as in a model.
@@ -25,14 +32,15 @@ _SHAPES = {
     "model": [(259, 896, 3584), (2051, 1536, 4096)],
     "graph": [(35, 320, 576)],
     "nz": [(35, 320, 576)],
+    "time": [(tokens, 1536, 4096) for tokens in (256, 1024, 4096)],
 }
 
 
 class Case(NamedTuple):
     op: str
     dtype: torch.dtype
-    mode: str  # "plain" for a collective, "off" or "on" for fusion, or an Ascend comm_mode
-    kind: str = "small"  # "model" has real sizes, "graph" is captured and replayed, and "nz" has an NZ weight
+    mode: str  # "plain" for a collective or a kernel, "off" or "on" for fusion, a comm_mode, or a model's scheme
+    kind: str = "small"  # docs/ascend.md lists the others
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -47,6 +55,7 @@ class Verdict(NamedTuple):
     failure: str  # empty if nothing went wrong
     error: float
     route: str
+    note: str = ""
 
 
 def all_cases(device: str) -> list[Case]:
@@ -55,9 +64,15 @@ def all_cases(device: str) -> list[Case]:
     cases += [Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in (*_DTYPES, torch.int8)]
     if device == "npu":
         cases += [Case(op, torch.bfloat16, "plain", "graph") for op in _PLAIN_OPS]
+        cases += [Case(name, dtype, "plain", "kernel") for name in check_kernels.KERNELS for dtype in _DTYPES]
+        models = [Case(op, dtype, mode, "tiny") for op in _FAMILIES for mode in _SCHEMES for dtype in _DTYPES[1:]]
+        models += [Case("prefill", dtype, "auto", "time") for dtype in (torch.bfloat16, torch.int8)]
+        cases += models if find_spec("transformers") else []
         # NZ comes last, because allowing it changes the formats that torch_npu picks for other tensors.
-        more = itertools.product(("model", "graph", "nz"), ("off", "auto"), _FUSED_OPS, (torch.bfloat16, torch.int8))
-        cases += [Case(op, dtype, mode, kind) for kind, mode, op, dtype in more]
+        more = itertools.product(
+            ("model", "graph", "time", "nz"), ("off", "auto"), _FUSED_OPS, (torch.bfloat16, torch.int8)
+        )
+        cases += [Case(op, dtype, mode, kind) for kind, mode, op, dtype in more if (kind, mode) != ("time", "off")]
     return cases
 
 
@@ -65,12 +80,43 @@ def judge(case: Case, group: Any, device: str) -> Verdict:
     """This rank's verdict. All ranks of the group must call it."""
     if case.op == "quantize":
         return _judge_quantize(case.dtype, device)
-    errors, routes = zip(*(_run(case, shape, group, device) for shape in _SHAPES[case.kind]), strict=True)
+    if case.kind == "kernel":
+        return _verdict(*check_kernels.measure(case.op, case.dtype, device))
+    if case.op in (*_FAMILIES, "prefill"):
+        return _judge_model(case, group, device)
+    errors, routes, calls = zip(*(_run(case, shape, group, device) for shape in _SHAPES[case.kind]), strict=True)
     # A device may round after every rank's addition; an fp32 matmul also rounds along K.
     allowed = max(torch.finfo(case.out_dtype).eps * (1 + group.size() / 2), 1e-5)
-    route = routes[-1]
+    route, note = routes[-1], ""
+    if case.kind == "time" and route.fused:
+        pairs = [{"fused": Variant(call), "unfused": Variant(partial(call, fusion="off"))} for call in calls]
+        note = _times(zip([shape[0] for shape in _SHAPES["time"]], pairs, strict=True), device)
     how = f"{route.backend} {route.comm_mode or 'fused'}" if route.fused else f"{route.backend} unfused"
-    return Verdict("" if max(errors) <= allowed else f"FAILED: above {allowed:.1e}", max(errors), how)
+    return _verdict(max(errors), allowed, how, note)
+
+
+def _verdict(error: float, allowed: float, route: str, note: str = "") -> Verdict:
+    return Verdict("" if error <= allowed else f"FAILED: above {allowed:.1e}", error, route, note)
+
+
+def _judge_model(case: Case, group: Any, device: str) -> Verdict:
+    from flashcomm.cli import check_tiny  # it imports transformers
+
+    if case.kind == "time":
+        return Verdict(
+            "", float("nan"), "-", _times(check_tiny.prefills(case.dtype == torch.int8, group, device), device)
+        )
+    errors = check_tiny.errors_by_route(case.op, case.mode, case.dtype, group, device)
+    note = ", ".join(f"{route} {error:.1e}" for route, error in errors.items())
+    return _verdict(max(errors.values()), _MODEL_LIMIT, "each", note)
+
+
+def _times(by_tokens: Iterable[tuple[int, dict[str, Variant]]], device: str) -> str:
+    timer, notes = Timer(torch.device(device), _ROUNDS), []
+    for tokens, variants in by_tokens:
+        times = timer.compare(f"{tokens} tokens", variants)
+        notes.append(f"{tokens} tokens: " + ", ".join(f"{name} {t.median * 1e3:.3g} ms" for name, t in times.items()))
+    return "; ".join(notes)
 
 
 def _judge_quantize(dtype: torch.dtype, device: str) -> Verdict:
@@ -81,17 +127,21 @@ def _judge_quantize(dtype: torch.dtype, device: str) -> Verdict:
     return Verdict("" if error <= 1 / 127 else "FAILED: above one step", error, "local")
 
 
-def _run(case: Case, shape: tuple[int, int, int], group: Any, device: str) -> tuple[float, flashcomm.Route]:
+def _run(
+    case: Case, shape: tuple[int, int, int], group: Any, device: str
+) -> tuple[float, flashcomm.Route, Callable[..., Tensor]]:
+    """The error, the route, and the call, to make again."""
     rank, size = group.rank(), group.size()
     gathers, scatters, int8 = "gather" in case.op, "scatter" in case.op, case.dtype == torch.int8
-    tokens, k, n = (shape[0], shape[2], shape[1]) if gathers and case.kind == "model" else shape
+    is_wide = case.kind in ("model", "time")
+    tokens, k, n = (shape[0], shape[2], shape[1]) if gathers and is_wide else shape
     generator = torch.Generator().manual_seed(tokens)
     xs, ws, bias = (torch.randn(sizes, generator=generator) for sizes in [(size, tokens, k), (size, n, k), (n,)])
     ctx = flashcomm.build_context(tokens, group, config=flashcomm.Config(fc1="on", align=_ALIGN))
     spread = 25 if int8 else 1
     xs, ws, bias = (xs * spread).to(case.dtype), (ws * spread).to(case.dtype), bias.to(case.out_dtype)
     x_scales, w_scales = ((torch.rand(size, count, generator=generator) + 1) / 128 for count in (tokens, n))
-    sample = slice(None) if case.kind != "model" else torch.linspace(0, n - 1, _SAMPLED_COLUMNS).long()
+    sample = torch.linspace(0, n - 1, _SAMPLED_COLUMNS).long() if is_wide else slice(None)
     parts = xs.double() * (x_scales[..., None] if int8 else 1)
     weights = ws[:, sample].double() * (w_scales[:, sample, None] if int8 else 1)
 
@@ -113,14 +163,12 @@ def _run(case: Case, shape: tuple[int, int, int], group: Any, device: str) -> tu
     if scatters:
         expected, keywords["align"] = flashcomm.shard_sequence(expected, ctx), _ALIGN
 
-    def call() -> Tensor:
-        return getattr(torch.ops.flashcomm, case.op)(*tensors, group.group_name, *[size] * scatters, **keywords)
-
+    call = partial(getattr(torch.ops.flashcomm, case.op), *tensors, group.group_name, *[size] * scatters, **keywords)
     got = (_replay(call, tensors[0], group) if case.kind == "graph" else call()).cpu()
     route = flashcomm.explain(case.op, *tensors, group=group, **keywords).routes[case.op]
     if got.shape != (len(expected), k if case.mode == "plain" else n) or not got.isfinite().all():
-        return float("inf"), route
-    return float((got[:, sample] - expected).abs().max() / largest), route
+        return float("inf"), route, call
+    return float((got[:, sample] - expected).abs().max() / largest), route, call
 
 
 def _as_nz(w: Tensor) -> Tensor:

@@ -47,6 +47,11 @@ def generate_with_graph(generate: "partial[Any]", model: Any, tp: GroupInfo) -> 
     return _Call(model, tp).run(generate)
 
 
+def why_eager(model: Any) -> str:
+    """The reasons that this rank has given for not capturing the model's decode step; or nothing."""
+    return "; ".join(sorted(_kept.get(model, _Kept()).warned))
+
+
 class _Call:
     """One `generate` call. All its ranks capture, or none does."""
 
