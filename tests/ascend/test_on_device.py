@@ -189,7 +189,8 @@ def test_w8a8_quantises_a_ranks_rows_in_the_norm_and_gathers_int8(tp):
     calls = take_calls()
     # Once they are aligned, a rank has 32 of the 40 rows. It sends their scales, and then a byte for each value.
     assert [call["x_shape"] for call in calls if "RmsNorm" in call["entry"]] == [[32, 36]] * 4
-    assert [call["bytes"] for call in calls if call["entry"] == "HcclAllGather"][:-1] == [32 * 4, 32 * 36] * 4
+    _vote, *inputs, _output, _comparison = [call["bytes"] for call in calls if call["entry"] == "HcclAllGather"]
+    assert inputs == [32 * 4, 32 * 36] * 4
 
 
 # A family, its sizes, each layer's type by a pattern of its name, and the fused norms that a pass must launch.
