@@ -8,7 +8,7 @@
 namespace flashcomm::decoder {
 namespace {
 
-constexpr int64_t kLeastSpare = 64;
+constexpr int64_t kLeastSpare = 64, kSpareOneIn = 32;
 
 void set_positions(const at::Tensor& view, int64_t offset, int64_t length) {
   const std::array sizes{view.size(0), view.size(1), length, view.size(3)};
@@ -26,7 +26,7 @@ bool has_room(const at::Tensor& past, int64_t tokens) {
 }
 
 at::Tensor with_room(const at::Tensor& past, int64_t tokens) {
-  const int64_t length = past.size(2) + tokens, capacity = length + std::max(kLeastSpare, length / 8);
+  const int64_t length = past.size(2) + tokens, capacity = length + std::max(kLeastSpare, length / kSpareOneIn);
   at::Tensor copy(at::detail::empty_cpu({past.size(0), past.size(1), capacity, past.size(3)}, past.scalar_type()));
   // Saving a view saves its whole buffer, which must not hold what the memory held before.
   const int64_t row = past.size(3) * past.element_size();

@@ -11,7 +11,7 @@ namespace flashcomm::decoder {
 // Whether the buffer has `tokens` more positions behind the view.
 FLASHCOMM_API bool has_room(const at::Tensor& past, int64_t tokens);
 
-// A copy that has room for these, and for 64 more or an eighth more.
+// A copy that has room for these, and for 64 more or a thirty-second more.
 FLASHCOMM_API at::Tensor with_room(const at::Tensor& past, int64_t tokens);
 
 // Lengthens the view itself by `tokens`, and drops all but its last `keep` positions, unless that is 0.

@@ -113,3 +113,14 @@ def test_auto_cuts_long_prefills_across_links_and_explain_says_so(tp):
         assert not (found.overlap and found.context.enabled)
         assert tp.backend == "shm" or reason in found.overlap_reason
         assert f"overlap {'on' if is_cut else 'off'}" in str(found)
+
+
+@pytest.mark.on(shm(2) + c10d(2))
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3_5_text"])
+def test_a_long_prompt_is_cut_even_where_ranks_share_memory(tp, family):
+    whole, model = pair(family, tp, overlap="auto")
+    ids = token_ids(1, 61)
+    with mock.patch.object(schedule, "_LONG_PART_TOKENS", 10):
+        assert "less memory" in flashcomm.explain(model, (1, 61)).overlap_reason
+        assert deferred_sums(lambda: model(ids)) >= 6 * model.config.num_hidden_layers
+        assert_matches(model(ids).logits, whole(ids).logits)

@@ -19,6 +19,8 @@ from flashcomm.hf.native.binding import Binding
 # Each part reads all the weights again, so it needs enough tokens to keep the matmuls at their full speed. With only
 # two parts, a sum must often hide behind one attention, which is the shorter block.
 CPU_MIN_TOKENS, _CPU_PART_TOKENS, _PART_TOKENS, _MAX_PARTS = 256, 64, 256, 4
+# A prompt of two such parts or more is always cut on the CPU, so that a layer's scratch does not grow with it.
+_LONG_PART_TOKENS = 2048
 HOOKED = "a layer has a hook, which must see all tokens"
 
 
@@ -47,8 +49,9 @@ def choose_schedule(state: ForwardPass, x: Tensor, decoder: Any) -> None:
     if routes and not votes[2]:
         state.run = None
     if votes[1] and state.run is not None:
-        part_tokens = _CPU_PART_TOKENS if x.is_cpu else _PART_TOKENS
-        state.run.parts = min(max(math.prod(shape) // part_tokens, 2), _MAX_PARTS, shape[1])
+        tokens = math.prod(shape)
+        parts = min(tokens // (_CPU_PART_TOKENS if x.is_cpu else _PART_TOKENS), _MAX_PARTS)
+        state.run.parts = min(max(parts, 2, tokens // _LONG_PART_TOKENS if x.is_cpu else 0), shape[1])
     elif votes[0]:
         state.ctx = ctx
 
@@ -70,10 +73,12 @@ def wants_overlap(shape: tuple[int, ...], tp: GroupInfo, config: Config, device_
         return False, "a decode step cannot be cut"
     if config.overlap != "auto":
         return config.overlap == "on", f"overlap is {config.overlap}"
-    if tp.size == 1:
-        return False, "one rank has nothing to send"
     if config.fc1 == "on" or (config.fc1 == "auto" and config.fc1_min_tokens is not None):
         return False, "FC1 has been asked for"
+    if device_type == "cpu" and tokens >= 2 * _LONG_PART_TOKENS:
+        return True, "a long prompt takes less memory in parts"
+    if tp.size == 1:
+        return False, "one rank has nothing to send"
     known = thresholds_for(tp.name, device_type)
     if known.overlap >= 0 and tokens <= known.reach:
         return tokens >= known.overlap, "the tuned profile decides"

@@ -12,7 +12,7 @@ from flashcomm.hf.loading.repository import Repository, read_json
 
 FLOAT_FORMATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
 # A file's mapped pages count as the process's memory until it is closed, so it is reopened after this much.
-_BYTES_PER_MAPPING = 16 << 20
+_BYTES_PER_MAPPING = 12 << 20
 
 
 class _Mapping:
