@@ -162,6 +162,14 @@ def test_on_ranks_returns_the_results_by_rank(model, whole):
         model.on_ranks("eval")
 
 
+def test_tensors_of_any_layout_make_the_round_trip(model):
+    x = torch.arange(12.0).view(3, 4)
+    given = [x[1:], x.T, x[:0], x[1, 1], x[0].expand(2, 4), x.bfloat16(), x > 3, x.short(), (x * 1j).conj()]
+    for got in model.on_ranks(lambda _, tensors: tensors, given):
+        torch.testing.assert_close(got, given, rtol=0, atol=0)
+        got[0].zero_()  # it owns its memory
+
+
 def slower_rotary(patch):
     own = modeling_qwen2.Qwen2RotaryEmbedding.forward
     slower = functools.wraps(own)(lambda self, x, position_ids: own(self, x, position_ids / 4))

@@ -4,7 +4,6 @@ Either side may change them, as `generate` and `forward` both do with a vision m
 differs from the values that the two last had in common.
 """
 
-import contextlib
 import weakref
 from typing import Any
 
@@ -69,6 +68,7 @@ def _copy(value: Any) -> Any:
 
 
 def _equal(first: Any, second: Any) -> bool:
-    with contextlib.suppress(RuntimeError, ValueError):  # two tensors
+    try:
         return first is second or bool(first == second)
-    return False
+    except (RuntimeError, ValueError):  # two tensors
+        return False

@@ -88,7 +88,7 @@ class Worker:
                     result = getattr(self, method)(*args)
             changes = self._settings.changes() if self._settings and self._rank == 0 else {}
             self._parent.send(self._number, encode((result, changes, given), self))
-            if self._settings:
+            if self._settings and changes:
                 self._settings.agree(changes)
         except BaseException as error:
             if method == "join":
