@@ -207,11 +207,11 @@ def test_generate_leaves_the_cores_to_the_ranks(model):
 
 
 def add_traps(model):
-    """The length of the input chooses what the last rank does in the middle of a pass."""
+    """The shape of the input chooses what the last rank does in the middle of a pass."""
 
     def trap(module, args):
         length = args[0].shape[1] if dist.get_rank() == dist.get_world_size() - 1 else 0
-        if length == 13:
+        if length == 13 or (length == 1 and len(args[0]) == 5):
             raise MemoryError("no room")
         if length == 14:
             os.kill(os.getppid(), signal.SIGINT)
@@ -249,6 +249,8 @@ def survive_errors(folder, backend):
             model.generate(token_ids(1, length), **GREEDY)
         assert_generates_alike(model, whole)
     assert_matches(model(IDS[:, :1], **{CACHE: kept}).logits, whole(torch.cat([IDS, IDS[:, :1]], 1)).logits[:, -1:])
+    with pytest.raises(RuntimeError, match="rank 2 raised MemoryError"):  # in a decode step
+        model.generate(token_ids(5, 2), **GREEDY)
     with pytest.raises(RuntimeError, match="no room"):
         model(token_ids(2, 13), **{CACHE: kept})
     with pytest.raises(ValueError, match="a call that was writing to it failed"):

@@ -15,7 +15,7 @@ from flashcomm._compare import expect_equal
 from flashcomm._group import GroupInfo
 
 _turns: dict[str, threading.RLock] = {}  # by group name
-_running: dict[str, "Request"] = {}
+_running: dict[str, "Request | None"] = {}
 os.register_at_fork(after_in_child=_turns.clear)
 
 
@@ -41,6 +41,19 @@ def begin_pass(tp: GroupInfo, device: torch.device, tensors: list[Tensor], cache
         tensors, length = [*tensors, length], 0
     expect_equal(tp, device, tensors, length)
     _faults.begin_request(tp, device)
+
+
+def run_fed_step(tp: GroupInfo, device: torch.device, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+    """A decode step whose inputs one process has sent to all ranks. As in `generate`, they need no comparing."""
+    with turn(tp):
+        try:
+            _running[tp.name] = None
+            return forward(**kwargs)
+        except BaseException:
+            _faults.abandon_request(tp.name, device)
+            raise
+        finally:
+            _running.pop(tp.name, None)
 
 
 def cached_tokens(cache: Any) -> int | Tensor:

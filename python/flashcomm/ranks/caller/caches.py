@@ -31,6 +31,11 @@ def options_of(cache: Cache) -> dict[str, Any]:
     return {key: value for key, value in vars(cache).items() if isinstance(value, (int, float, str)) and key[0] != "_"}
 
 
+def is_filled(value: Any) -> bool:
+    """Whether it is a cache that has been through a forward pass."""
+    return "_flashcomm_parts" in getattr(value, "__dict__", ())
+
+
 class CachesOfCall:
     """The caller's end of one call's messages."""
 

@@ -17,6 +17,8 @@ from torch import Tensor, nn
 from flashcomm.hf.generation import refuse_continuous_batching
 from flashcomm.hf.lockstep import check_batched
 from flashcomm.hf.mixins import intercept
+from flashcomm.hf.native.run import cache_in
+from flashcomm.ranks.caller.caches import is_filled
 from flashcomm.ranks.caller.link import Link
 from flashcomm.ranks.caller.patches import Patches
 from flashcomm.ranks.caller.sealed import Absent, refuse, seal, with_mixin
@@ -79,14 +81,22 @@ class RemoteModel:
 
     def _remote(self, module: str, method: str, own: Callable[..., Any]) -> Callable[..., Any]:
         called = "__call__" if method == "forward" else method  # with the hooks that `on_ranks` has added
+        is_whole = (module, method) == ("", "forward")
 
-        @torch.compiler.disable
-        def remote(*args: Any, **kwargs: Any) -> Any:
+        def call(args: Any, kwargs: Any) -> Any:
+            ids = kwargs.get("input_ids", args[0] if args else None)
             if threading.get_ident() not in self._generating:
                 self._patches.check()
             if self._link.device.type != "cpu":
-                _check_ids(kwargs.get("input_ids", args[0] if args else None), self._vocabulary)
+                _check_ids(ids, self._vocabulary)
+            if is_whole and not args and _is_step(ids, kwargs):
+                return self._link.call("step", kwargs)[0]
             return self._link.call("run", module, called, args, kwargs)[0]
+
+        untraced = torch.compiler.disable(call)
+
+        def remote(*args: Any, **kwargs: Any) -> Any:
+            return (untraced if torch.compiler.is_compiling() else call)(args, kwargs)
 
         vars(remote)["__signature__"] = inspect.signature(own)  # transformers reads it
         remote.__name__, remote.__doc__ = method, own.__doc__
@@ -188,6 +198,10 @@ def _target_dtype(convert: Callable[[Tensor], Tensor], home: torch.device) -> to
 
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:
     model.to(dtype)
+
+
+def _is_step(ids: Any, kwargs: dict[str, Any]) -> bool:
+    return isinstance(ids, Tensor) and ids.shape[1:] == (1,) and is_filled(cache_in(kwargs))
 
 
 def _check_ids(ids: Any, vocabulary: int) -> None:

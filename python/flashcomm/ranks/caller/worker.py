@@ -17,9 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers import Cache
 
+from flashcomm._group import GroupInfo, group_info
 from flashcomm._ops import warmup
 from flashcomm._rebind import rebind
-from flashcomm.hf.lockstep import cached_tokens
+from flashcomm.hf.lockstep import cached_tokens, run_fed_step
 from flashcomm.ranks import devices
 from flashcomm.ranks.caller import patches
 from flashcomm.ranks.caller.caches import options_of
@@ -30,12 +31,14 @@ from flashcomm.ranks.failures import Failure
 from flashcomm.ranks.processes import Parent, flush_streams, open_store
 
 _AWAKE_SECONDS = 0.01  # after a message; waking a sleeping rank for each token would slow a small model down
+_AS_IT_IS = contextlib.nullcontext()
 
 
 def work(
     all_devices: list[torch.device], most_threads: int, seed: int, store: int, rank: int, parent: Parent
 ) -> NoReturn:
     torch.manual_seed(seed)  # so that what a function draws in `on_ranks` is the same on all
+    torch.set_grad_enabled(False)
     torch.set_num_threads(min(devices.become_rank(rank, all_devices).threads, most_threads))
     logger, handler = logging.getLogger("flashcomm"), logging.Handler()
     handler.emit = lambda record: parent.send(NOTE, pickle.dumps((record.levelno, record.getMessage())))  # type: ignore[method-assign]
@@ -44,13 +47,14 @@ def work(
 
 
 class Worker:
-    """Each method from `join` on is a message."""
+    """Each public method from `join` on is a message."""
 
     fingerprints, register = staticmethod(patches.fingerprints), staticmethod(patches.register)
 
     def __init__(self, rank: int, all_devices: list[torch.device], store: int, parent: Parent) -> None:
         self.device, self._rank, self._size = all_devices[rank], rank, len(all_devices)
         self._store, self._parent = store, parent
+        self._tp: GroupInfo  # once it has joined
         self._model: Any = None
         self._settings: Settings | None = None
         self._caches: dict[Hashable, Cache] = {}
@@ -81,12 +85,12 @@ class Worker:
     def _answer(self, message: memoryview) -> None:
         unconfirmed, self._new, method = self._new, [], ""
         try:
-            with torch.inference_mode() if message[-1] else torch.no_grad():
+            with torch.inference_mode() if message[-1] else _AS_IT_IS:
                 method, args, autocast = decode(message, self)
                 given = [self._caches[key] for key, _ in self._used.values()]
-                with torch.autocast(self.device.type, autocast) if autocast else contextlib.nullcontext():
+                with torch.autocast(self.device.type, autocast) if autocast else _AS_IT_IS:
                     result = getattr(self, method)(*args)
-            changes = self._settings.changes() if self._settings and self._rank == 0 else {}
+            changes = self._settings.changes() if self._settings and self._rank == 0 and method != "step" else {}
             self._parent.send(self._number, encode((result, changes, given), self))
             if self._settings and changes:
                 self._settings.agree(changes)
@@ -139,6 +143,7 @@ class Worker:
         store, backend = open_store(self._store, prefix), devices.BACKENDS[self.device.type]
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=self._size)
         warmup(device=self.device)
+        self._tp = group_info(None)
         if self._model is not None:
             rebind(self._model)
 
@@ -152,8 +157,14 @@ class Worker:
         self._settings.apply(changes)
 
     def run(self, module: str, method: str, args: Any, kwargs: Any) -> Any:
+        return self._report(getattr(self._model.get_submodule(module), method)(*args, **kwargs))
+
+    def step(self, kwargs: Any) -> Any:
+        """`run`, for the model and one more token of sequences that it has cached. That changes no settings."""
+        return self._report(run_fed_step(self._tp, self.device, self._model, kwargs))
+
+    def _report(self, output: Any) -> Any:
         """All ranks have the same result. All but the first only keep the caches in it."""
-        output = getattr(self._model.get_submodule(module), method)(*args, **kwargs)
         if self._rank == 0:
             return output
         values = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else ()
