@@ -91,6 +91,10 @@ DAMAGE = {
     "already quantised with awq": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
     "already quantised with w8a8s": lambda folder: edit_config(folder, quantize="w8a8s"),
     "cannot read the config.json.*hidden_size": lambda folder: edit_config(folder, hidden_size="36"),
+    "num_hidden_layers=1000000, but": lambda folder: edit_config(folder, num_hidden_layers=10**6),
+    "num_key_value_heads=0, but": lambda folder: edit_config(folder, num_key_value_heads=0),
+    "hidden_size=-36, but": lambda folder: edit_config(folder, hidden_size=-36),
+    "cannot build a Qwen3MoeForCausalLM.*swish2": lambda folder: edit_config(folder, hidden_act="swish2"),
 }
 
 

@@ -7,11 +7,23 @@ from typing import Any
 from flashcomm.hf.loading.keywords import Keywords
 from flashcomm.hf.loading.repository import Repository, one_line, read_json
 
+_ANY_SIZE = 1 << 31
+# The least and the most that a setting can be. transformers builds whatever it is told, however long that takes.
+_LIMITS = {
+    **dict.fromkeys(["num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"], (0, 2048)),
+    **dict.fromkeys(["num_attention_heads", "num_key_value_heads", "num_heads", "n_head"], (1, 1 << 16)),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], (1, 1 << 16)),
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], (0, 1 << 16)),
+    **dict.fromkeys(["hidden_size", "n_embd", "vocab_size"], (1, _ANY_SIZE)),
+    **dict.fromkeys(["head_dim", "intermediate_size", "moe_intermediate_size"], (0, _ANY_SIZE)),
+}
+
 
 def model_config(repository: Repository, given: Keywords) -> Any:
     from transformers import AutoConfig
 
     folder = repository.require("config.json").parent
+    _check_sizes(read_json(folder / "config.json") | given.overrides, f"the config of '{repository.name}' has ")
     try:
         config, unknown = AutoConfig.from_pretrained(
             folder, trust_remote_code=False, return_unused_kwargs=True, **given.overrides
@@ -30,6 +42,17 @@ def model_config(repository: Repository, given: Keywords) -> Any:
         )
     config.name_or_path = repository.name
     return config
+
+
+def _check_sizes(settings: dict[str, Any], where: str, is_text: bool = True) -> None:
+    """Of a tower's sizes only the upper limits are checked, since a part that is unused may have any."""
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            _check_sizes(value, f"{where}{name}.", name == "text_config")
+        elif name in _LIMITS and isinstance(value, int):
+            least, most = _LIMITS[name]
+            if value > most or (is_text and value < least):
+                raise ValueError(f"{where}{name}={value}, but that must be from {least} to {most}; correct it")
 
 
 def generation_config(repository: Repository, given: Keywords) -> Any:

@@ -91,8 +91,14 @@ def _build(kind: Any, config: Any) -> Any:
     from transformers.core_model_loading import build_glob_alternation
     from transformers.initialization import meta_device_safe_creation_ops
 
-    with torch.device("meta"), meta_device_safe_creation_ops():
-        model = kind._from_config(config, dtype=config.dtype)
+    try:
+        with torch.device("meta"), meta_device_safe_creation_ops():
+            model = kind._from_config(config, dtype=config.dtype)
+    except (ArithmeticError, LookupError, RuntimeError) as error:
+        raise ValueError(
+            f"transformers cannot build a {kind.__name__} from the config of '{config.name_or_path}': {error!r}; "
+            "check the sizes and names in its config.json"
+        ) from error
     for tensor in model.state_dict(keep_vars=True).values():
         if not tensor.is_meta:  # a few of torch's constructors ignore the default device
             empty = torch.empty_like(tensor, device="meta")
