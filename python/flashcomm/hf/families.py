@@ -104,4 +104,5 @@ def _quantization_scheme(config: Any) -> str | None:
         return None
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     method = settings.get("quant_method") or settings.get("quant_algo") or settings
-    return str(getattr(method, "value", method))
+    method = str(getattr(method, "value", method))
+    return None if method == "gguf" else method  # transformers leaves this mark on weights that it has dequantised

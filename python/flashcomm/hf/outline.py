@@ -17,6 +17,7 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 class Outline:
     def __init__(self, model: Any, plan: Plan | None) -> None:
         self.model, self.title, config = model, type(model).__name__, getattr(model, "config", None)
+        _check_is_not_wrapped(model)
         families.check_supported(config, self.title, has_plan=plan is not None)
         self.family, self.decoder = families.family_of(config), _decoder_of(model)
         self.names = {module: name for name, module in model.named_modules()}
@@ -58,6 +59,18 @@ class Outline:
 
     def is_in_layer(self, name: str) -> bool:
         return name.startswith(self._layer_prefixes)
+
+
+def _check_is_not_wrapped(model: Any) -> None:
+    title = type(model).__name__
+    if any(kind.__module__.startswith("peft.") for kind in type(model).__mro__) and hasattr(model, "peft_config"):
+        adapters = ", ".join(f"'{name}' ({each.peft_type.value})" for name, each in model.peft_config.items())
+        advice = "parallelize model.merge_and_unload() in its place"
+        if any(each.is_prompt_learning for each in model.peft_config.values()):
+            advice = "a learnt prompt or prefix cannot be merged into the weights, so run it on one device, with PEFT"
+        raise ValueError(f"flashcomm cannot split a {title}, with the adapter {adapters}; {advice}")
+    if hasattr(model, "get_decoder") and not hasattr(type(model), "get_decoder"):
+        raise ValueError(f"this {title} wraps a transformers model; parallelize that model first, and then wrap it")
 
 
 def _decoder_of(model: Any) -> Any:

@@ -73,7 +73,7 @@ def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
     """Leaves out where the model was loaded from, and by what."""
     settings: dict[str, Any] = {}
     for name, value in config.items():
-        if not str(name).startswith("_") and name != "transformers_version":
+        if not str(name).startswith("_") and name not in ("transformers_version", "gguf_file"):
             settings |= (
                 _settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
             )
