@@ -115,6 +115,9 @@ class Attention:
         for name in self.wide_norms:
             _AcrossHeads.install(getattr(block, name), name == "k_norm", self.widths[_NORMS[name]], shares, tp)
         self._set_sizes(mine)
+        if "attention_mask" in (arguments := list(inspect.signature(block.forward).parameters)) and tp.size > 1:
+            place = arguments.index("attention_mask")
+            extend(block, _OwnHeadsOfMask)._mask = place, self.heads, mine.padded.start, len(mine.padded)
 
         others = [getattr(block, name) for name in named_with(self.roles, Role.WHOLE)]
         sole_reader = len(layers) == 1 and all(map(is_norm, others))
@@ -162,6 +165,22 @@ class _ConfigWithSizes:
         if name.startswith("__"):  # copying asks for these before there is a config
             raise AttributeError(name)
         return getattr(self._config, name)
+
+
+class _OwnHeadsOfMask(nn.Module):
+    """Mixed into an attention. Of a mask that has a slice for each head, as ALiBi's does, it takes this rank's."""
+
+    _mask: tuple[int, int, int, int]  # its place among the arguments; all heads; this rank's first, and how many
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        place, heads, first, count = self._mask
+        mask = args[place] if place < len(args) else kwargs.get("attention_mask")
+        if isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[1] == heads:
+            if place < len(args):
+                args = *args[:place], mask.narrow(1, first, count), *args[place + 1 :]
+            else:
+                kwargs["attention_mask"] = mask.narrow(1, first, count)
+        return super().forward(*args, **kwargs)
 
 
 class _AcrossHeads(nn.Module):
