@@ -14,6 +14,7 @@ from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, check_sharded
 from flashcomm.layers.base import PlannedCall, check_plain, placeholder
+from flashcomm.layers.lazy_slice import as_loadable
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.partition import Partition, Split, features, spans_of
 from flashcomm.layers.shares import Reader
@@ -168,7 +169,7 @@ class ColumnLinear(ParallelLinear):
         """As for any layer. With no `shard_id`, a merged layer takes a tensor that holds all its parts, in order."""
         if shard_id is not None or None in self._shards or not self._shards:
             return super().load_weight(name, tensor, shard_id)
-        sizes = [shard.whole[0] for shard in self._shards.values()]
+        tensor, sizes = as_loadable(name, tensor), [shard.whole[0] for shard in self._shards.values()]
         if tensor.numel() != 1 and tensor.shape[0] != sum(sizes):
             raise ValueError(
                 f"{type(self).__name__} cannot load '{name}': it is {list(tensor.shape)}, but all the parts together "

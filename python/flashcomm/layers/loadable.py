@@ -10,6 +10,7 @@ from flashcomm import _huge_pages
 from flashcomm._group import GroupInfo, GroupLike
 from flashcomm.config import Config
 from flashcomm.layers.base import ParallelLayer
+from flashcomm.layers.lazy_slice import as_loadable
 from flashcomm.quantization import Shard, scheme_of
 from flashcomm.quantization.scheme import check_float
 
@@ -31,13 +32,14 @@ class LoadableLayer(ParallelLayer):
 
         Args:
             name: `"weight"`, `"bias"`, or `"weight_scale"` for a stored int8 weight. They may come in any order.
-            tensor: As the checkpoint stores it. A quantised layer quantises a floating-point weight.
+            tensor: As the checkpoint stores it, or from safetensors' `get_slice`, of which only the share is read.
+                A quantised layer quantises a floating-point weight.
             shard_id: Which of the layer's matrices it belongs to, if there are several.
         """
         try:
             self._check_loadable(name, shard_id)
             with torch.inference_mode():  # which may write to tensors made in either mode
-                self._load(name, tensor, shard_id)
+                self._load(name, as_loadable(name, tensor), shard_id)
         except ValueError as error:
             raise ValueError(f"{type(self).__name__} cannot load {_describe(name, shard_id)}: {error}") from None
 
