@@ -59,9 +59,14 @@ def fingerprint(summaries: Mapping[str, str]) -> Tensor:
 
 def check_same(summaries: Mapping[str, str], tp: GroupInfo, what: str, advice: str) -> None:
     """Collective. Raises a ValueError on all ranks if they hold different `summaries`."""
+    if difference := find_difference(summaries, tp):
+        raise ValueError(f"{what} differ between the ranks: {difference}; {advice}")
+
+
+def find_difference(summaries: Mapping[str, str], tp: GroupInfo) -> str:
+    """Collective. The first difference between the ranks' `summaries`, in words; or nothing."""
     prints = _ops.stack_ranks(fingerprint(summaries).to(current_device(tp.device_type)), tp).cpu()
-    if not bool((prints == prints[0]).all()):
-        raise ValueError(f"{what} differ between the ranks: {first_difference(summaries, tp)}; {advice}")
+    return "" if bool((prints == prints[0]).all()) else first_difference(summaries, tp)
 
 
 def first_difference(summaries: Mapping[str, str], tp: GroupInfo) -> str:

@@ -65,6 +65,7 @@ def test_gather_output(tp):
 
 @pytest.mark.on(shm(2))
 def test_weights_are_a_real_share_and_never_go_stale(tp):
+    torch.manual_seed(0)
     layer = RowParallelLinear.from_linear(nn.Linear(8, 3, bias=False))
     assert layer.weight.untyped_storage().nbytes() == 3 * 4 * 4
     layer(torch.ones(1, 4))

@@ -266,6 +266,8 @@ class ColumnParallelLinear(ColumnLinear):
     ) -> "ColumnParallelLinear":
         """Copies this rank's share of `linear`, which is left as it is. `options` go to the constructor.
 
+        All ranks must call it together. If their `linear`s differ, the layer refuses to run until it is loaded.
+
         The split is as even as can be, unless `shard_sizes` gives every rank's size. If `linear` merges several
         projections, such as a gate and an up, `output_sizes` gives their sizes, and each rank gets its share of each.
         """
@@ -286,6 +288,7 @@ class ColumnParallelLinear(ColumnLinear):
         weight = Reader().for_layer(options.get("config")).take(linear.weight, spans)
         layer = cls(weight, bias, tp, shard_sizes=sizes, **options)
         layer._hold(shards)
+        layer._compare_source(linear)
         return layer
 
     @classmethod
@@ -346,6 +349,8 @@ class RowParallelLinear(ParallelLinear):
     ) -> "RowParallelLinear":
         """Copies this rank's share of `linear`, which is left as it is. `options` go to the constructor.
 
+        All ranks must call it together. If their `linear`s differ, the layer refuses to run until it is loaded.
+
         The split is as even as can be, unless `shard_sizes` gives every rank's size.
         """
         check_plain(linear, nn.Linear, "linear")
@@ -355,6 +360,7 @@ class RowParallelLinear(ParallelLinear):
         reader = Reader().for_layer(options.get("config"))
         layer = cls(reader.take(linear.weight, [shard.cols], dim=1), bias, tp, shard_sizes=sizes, **options)
         layer._hold({None: shard})
+        layer._compare_source(linear)
         return layer
 
     @classmethod

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm import _huge_pages
+from flashcomm._compare import find_difference, summary
 from flashcomm._group import GroupInfo, GroupLike
 from flashcomm.config import Config
 from flashcomm.layers.base import ParallelLayer
@@ -26,6 +27,7 @@ class LoadableLayer(ParallelLayer):
         self._shards: dict[Hashable, Shard] = {}
         self._tensor_names = self._scheme.tensor_names
         self._computed: set[Hashable] = set()  # the shard ids whose scales were computed here, not loaded
+        self._difference = ""  # between the modules from which the ranks cut their shares
 
     def load_weight(self, name: str, tensor: Tensor, shard_id: Hashable = None) -> None:
         """Copies this rank's share of a whole tensor into the layer. It talks to no other rank.
@@ -80,6 +82,14 @@ class LoadableLayer(ParallelLayer):
         self._shards = dict(shards)
         self._computed = set(shards) if len(self._scheme.tensor_names) > 1 else set()
 
+    def _compare_source(self, module: nn.Module) -> None:
+        """Collective. Shares that were cut from different modules count as not loaded, so they may yet be replaced."""
+        state = module.state_dict()
+        if self._tp.size > 1 and not any(value.is_meta for value in state.values()):
+            self._difference = find_difference({name: summary(value) for name, value in state.items()}, self._tp)
+        if self._difference:
+            self._missing = {(name, shard_id) for shard_id in self._shards or [None] for name in self._tensor_names}
+
     def _allocate(self, shards: Mapping[Any, Shard], device: Device, *holders: nn.Module) -> None:
         """Gives memory to the meta tensors of the layer and `holders`, and notes that all are yet to be loaded."""
         device = torch.get_default_device() if device is None else torch.device(device)
@@ -93,6 +103,11 @@ class LoadableLayer(ParallelLayer):
         }
 
     def _not_loaded(self) -> str:
+        if self._difference:
+            return (
+                f"{type(self).__name__} was cut from weights that differ between the ranks: {self._difference}; "
+                f"seed the ranks alike, or replace them with {'load_weight or ' * bool(self._shards)}load_state_dict"
+            )
         missing = _first_few(sorted(_describe(*entry) for entry in self._missing))
         return f"{type(self).__name__} has not been given {missing}; call load_weight for each, or load_state_dict"
 

@@ -110,9 +110,12 @@ class ParallelMoE(LoadableLayer):
 
         The experts are dealt out to `config.ep_size` sets of ranks, and each is split among the ranks of its set.
         The shared expert is split among all. A block that computes anything else than this layer would is refused.
+        All ranks must call it together. If their blocks differ, the layer refuses to run until it is loaded.
         """
         check_block(block, "block")
-        return split_block(block, group_info(group), config_or_default(config), Reader())
+        layer = split_block(block, group_info(group), config_or_default(config), Reader())
+        layer._compare_source(block)
+        return layer
 
     @classmethod
     def from_sizes(
