@@ -1,5 +1,7 @@
 """What must be equal on all ranks is compared: a difference is an error on every rank, and never a wrong answer."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,8 @@ import flashcomm
 from faulty_calls import comparing_group
 from model_pairs import pair
 from ranks import c10d, shm, ucx
-from tiny_models import CACHE, assert_matches, tiny, token_ids
+from saved_models import edit_tensors
+from tiny_models import CACHE, assert_matches, image_prompt, tiny, tiny_with_vision, token_ids
 
 ops = torch.ops.flashcomm
 EVERY_BACK_END = shm(3) + ucx(3) + c10d(3)
@@ -121,6 +124,40 @@ def test_from_pretrained_compares_the_checkpoints(tp, tmp_path):
     save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match="weights or configs differ between the ranks"):
         flashcomm.from_pretrained(folder)
+
+
+@pytest.mark.on(shm(3))
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [
+        ("model.layers.1.self_attn.o_proj.weight", np.s_[:, -10:]),
+        ("model.layers.1.mlp.experts.3.up_proj.weight", np.s_[:]),
+        ("lm_head.weight", np.s_[70:]),
+    ],
+)
+def test_from_pretrained_compares_a_sample_of_each_sharded_tensor(tp, tmp_path, name, part):
+    tiny("qwen3_moe").save_pretrained(tmp_path / "same")  # rank 0 writes
+    tp.gather("saved")
+    folder = shutil.copytree(tmp_path / "same", tmp_path / str(tp.rank))
+    if tp.rank == 2:
+        edit_tensors(
+            folder, lambda tensors: tensors.update({name: tensors[name].clone()}) or tensors[name][part].mul_(1.01)
+        )
+    with pytest.raises(ValueError, match=rf"a sample of {name.partition('.3.')[0]}.* on rank 0, but .* on rank 2"):
+        flashcomm.from_pretrained(folder)
+
+
+@pytest.mark.versions
+@pytest.mark.on(shm(3))
+def test_the_inputs_of_a_vision_tower_are_compared(tp):
+    whole, prompt = tiny_with_vision("qwen3_5_text"), image_prompt()
+    model = flashcomm.parallelize(tiny_with_vision("qwen3_5_text"), tp.group)
+    other_image = prompt | {"pixel_values": prompt["pixel_values"] + (tp.rank == 2)}
+    other_embeddings = {"inputs_embeds": torch.full((1, 9, 36), 1.0 + (tp.rank == 2))}
+    for module, inputs in [(model, other_image), (model.model, other_image), (model, other_embeddings)]:
+        with pytest.raises(RuntimeError, match=r"inputs of rank . and rank 2 differ"):
+            module(**inputs)
+        assert_matches(model(**prompt).logits, whole(**prompt).logits)
 
 
 @pytest.mark.on(shm(2) + ucx(2) + c10d(2))

@@ -14,6 +14,7 @@ from commands import run_forked
 from flashcomm import Config
 from flashcomm._group import group_info
 from flashcomm.hf.loading import checkpoint, load_unsharded, skeleton
+from flashcomm.hf.loading.reader import CheckpointReader
 from flashcomm.hf.split_model import shard_model
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.shares import Reader
@@ -119,12 +120,22 @@ def test_a_state_round_trips_and_a_cast_keeps_the_scales(tp, case, saved, tmp_pa
         flashcomm.parallelize(tiny(CASES[case][0])).load_state_dict(model.state_dict())
 
 
+@pytest.mark.on(shm(2))
+def test_ranks_that_read_other_calibrations_are_refused(tp, saved, tmp_path):
+    folder = shutil.copytree(saved / "ct-static", tmp_path / str(tp.rank))
+    name = "model.layers.1.self_attn.o_proj"
+    edit_tensors(folder, lambda tensors: tensors[f"{name}.input_scale"].mul_(1 + tp.rank))
+    with pytest.raises(ValueError, match=f"{name}.* on rank 0, but .* on rank 1"):
+        flashcomm.from_pretrained(folder)
+
+
 @pytest.mark.on(shm(3))
 @pytest.mark.parametrize("case", ["old", "ct-dynamic", "ct-asymmetric"])
 def test_a_rank_reads_just_the_int8_that_it_keeps(tp, case, saved):
     read, pieces = checkpoint._Mapping.read, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(checkpoint._Mapping, "read", lambda *args: pieces.append(read(*args)) or pieces[-1])
+        patch.setattr(CheckpointReader, "samples", lambda self: {})  # of so small a model they would be nearly all
         model = flashcomm.from_pretrained(saved / case)
 
     def int8_weights(tensors):

@@ -90,8 +90,13 @@ def stored_of(module: nn.Module) -> Any:
 
 def can_merge(linears: Sequence[nn.Module]) -> bool:
     """Whether projections of one input take it in one form, so that they can be one matmul."""
-    stored = [stored_of(linear) for linear in linears]
-    return len({each and each.scheme.input_form(_Rows([(each, range(0))])) for each in stored}) == 1
+    return len(set(map(input_form, linears))) == 1
+
+
+def input_form(module: nn.Module) -> Any:
+    """How a stored linear layer quantises its input; None for any other module."""
+    layer = stored_of(module)
+    return layer.scheme.input_form(_Rows([(layer, range(0))])) if isinstance(layer, StoredLinear) else None
 
 
 def can_stack(layers: Sequence[StoredLinear | None]) -> bool:

@@ -1,7 +1,7 @@
 """`parallelize`: surveys a whole model, and only then shards it."""
 
 import logging
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -58,11 +58,11 @@ def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
             raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
 
 
-def check_same_model(model: nn.Module, tp: GroupInfo, names: Container[str] | None = None) -> None:
-    """Collective. Compares the config and the weights, or just those of these `names`."""
+def check_same_model(model: nn.Module, tp: GroupInfo, values: Mapping[str, Any] | None = None) -> None:
+    """Collective. Compares the config and the weights, or in place of the weights these `values`."""
     if tp.size == 1:
         return
-    values = {name: value for name, value in model.state_dict().items() if names is None or name in names}
+    values = dict(model.state_dict() if values is None else values)
     if hasattr(getattr(model, "config", None), "to_dict"):
         values |= _settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
     advice = "load one checkpoint on all ranks, and seed them alike for any weights that are drawn at random"

@@ -23,7 +23,7 @@ from flashcomm.hf.loading.repository import Repository, locate
 from flashcomm.hf.loading.settings import generation_config, model_config
 from flashcomm.hf.loading.skeletons import fitting_skeleton, skeletons, warn_of_unused
 from flashcomm.hf.plan import Plan
-from flashcomm.hf.prequantized import StoredReader
+from flashcomm.hf.prequantized import StoredReader, input_form
 from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_model import check_ranks_agree, check_same_model, shard_model
 from flashcomm.hf.split_weights import Sharder
@@ -95,14 +95,15 @@ def _load(
 
     def load() -> Any:
         model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
-        sharder = Sharder(tp, config, reader)
+        sharder, samples = Sharder(tp, config, reader), reader.samples() if tp.size > 1 else {}
+        samples |= {f"the input of {name}": form for name, each in model.named_modules() if (form := input_form(each))}
         shard_model(model, sharder, plan)
         whole = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
         reader.fill(model)
-        return model, sharder, whole
+        return model, sharder, {name: value for name, value in model.state_dict().items() if name in whole} | samples
 
-    model, sharder, whole = _on_all_ranks_or_none(load, tp)
-    check_same_model(model, tp, whole)
+    model, sharder, compared = _on_all_ranks_or_none(load, tp)
+    check_same_model(model, tp, compared)
     sharder.complete_biases()
     return model
 

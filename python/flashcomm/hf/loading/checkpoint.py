@@ -13,6 +13,7 @@ from flashcomm.hf.loading.repository import Repository, read_json
 FLOAT_FORMATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
 # A file's mapped pages count as the process's memory until it is closed, so it is reopened after this much.
 _BYTES_PER_MAPPING = 12 << 20
+_BYTES_PER_FAULT = 64 << 10  # the least that the kernel maps around a read
 
 
 class _Mapping:
@@ -29,7 +30,8 @@ class _Mapping:
         if not box:
             return self._opened.get_tensor(stored.name)
         piece: Tensor = self._opened.get_slice(stored.name)[box]
-        self._touched += piece.nbytes // piece.shape[-1] * stored.shape[-1]  # part of a row maps about all of it
+        # Part of a row maps about all of it.
+        self._touched += max(piece.nbytes // piece.shape[-1] * stored.shape[-1], _BYTES_PER_FAULT)
         return piece
 
 

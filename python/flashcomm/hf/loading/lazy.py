@@ -1,6 +1,7 @@
 """Tensors that are not in memory, and of which any part can be read without the rest."""
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -65,7 +66,8 @@ class _Concatenated(LazyTensor):
 
     def read(self, box: Box) -> Tensor:
         wanted, out = box[self._dim], None
-        for part, start, stop in zip(self._parts, self._starts, self._starts[1:], strict=False):
+        for index in range(bisect_right(self._starts, wanted.start) - 1, bisect_left(self._starts, wanted.stop)):
+            part, (start, stop) = self._parts[index], self._starts[index : index + 2]
             first, last = max(start, wanted.start), min(stop, wanted.stop)
             if first >= last:
                 continue

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from flashcomm.hf.loading.lazy import LazyTensor, blocks
 from flashcomm.layers.shares import Reader
 
+_RUNS, _MOST_RUNS, _RUN = 16, 1024, 32  # the runs in a sample, and half the length of one
+_STEPS = [0.618034, 0.414214]  # fractions whose multiples spread evenly
+
 
 class CheckpointReader(Reader):
     """Reads the parameters and buffers of one model, which it knows by the meta tensors themselves.
@@ -17,7 +20,7 @@ class CheckpointReader(Reader):
     """
 
     def __init__(self, model: Any, tensors: Mapping[str, LazyTensor], device: torch.device) -> None:
-        self._device = device
+        self._device, self._tensors = device, tensors
         self._sources: dict[Tensor, LazyTensor] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             if name in tensors and not self._sources.setdefault(tensor, tensors[name]).equals(tensors[name]):
@@ -36,6 +39,10 @@ class CheckpointReader(Reader):
         )
         within = tuple(slice(None, None, span.step) if isinstance(span, range) else 0 for span in spans)
         return self._sources[parameter].read(box)[within]
+
+    def samples(self) -> dict[str, Tensor]:
+        """Some values of each of the checkpoint's tensors, from the same places on every rank."""
+        return {f"a sample of {name}": _sample(each) for name, each in self._tensors.items() if each.shape.numel()}
 
     def fill(self, model: nn.Module) -> None:
         """Reads, whole, all that is still on the meta device. What is tied stays tied."""
@@ -66,6 +73,19 @@ class CheckpointReader(Reader):
             if buffer.is_meta and buffer not in self._sources:
                 _set(model, name, torch.zeros(buffer.shape, dtype=buffer.dtype, device="cpu"))
         model.initialize_weights()
+
+
+def _sample(tensor: LazyTensor) -> Tensor:
+    """Short runs that are spread over every dimension. Each of stacked experts has two."""
+    shape, runs = tensor.shape, []
+    count = 1 if len(shape) < 2 else min(2 * shape[0], _MOST_RUNS) if len(shape) == 3 else _RUNS
+    for run in range(count):
+        places = [(run + 0.5) / count, *((run + 1) * step % 1 for step in _STEPS * len(shape))]
+        starts = [int(place * size) for place, size in zip(places, shape, strict=False)]
+        box = [slice(start, start + 1) for start in starts[:-1]]
+        box += [slice(max(start - _RUN, 0), min(start + _RUN, shape[-1])) for start in starts[-1:]]
+        runs.append(tensor.read(tuple(box) if len(shape) > 1 else tensor.whole).flatten().to(torch.float32, copy=True))
+    return torch.cat(runs)
 
 
 def _untie(model: Any, name: str, tied: Tensor) -> Tensor:
