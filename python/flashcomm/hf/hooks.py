@@ -6,14 +6,16 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+# transformers leaves hooks behind that record a pass's hidden states if asked, and we have some that compare inputs.
+_NOT_THE_USERS = ("transformers.utils.output_capturing", "flashcomm.hf.tower_inputs")
+
 
 def any_real(hooks: dict[int, Any]) -> bool:
-    """transformers leaves hooks behind that record a pass's hidden states, attentions or router logits if asked."""
-    return any(getattr(hook, "__module__", "") != "transformers.utils.output_capturing" for hook in hooks.values())
+    return any(getattr(hook, "__module__", "") not in _NOT_THE_USERS for hook in hooks.values())
 
 
 def has_hook(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks) or any_real(module._forward_hooks)
+    return any_real(module._forward_pre_hooks) or any_real(module._forward_hooks)
 
 
 def has_global_hook() -> bool:

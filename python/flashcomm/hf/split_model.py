@@ -20,6 +20,7 @@ from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_weights import ALONE, Sharder
 from flashcomm.hf.styles.base import Style
 from flashcomm.hf.styles.vocabulary import Vocabulary
+from flashcomm.hf.tower_inputs import compare_tower_inputs
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.shares import Reader
 from flashcomm.layers.state import bind_state_to_rank
@@ -98,6 +99,7 @@ def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
     bind_state_to_rank(model, sharder.tp)
     if is_pretrained:
         connect(survey, sharder, fast)
+        compare_tower_inputs(model, survey.decoder, sharder.tp)
         _adapt_methods(model, survey.decoder, sharder.tp)
 
 
