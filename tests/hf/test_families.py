@@ -47,7 +47,8 @@ def test_routed_and_shared_experts_are_summed_once(tp, family):
         getattr(each.model.layers[-1], "mlp", None) or each.model.layers[-1].feed_forward for each in (whole, model)
     )
     x = torch.randn(1, 5, 36, generator=torch.Generator().manual_seed(0))
-    assert count_collectives(lambda: assert_matches(ours(x)[0], theirs(x)[0])) == {"all_reduce": 1}
+    counts = count_collectives(lambda: assert_matches(ours(x)[0], theirs(x)[0]))
+    assert counts == {"all_gather": 1, "all_reduce": 1}  # the route, and the sum
 
 
 @pytest.mark.on(shm(2))

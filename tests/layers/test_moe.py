@@ -51,7 +51,7 @@ def test_routed_and_shared_experts_are_reduced_exactly_once(tp, shared, expected
     gate_up, down = expert_that_gives(1.0)
     layer = ParallelMoE(ToExpertZero(), gate_up[None], down[None], shared=shared and expert_that_gives(shared))
     ctx, results = build_context(4, config=Config(fc1="on")), []
-    assert count_collectives(lambda: results.append(layer(torch.ones(4, 1)))) == {"all_reduce": 1}
+    assert count_collectives(lambda: results.append(layer(torch.ones(4, 1)))) == {"all_gather": 1, "all_reduce": 1}
     counts = count_collectives(lambda: results.append(layer(torch.ones(2, 1), ctx)))
     assert counts == {"all_gather": 1, "reduce_scatter": 1}
     assert (torch.cat(results) == expected).all()

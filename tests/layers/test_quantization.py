@@ -73,7 +73,7 @@ def test_experts_are_quantised_and_the_router_sees_the_input_as_it_is(tp, fc1):
     ctx = build_context((1, 9), config=Config(fc1=fc1))
     with Collectives() as recorded:
         layer(shard_sequence(x, ctx), ctx)
-    assert gathered_types(recorded) == [torch.int8] * ctx.enabled
+    assert gathered_types(recorded) == [torch.int8]  # the tokens, or without FC1 the bytes of their routes
     assert torch.equal(seen[0], shard_sequence(x[0], ctx))
     assert_matches(run(layer, x, fc1), expected, tolerance=0.03)
 

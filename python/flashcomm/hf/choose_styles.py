@@ -10,8 +10,8 @@ from flashcomm.hf.outline import Outline
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.attention import Attention, is_attention
-from flashcomm.hf.styles.base import CannotSplit, Role, Roles, Style, Whole
-from flashcomm.hf.styles.experts import Experts, holds_experts
+from flashcomm.hf.styles.base import CannotSplit, Role, Roles, Style, Whole, holds_experts
+from flashcomm.hf.styles.experts import Experts
 from flashcomm.hf.styles.gated_delta import GatedDelta, is_gated_delta
 from flashcomm.hf.styles.mlp import MLP, LooseMLP
 from flashcomm.hf.styles.moe import LooseExperts, MoE, ProvenMoE

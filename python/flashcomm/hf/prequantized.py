@@ -182,7 +182,9 @@ class StoredReader:
                 model.set_submodule(name, LocalLinear(self.local([(stored, range(stored.weight.shape[0]))])))
             elif stored is not None:
                 own, inner = range(len(stored.gate)), range(stored.gate[0].weight.shape[0])
-                model.set_submodule(name, self.separate_experts(stored, own, inner))
+                experts = self.separate_experts(stored, own, inner)
+                experts.is_partial = False
+                model.set_submodule(name, experts)
 
 
 def _read_weight(layer: StoredLinear, rows: range, cols: range) -> Tensor:

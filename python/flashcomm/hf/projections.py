@@ -1,5 +1,6 @@
 """The modules that take the place of a block's projections, and the collectives at a block's edges."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -8,7 +9,7 @@ from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, gather_sequence, token_rows
 from flashcomm.hf.forward_pass import ForwardPass
-from flashcomm.layers.base import ParallelLayer, PlannedCall, placeholder, planned_sum
+from flashcomm.layers.base import ParallelLayer, PlannedCall, placeholder, planned_sum, sum_type
 from flashcomm.layers.linear import ColumnParallelLinear, RowParallelLinear
 
 
@@ -46,6 +47,30 @@ class BlockRow(RowParallelLinear):
         if self.real_features is not None:
             x = x.narrow(-1, *self.real_features)
         return super().forward(x, self._pass.ctx if ctx is None else ctx)
+
+
+class SharedRow(BlockRow):
+    """Ends a shared expert whose partial result is summed with the routed experts'.
+
+    In 16 bits on the CPU that result would be rounded. So there it is summed at once, and counts on rank 0 alone.
+    """
+
+    @property
+    def reduce(self) -> bool:
+        return sum_type(self._like) != self._like.dtype
+
+    @reduce.setter
+    def reduce(self, value: bool) -> None:
+        """It follows the weight's type and device."""
+
+    def forward(self, x: Tensor, ctx: FC1Context | None = None) -> Tensor:
+        y = super().forward(x, ctx)
+        if not self.reduce:
+            return y
+        return y.float() if self._tp.rank == 0 else torch.zeros_like(y, dtype=torch.float32)
+
+    def _planned_call(self, ctx: FC1Context) -> PlannedCall | None:
+        return super()._planned_call(ctx._replace(enabled=False))
 
 
 class MergedPart(nn.Module):
@@ -99,7 +124,7 @@ class Gather(_Edge):
 
 
 class Sum(_Edge):
-    """Sums the partial results of a block that does not end in one matmul."""
+    """Sums the partial results of a block that does not end in one matmul. On the CPU they may be float32."""
 
     def __init__(self, like: Tensor, features: int, tp: GroupInfo, config: Config) -> None:
         super().__init__(like, tp, config)
@@ -108,8 +133,10 @@ class Sum(_Edge):
     def forward(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         tp, wire = self._tp, self._config.wire
         if ctx is None:
-            return _ops.all_reduce(x.flatten(0, -2), tp.name, group_size=tp.size, wire=wire).view(x.shape)
-        return _ops.reduce_scatter(token_rows(x, ctx), tp.name, tp.size, align=ctx.align, wire=wire)
+            y = _ops.all_reduce(x.flatten(0, -2), tp.name, group_size=tp.size, wire=wire).view(x.shape)
+        else:
+            y = _ops.reduce_scatter(token_rows(x, ctx), tp.name, tp.size, align=ctx.align, wire=wire)
+        return y.to(self._like.dtype) if y.is_cpu and y.dtype is torch.float32 else y
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
         return planned_sum(self._like, self._features, ctx, self._config.wire)

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
@@ -14,7 +15,7 @@ from flashcomm.hf.block import Block, Edges
 from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.prequantized import StoredReader, can_merge, stored_of
-from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, Sum
+from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, SharedRow, Sum
 from flashcomm.layers.partition import Partition, spans_of
 from flashcomm.layers.shares import Reader
 from flashcomm.quantization.scheme import frozen
@@ -83,14 +84,15 @@ class Sharder:
         """Replaces a projection. `spans[rank]` are the input features that the rank holds."""
         linear, cols, sizes = getattr(block, name), spans[self.tp.rank], [len(span) for span in spans]
         options: dict[str, Any] = {"shard_sizes": sizes, "reduce": reduce and self.tp != ALONE, "config": self.config}
+        kind = BlockRow if reduce else SharedRow
         if stored := stored_of(linear):
             held, rest = self.stored.linear([(stored, range(out_features(linear)))], cols)
-            layer = BlockRow._holding(held, self.like, self.tp, **options)
+            layer = kind._holding(held, self.like, self.tp, **options)
             if rest is not None:
                 self._bias_parts.append((held.tensors["bias"], rest))
         else:
             bias = None if linear.bias is None else self.reader.take(linear.bias)
-            layer = BlockRow(self._weight([(linear, cols)], dim=1), bias, self.tp, **options)
+            layer = kind(self._weight([(linear, cols)], dim=1), bias, self.tp, **options)
         layer._pass = self.state
         setattr(block, name, layer)
         return layer
@@ -113,8 +115,12 @@ class Sharder:
         masks_input: bool = False,
         outermost: bool = True,
         exact_wire: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> Any:
-        """Makes a block of a module. `gathering` is the projection that alone reads its input, if there is one."""
+        """Makes a block of a module. `gathering` is the projection that alone reads its input, if there is one.
+
+        `dtype` is that of the sum of partial results, which may themselves be wider.
+        """
         input_name = next(iter(inspect.signature(block.forward).parameters))
         edged = extend(block, Block)
         edged._pass, edged._edges = self.state, Edges(input_name, result, gathering is not None, masks_input)
@@ -124,7 +130,7 @@ class Sharder:
             edged.input_gather = Gather(self.like, self.tp, self.config)
         if result == "partial":
             config = dataclasses.replace(self.config, wire="exact") if exact_wire else self.config
-            edged.output_sum = Sum(self.like, self.hidden_size, self.tp, config)
+            edged.output_sum = Sum(self.like.to(dtype=dtype), self.hidden_size, self.tp, config)
         return edged
 
     def _column_layer(self, block: nn.Module, shares: Sequence[Mapping[str, Spans]]) -> BlockColumn:

@@ -1,11 +1,12 @@
 """What the parallel layers have in common."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
+import torch
 from torch import Tensor, nn
 
-from flashcomm import _faults
+from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
@@ -26,6 +27,20 @@ def check_plain(module: nn.Module, expected: type[nn.Module], name: str) -> None
 def check_unhooked(module: nn.Module, name: str) -> None:
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         raise ValueError(f"{name} has a forward hook or a patched forward, which flashcomm would skip; remove it first")
+
+
+def from_first_rank(tensors: Sequence[Tensor | None], tp: GroupInfo) -> list[Any]:
+    """Rank 0's `tensors`, which all have one length, for what a CPU's rounding must not decide on each rank by itself.
+
+    Collective on the CPU. A group's accelerators are alike, so each keeps its own.
+    """
+    first = next(each for each in tensors if each is not None)
+    return _ops.gather_together(tensors, tp, first.shape[0]) if first.is_cpu and tp.size > 1 else list(tensors)
+
+
+def sum_type(like: Tensor) -> torch.dtype:
+    """The type of partial results. In 16 bits they might overflow, or cancel and leave only their rounding."""
+    return torch.float32 if like.is_cpu else like.dtype
 
 
 class PlannedCall(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from flashcomm.layers.base import sum_type
 from flashcomm.quantization import Held, KeepsScales, Scheme
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -26,6 +27,11 @@ class LocalLinear(KeepsScales):
         y = self._scheme.matmul(self, x.reshape(-1, self.in_features), self.weight.t(), self.bias)
         return y.view(*x.shape[:-1], self.out_features)
 
+    def in_float32(self, x: Tensor) -> Tensor:
+        """For `[tokens, in]`. A partial result may be so large that its rounding would swamp the ranks' sum."""
+        weight = self.weight.float() if self.weight.is_floating_point() else self.weight
+        return self._scheme.matmul(self, x.float(), weight.t(), None if self.bias is None else self.bias.float())
+
     def extra_repr(self) -> str:
         return f"weight={list(self.weight.shape)}, bias={self.bias is not None}, {self._scheme.title}"
 
@@ -38,7 +44,8 @@ class Expert(nn.Module):
         self.gate_proj, self.up_proj, self.down_proj = LocalLinear(gate), LocalLinear(up), LocalLinear(down)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        inner = nn.functional.silu(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(inner) if sum_type(inner) == inner.dtype else self.down_proj.in_float32(inner)
 
 
 class StackedLinear(KeepsScales):
@@ -67,6 +74,8 @@ class SeparateExperts(nn.Module):
     scheme, and nothing is read.
     """
 
+    is_partial = True  # whether the ranks' results are yet to be summed
+
     def __init__(self, experts: Mapping[int, Expert]) -> None:
         super().__init__()
         for number, expert in experts.items():
@@ -90,10 +99,11 @@ class SeparateExperts(nn.Module):
             self.add_module(name, nn.ModuleList(map(StackedLinear, by_scheme.values())))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        dtype = sum_type(hidden_states) if self.is_partial else hidden_states.dtype
         if not self._modules:
-            return torch.zeros_like(hidden_states)
+            return torch.zeros_like(hidden_states, dtype=dtype)
         run = self._run_stacked if _PROJECTIONS[0] in self._modules else self._run_one_by_one
-        return run(hidden_states, top_k_index, top_k_weights).to(hidden_states.dtype)
+        return run(hidden_states, top_k_index, top_k_weights).to(dtype)
 
     def _run_stacked(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         def project(name: str, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context, check_sharded
-from flashcomm.layers.base import PlannedCall, planned_sum
+from flashcomm.layers.base import PlannedCall, from_first_rank, planned_sum, sum_type
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.moe_block import check_block
 from flashcomm.layers.partition import Partition, features
@@ -177,8 +177,7 @@ class ParallelMoE(LoadableLayer):
             raise ValueError(f"ParallelMoE: x is {list(x.shape)}, but its last dimension must be {hidden}")
         if dtype != down.dtype and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type):
             dtype = self._like.dtype
-        # A float16 partial result may overflow where the sum would not. The other types have float32's range.
-        sum_dtype = torch.float32 if x.dtype == torch.float16 and x.is_cpu else x.dtype
+        sum_dtype = sum_type(x)
         rows = x.reshape(math.prod(x.shape[:-1]), hidden)
         if self._shards_tokens(ctx):
             check_sharded(rows, ctx)
@@ -187,7 +186,8 @@ class ParallelMoE(LoadableLayer):
             partial = self._partial(routed, dtype).to(sum_dtype)
             y = _ops.reduce_scatter(partial, tp.name, tp.size, align=ctx.align, wire=self._config.wire)
         else:
-            partial = self._partial(self._route(rows, dtype), dtype).to(sum_dtype)
+            values, scale, *route = self._route(rows, dtype)
+            partial = self._partial(_Routed(values, scale, *from_first_rank(route, tp)), dtype).to(sum_dtype)
             y = _ops.all_reduce(partial, tp.name, group_size=tp.size, wire=self._config.wire).view(x.shape)
         return y if sum_dtype == x.dtype else y.to(x.dtype)
 
@@ -213,7 +213,7 @@ class ParallelMoE(LoadableLayer):
         return total
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
-        return planned_sum(self._like, self.experts.down_proj.shape[1], ctx, self._config.wire)
+        return planned_sum(self._like.to(sum_type(self._like)), self.experts.down_proj.shape[1], ctx, self._config.wire)
 
 
 def _count_experts(experts: LocalExperts, tp: GroupInfo) -> int:

@@ -1,6 +1,7 @@
 """What the styles have in common."""
 
 import enum
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -8,7 +9,10 @@ from torch import Tensor, nn
 
 from flashcomm.hf.mixins import is_from_transformers
 from flashcomm.hf.split_weights import Sharder, is_transposed
+from flashcomm.hf.styles.one_route import take_first_ranks_result
 from flashcomm.layers.base import check_plain, check_unhooked
+
+_ROUTES = re.compile("moe|expert|router", re.IGNORECASE)  # in the name of a class
 
 
 class Role(enum.Enum):
@@ -42,6 +46,8 @@ class Whole:
         self.block, self.description = block, f"whole: {reason}"
 
     def apply(self, sharder: Sharder) -> None:
+        if any(holds_experts(each) or _ROUTES.search(type(each).__name__) for each in self.block.modules()):
+            take_first_ranks_result(self.block, sharder.tp)
         sharder.add_edges(self.block, "whole")
 
 
@@ -75,6 +81,10 @@ def other_tensors(block: nn.Module, known: Collection[str]) -> Iterator[tuple[st
     for name, parameter in block.named_parameters():
         if name.partition(".")[0] not in known and parameter.numel() > 1:
             yield name, parameter
+
+
+def holds_experts(module: nn.Module) -> bool:
+    return isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3
 
 
 def is_norm(module: Any) -> bool:

@@ -1,15 +1,17 @@
 """A block's stacked experts, split by intermediate feature, by expert, or both."""
 
+import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from flashcomm import _ops
 from flashcomm.hf.mixins import extend, is_from_transformers
 from flashcomm.hf.prequantized import StoredExperts, can_stack, stored_of
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
-from flashcomm.layers.base import check_unhooked
+from flashcomm.layers.base import check_unhooked, sum_type
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.partition import features
 from flashcomm.quantization import W8A8_DYNAMIC, scheme_of
@@ -26,10 +28,6 @@ class Layout(NamedTuple):
     is_concatenated: bool = True  # all gates and then all ups, not by turns
 
 
-def holds_experts(module: nn.Module) -> bool:
-    return isinstance(down := getattr(module, "down_proj", None), Tensor) and down.dim() == 3
-
-
 class Experts:
     """SiLU-gated experts run in our own op. Any others keep their forward, over this rank's slices."""
 
@@ -39,11 +37,12 @@ class Experts:
         experts = getattr(parent, name)
         # Declared experts take each token's choices and weights, and compute just what the declaration says.
         self.declared = hasattr(experts, "has_gate") and is_from_transformers(experts)
-        if layout is None and not self.declared:
+        if not self.declared and (layout is None or not is_from_transformers(experts)):
             raise CannotSplit(f"{name} does not declare how its weights lie")
         self.layout = layout or Layout(*(getattr(experts, flag, True) for flag in Layout._fields))
+        self.takes_every_token = len(inspect.signature(experts.forward).parameters) == 1  # and so no choices
         self.up = "gate_up_proj" if self.layout.has_gate else "up_proj"
-        self.count = len(experts.down_proj)
+        self.count, self.dtype = len(experts.down_proj), experts.down_proj.dtype
         self.inner = experts.down_proj.shape[1 if self.layout.is_transposed else 2]
         known = {self.up, "down_proj", f"{self.up}_bias", "down_proj_bias"}
         if unknown := [path for path, _ in experts.named_parameters() if path not in known]:
@@ -66,14 +65,18 @@ class Experts:
         if (stored := stored_of(experts)) and not can_stack(stored.layers):
             self.description += ", and run one by one, since they are not all dynamic W8A8 without a bias"
 
+    @property
+    def module(self) -> Any:
+        return getattr(self.parent, self.name)
+
     def split_weights(self, sharder: Sharder) -> nn.Module:
         """Leaves a module that returns this rank's partial result."""
-        experts, config = getattr(self.parent, self.name), sharder.config
+        experts, config = self.module, sharder.config
         stack = (sharder.reader.for_layer(config) if self.native else sharder.reader).stack
         own, inner = sharder.partition.experts(self.count, self.inner, self.ep_size, 1 if self.native else _ROW_UNIT)
         if stored := stored_of(experts):
             setattr(self.parent, self.name, _read_stored(experts, stored, own, inner, sharder))
-            return getattr(self.parent, self.name)
+            return self.module
         out_dim, in_dim = (2, 1) if self.layout.is_transposed else (1, 2)
         up = stack(getattr(experts, self.up), own, self._up_spans(inner), out_dim)
         down = stack(experts.down_proj, own, [inner], in_dim)
@@ -90,9 +93,11 @@ class Experts:
         if (bias := getattr(experts, "down_proj_bias", None)) is not None:
             bias = sharder.reader.take(bias, [own])
             experts.down_proj_bias = frozen(bias if inner.start == 0 else bias.zero_())  # it must count once
-        if self.ep_size > 1:
-            experts.num_experts = len(own)
-            extend(experts, _SomeExperts).first = own.start
+        if not self.declared:
+            return extend(experts, _EveryExpert) if self.takes_every_token else experts
+        experts.num_experts = len(own)
+        experts = extend(experts, _OwnExperts)
+        experts.first, experts.holds_all = own.start, self.ep_size == 1
         return experts
 
     def _up_spans(self, inner: range) -> list[range]:
@@ -131,20 +136,58 @@ class _NativeExperts(LocalExperts):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:  # type: ignore[override]
         dtype = self.down_proj.dtype if self.down_proj.is_floating_point() else hidden_states.dtype
         x, scale = self._scheme.quantize_input(hidden_states.to(dtype))
-        return super().forward(x, scale, top_k_index.long(), top_k_weights, dtype).to(hidden_states.dtype)
+        return super().forward(x, scale, top_k_index.long(), top_k_weights, dtype).to(sum_type(hidden_states))
 
 
-class _SomeExperts(nn.Module):
-    """Mixed into experts of which this rank holds those from `first` on. It runs only the choices that fall to them."""
+def _must_widen(weight: Tensor) -> bool:
+    """Whether experts that keep their own forward would round this rank's partial result."""
+    return sum_type(weight) != weight.dtype and not torch.compiler.is_compiling()
+
+
+class _OwnExperts(nn.Module):
+    """Mixed into declared experts of which this rank holds those from `first` on. It runs the choices of those."""
 
     first: int
+    holds_all: bool
     num_experts: int
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        own = top_k_index - self.first
-        chosen = torch.nonzero((own >= 0) & (own < self.num_experts), as_tuple=True)
-        total = torch.zeros_like(hidden_states)
-        if len(tokens := chosen[0]):
-            results = super().forward(hidden_states[tokens], own[chosen][:, None], top_k_weights[chosen][:, None])
-            total.index_add_(0, tokens, results)
+    def forward(self: Any, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        widens = _must_widen(self.down_proj)
+        if self.holds_all and not widens:
+            return super().forward(hidden_states, *args, **kwargs)
+        choices, weights = sorted([*args, *kwargs.values()], key=Tensor.is_floating_point)
+        own = choices - self.first
+        total = torch.zeros_like(hidden_states, dtype=torch.float32 if widens else None)
+        is_held = (own >= 0) & (own < self.num_experts)
+        if widens:
+            for expert in own[is_held].unique().tolist():
+                chosen = torch.nonzero(own == expert, as_tuple=True)
+                results = self._widened(hidden_states[chosen[0]], expert)
+                total.index_add_(0, chosen[0], results * weights[chosen][:, None])
+        elif len((chosen := torch.nonzero(is_held, as_tuple=True))[0]):
+            results = super().forward(hidden_states[chosen[0]], own[chosen][:, None], weights[chosen][:, None])
+            total.index_add_(0, chosen[0], results)
         return total
+
+    def _widened(self: Any, x: Tensor, expert: int) -> Tensor:
+        """What the declaration says that an expert computes, with its last matmul in float32."""
+
+        def project(x: Tensor, name: str) -> Tensor:
+            weight = getattr(self, name)[expert].to(x.dtype)
+            bias = getattr(self, f"{name}_bias")[expert].to(x.dtype) if self.has_bias else None
+            return _ops.local_mm(x, weight if self.is_transposed else weight.t(), bias)
+
+        x = x.to(self.down_proj.dtype)
+        inner = self._apply_gate(project(x, "gate_up_proj")) if self.has_gate else self.act_fn(project(x, "up_proj"))
+        return project(inner.float(), "down_proj")
+
+
+class _EveryExpert(nn.Module):
+    """Mixed into Llama 4's experts, each of which takes every token, weighted already."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        if not _must_widen(self.down_proj):
+            return super().forward(hidden_states)
+        gate, up = torch.bmm(hidden_states.unflatten(0, (len(self.down_proj), -1)), self.gate_up_proj).chunk(2, -1)
+        pairs = zip(up * self.act_fn(gate), self.down_proj, strict=True)
+        return torch.cat([_ops.local_mm(inner.float(), down.float()) for inner, down in pairs])

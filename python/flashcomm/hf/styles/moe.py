@@ -13,6 +13,7 @@ from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import Experts
 from flashcomm.hf.styles.mlp import MLP
+from flashcomm.hf.styles.one_route import take_first_ranks_result, take_first_ranks_route
 from flashcomm.layers.moe import ParallelMoE, split_block
 from flashcomm.layers.shares import Reader
 
@@ -28,7 +29,7 @@ class MoE:
 
     def __init__(self, block: nn.Module, experts: Experts, shared: list[MLP], is_linear: bool) -> None:
         self.block, self.experts, self.shared = block, experts, shared
-        parts = [getattr(block, experts.name), *(mlp.block for mlp in shared)]
+        parts = [experts.module, *(mlp.block for mlp in shared)]
         others = [child for name, child in block.named_children() if name not in _ROUTERS and child not in parts]
         self.sums_once = is_linear and not any(is_norm(child) or list(child.parameters()) for child in others)
         rows = [getattr(mlp.block, mlp.row) for mlp in shared if self.sums_once]
@@ -36,24 +37,28 @@ class MoE:
         self.description = experts.description + ("; the shared expert by intermediate feature" if shared else "")
 
     def apply(self, sharder: Sharder) -> None:
-        experts = self.experts.split_weights(sharder)
+        experts = _split_experts(self.experts, sharder)
         for mlp in self.shared:
             mlp.split_weights(sharder, reduce=not self.sums_once)
             sharder.add_edges(mlp.block, "summed", outermost=False)
         if not self.sums_once:
-            sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire)
-        sharder.add_edges(self.block, "partial" if self.sums_once else "whole", exact_wire=self.exact_wire)
+            sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire, dtype=self.experts.dtype)
+            take_first_ranks_result(self.block, sharder.tp)  # it may make more of its own choices
+        sharder.add_edges(
+            self.block, "partial" if self.sums_once else "whole", exact_wire=self.exact_wire, dtype=self.experts.dtype
+        )
 
 
 class LooseExperts:
     """Experts that a layer calls itself, with no block around them."""
 
     def __init__(self, experts: Experts) -> None:
-        self.experts, self.description = experts, experts.description
-        self.exact_wire = needs_exact_wire([getattr(experts.parent, experts.name)])
+        self.experts, self.block, self.description = experts, experts.module, experts.description
+        self.exact_wire = needs_exact_wire([experts.module])
 
     def apply(self, sharder: Sharder) -> None:
-        sharder.add_edges(self.experts.split_weights(sharder), "partial", outermost=False, exact_wire=self.exact_wire)
+        experts = _split_experts(self.experts, sharder)
+        sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire, dtype=self.experts.dtype)
 
 
 class ProvenMoE:
@@ -76,6 +81,15 @@ class ProvenMoE:
             moe = split_block(block, sharder.tp, sharder.config, sharder.reader)
         extend(moe, _InModel)._pass = sharder.state
         setattr(self.layer, self.name, moe)
+
+
+def _split_experts(style: Experts, sharder: Sharder) -> nn.Module:
+    experts = style.split_weights(sharder)
+    if style.takes_every_token:
+        take_first_ranks_result(style.parent.router, sharder.tp)  # type: ignore[arg-type]
+    else:
+        take_first_ranks_route(experts, sharder.tp)
+    return experts
 
 
 def _stored_shared(block: Any) -> list[Any]:
