@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from flashcomm.hf import families
+from flashcomm.hf.dry_run import unsound_blocks
 from flashcomm.hf.outline import Outline
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.split_weights import Sharder
@@ -19,8 +20,8 @@ from flashcomm.hf.styles.vocabulary import Vocabulary
 from flashcomm.layers.moe_block import check_block
 
 _SEQUENCE_ARGUMENTS = {"attention_mask", "cache", "cache_params", "past_key_values"}
-
-
+_CHECKED = (Attention, MLP, GatedDelta, MoE, LooseExperts)
+_TESTED_PACKAGES = {"transformers", "torch", "torch_npu", "flashcomm", "kernels", "fla", "causal_conv1d"}
 _NO_ROW = "a block is a module that holds colwise projections and one rowwise projection, and the plan names none"
 
 
@@ -31,16 +32,18 @@ class Survey(Outline):
         super().__init__(model, plan)
         self._sharder = sharder
         self.no_fc1 = self.family.no_fc1 if self.is_swept else "flashcomm has not been tested on this kind of model"
-        self._proven: dict[type, bool] = {}
+        self._proven: dict[tuple[type, ...], bool] = {}
         self.styles: dict[str, Style] = {}  # by the block's name
         self.whole: dict[str, str] = {}  # why, by the name of anything else that might have been split
         self._choose_vocabulary()
         self._visit(model)
+        self._check_the_untested()
         self._note_other_towers()
         if not all(self.is_in_layer(name) or isinstance(style, Vocabulary) for name, style in self.styles.items()):
             self.no_fc1 = self.no_fc1 or "it has blocks outside its stack of layers"
         if all(isinstance(style, (Whole, Vocabulary)) for style in self.styles.values()):
             reasons = [f"{name} stays {s.description}" for name, s in self.styles.items() if isinstance(s, Whole)]
+            reasons += [f"{name} stays whole: {why}" for name, why in self.whole.items() if name.endswith("}")]
             why = "; ".join(reasons[:2]) or _NO_ROW
             raise ValueError(f"flashcomm can split no block of this {self.title}: {why}; {families.GIVE_A_PLAN}")
 
@@ -91,6 +94,22 @@ class Survey(Outline):
         except CannotSplit as reason:
             self.whole[name] = str(reason)
 
+    def _check_the_untested(self) -> None:
+        """Keeps whole what a small copy shows to be unsound, of the blocks that no test has seen as they are."""
+        foreign = {name: s for name, s in self.styles.items() if isinstance(s, _CHECKED) and _is_foreign(s.block)}
+        if foreign:
+            self.no_fc1 = self.no_fc1 or f"{next(iter(foreign))} runs code that is not transformers' own"
+        untested = foreign if self.is_tested else self.styles
+        if not untested or self._sharder.tp.size == 1:
+            return
+        for name, reason in unsound_blocks(self, untested, self._sharder).items():
+            self.is_tested = False
+            if isinstance(style := self.styles[name], _CHECKED) and not isinstance(style, LooseMLP):
+                self.styles[name] = Whole(style.block, reason)
+            else:
+                del self.styles[name]
+                self.whole["the vocabulary" if isinstance(style, Vocabulary) else name] = reason
+
     def _note_other_towers(self) -> None:
         """Notes what holds weights beside the decoder, such as a vision tower, and has no block that is split."""
         around = [module for module in self.names if module is not self.decoder and self.decoder in module.modules()]
@@ -137,13 +156,26 @@ class Survey(Outline):
         return Experts(parent, key, f"{self.names[parent]}.{key}", self.family.experts, self._sharder)
 
     def _equals_parallel_moe(self, block: nn.Module) -> bool:
-        """One block of each class is probed. The others' structure is checked."""
+        """One block of each kind is probed. The others' structure is checked."""
+        kind = tuple(map(type, block.modules()))
         try:
-            check_block(block, self.names[block], probe=type(block) not in self._proven)
+            check_block(block, self.names[block], probe=kind not in self._proven or _is_foreign(block))
         except ValueError:
-            self._proven.setdefault(type(block), False)
+            self._proven.setdefault(kind, False)
             return False
-        return self._proven.setdefault(type(block), True)
+        return self._proven.setdefault(kind, True)
+
+
+def _is_foreign(block: nn.Module) -> bool:
+    """Whether a block runs a class or a function from elsewhere, or one of torch's that acts along a dimension."""
+    for module in block.modules():
+        functions = [module.forward, getattr(module, "_apply_gate", None), *vars(module).values()]
+        homes = [each.__globals__.get("__name__", "") for each in functions if hasattr(each, "__globals__")]
+        if not {home.partition(".")[0] for home in [type(module).__module__, *homes]} <= _TESTED_PACKAGES:
+            return True
+        if type(module).__module__ == "torch.nn.modules.activation" and hasattr(module, "dim"):
+            return True
+    return False
 
 
 def _mixes_tokens(module: nn.Module) -> bool:

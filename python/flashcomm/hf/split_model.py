@@ -88,8 +88,8 @@ def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
     survey = Survey(model, plan, sharder)
     if not survey.is_tested and sharder.tp.rank == 0:
         logging.getLogger("flashcomm").warning(
-            "flashcomm has not been tested on this %s%s. Before you rely on it, compare it with its "
-            "unsharded self: flashcomm check MODEL --tp %d",
+            "flashcomm has not been tested on this %s%s. It has split only the blocks that were right on a small copy; "
+            "flashcomm.explain(model) lists them, and this compares the real weights: flashcomm check MODEL --tp %d",
             survey.title,
             " under this plan" if survey.is_swept else ", so FC1 is off",
             sharder.tp.size,

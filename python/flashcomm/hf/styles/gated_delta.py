@@ -21,9 +21,12 @@ def is_gated_delta(block: nn.Module) -> bool:
 class GatedDelta:
     """The `in_proj_*` become one `in_proj`."""
 
+    row = "out_proj"
+
     def __init__(self, block: Any, title: str) -> None:
         self.block, self.by_key_head = block, hasattr(block, "in_proj_qkvz")
-        projections = [*(_BY_KEY_HEAD if self.by_key_head else _APART), "out_proj"]
+        self.columns = _BY_KEY_HEAD if self.by_key_head else _APART
+        projections = [*self.columns, self.row]
         for name in projections:
             check_projection(block, title, name)
         check_plain(block.conv1d, nn.Conv1d, f"{title}.conv1d")
@@ -37,7 +40,7 @@ class GatedDelta:
         mine, rows_of = shares[sharder.tp.rank], self._rows_by_key_head if self.by_key_head else self._rows_apart
 
         merged = sharder.merge_columns(block, "in_proj", [rows_of(share) for share in shares])
-        row = sharder.split_rows(block, "out_proj", [features(share.counted, block.head_v_dim) for share in shares])
+        row = sharder.split_rows(block, self.row, [features(share.counted, block.head_v_dim) for share in shares])
         if not mine.counted:
             row.real_features = 0, 0
         for name in ("A_log", "dt_bias"):
