@@ -3,6 +3,7 @@
 tests/ascend/test_graphs.py captures it.
 """
 
+import contextlib
 import copy
 import logging
 from types import SimpleNamespace
@@ -10,6 +11,8 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import cache_utils
+from transformers.models.llama import modeling_llama
 
 import flashcomm
 from flashcomm import Config
@@ -21,11 +24,13 @@ FAMILIES = sorted(obstacles.MODEL_TYPES & {*CONFIGS, *PUBLISHED})
 OPTIONS = {"max_new_tokens": 5, "min_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
 
 
-def assert_generates_alike(whole, prompts):
-    model, replays = flashcomm.parallelize(copy.deepcopy(whole), config=Config(graph="on")), []
+@contextlib.contextmanager
+def graphs_in_python():
+    """Yields the captures and the replays that are made."""
+    captures, replays = [], []
 
     def capture(function, _):
-        outputs = SimpleNamespace()
+        captures.append(outputs := SimpleNamespace())
 
         def replay():
             outputs.logits = function().logits
@@ -37,6 +42,12 @@ def assert_generates_alike(whole, prompts):
         mock.patch.object(obstacles, "device_obstacle", return_value=""),
         mock.patch.object(device, "capture", capture),
     ):
+        yield captures, replays
+
+
+def assert_generates_alike(whole, prompts):
+    model = flashcomm.parallelize(copy.deepcopy(whole), config=Config(graph="on"))
+    with graphs_in_python() as (_, replays):
         for prompt in prompts:
             expected, got = (each.generate(**prompt, **OPTIONS) for each in (whole, model))
             assert torch.equal(got.sequences, expected.sequences)
@@ -67,6 +78,19 @@ def test_padding_a_second_call_and_the_returned_cache(tp, family):
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
 def test_qwen3_5_as_published_with_and_without_an_image(tp, family):
     assert_generates_alike(tiny_with_vision(family), [image_prompt(), {"input_ids": token_ids(1, 4)}])
+
+
+@pytest.mark.on(shm(2))
+def test_a_patch_to_transformers_is_captured_anew(tp):
+    model = flashcomm.parallelize(tiny("llama"), config=Config(graph="on"))
+    with graphs_in_python() as (captures, _), pytest.MonkeyPatch.context() as patch:
+        for count, (owner, name) in enumerate([(modeling_llama, "rotate_half"), (cache_utils.StaticLayer, "update")]):
+            for _ in range(2):
+                model.generate(token_ids(1, 3), **OPTIONS)
+            assert len(captures) == count + 1
+            patch.setattr(owner, name, mock.create_autospec(own := getattr(owner, name), side_effect=own))
+        model.generate(token_ids(1, 3), **OPTIONS)
+    assert len(captures) == 3
 
 
 @pytest.mark.on(shm(2))

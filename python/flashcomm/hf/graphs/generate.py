@@ -6,6 +6,7 @@ three on the device, so while one `generate` call lasts, the methods that do the
 
 import dataclasses
 import logging
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.distributed_c10d import _resolve_process_group
 from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from flashcomm._group import GroupInfo
 from flashcomm._ops import share_text
@@ -25,6 +27,14 @@ from flashcomm.hf.graphs.step import DecodeStep
 from flashcomm.hf.report import decoder_in
 
 _LENGTH_UNIT = 256  # a cache's length is rounded up to this, so that calls of about one length share a graph
+# What a step calls in transformers, beside the files that define its modules.
+_SHARED_CODE = (
+    "cache_utils",
+    "masking_utils",
+    "modeling_rope_utils",
+    "integrations.sdpa_attention",
+    "integrations.moe",
+)
 
 
 @dataclasses.dataclass
@@ -179,7 +189,7 @@ def _padding(attention_mask: Tensor, **_: Any) -> Tensor:
 
 
 def _captured_state(model: Any, tp: GroupInfo) -> list[Any]:
-    """What a graph fixes: the addresses of the weights, the settings that its launches came from, and the group."""
+    """What a graph fixes: the addresses of the weights, the settings and code behind its launches, and the group."""
     device_type = model.device.type
     state = [
         weakref.ref(_resolve_process_group(tp.name)),  # type: ignore[arg-type]
@@ -187,9 +197,19 @@ def _captured_state(model: Any, tp: GroupInfo) -> list[Any]:
         torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type),
         model.config._attn_implementation,
         model.config.to_dict(),
+        _code_of(model),
     ]
     for module in model.modules():
         tensors = [*module._parameters.values(), *module._buffers.values()]
         state += [(each.data_ptr(), each.dtype, each.shape, each.stride()) for each in tensors if each is not None]
         state += [type(module).forward, *(v for v in vars(module).values() if isinstance(v, (int, float, str, Config)))]
     return state
+
+
+def _code_of(model: Any) -> list[Any]:
+    """The functions and methods of transformers that a step may call, any of which may be patched."""
+    homes = {type(module).__module__ for module in model.modules()} | {f"transformers.{name}" for name in _SHARED_CODE}
+    files = [sys.modules[home] for home in sorted(homes & sys.modules.keys()) if home.startswith("transformers.")]
+    members = [member for file in files for member in vars(file).values()]
+    members += [member for kind in members if isinstance(kind, type) for member in vars(kind).values()]
+    return [*filter(callable, members), *ALL_ATTENTION_FUNCTIONS.values()]
