@@ -142,8 +142,9 @@ def test_the_cache_grows_in_place_and_its_copies_stay_apart(tp):
 
 @pytest.mark.versions
 @pytest.mark.on(shm(2))
-def test_editing_a_shallow_copy_of_a_cache_after_a_step_leaves_the_original(tp):
-    whole, model = pair("llama", tp, "off")
+@pytest.mark.parametrize("family", ["llama", "mistral", "olmo2"])
+def test_editing_a_shallow_copy_of_a_cache_after_a_step_leaves_the_original(tp, family):
+    whole, model = pair(family, tp, "off")
     cache = model(IDS[:, :4], use_cache=True)[CACHE]
     twin = copy.copy(cache)
     twin.layers = [copy.copy(layer) for layer in cache.layers]
