@@ -120,7 +120,7 @@ def test_pad_rows_never_reach_attention_or_the_cache(tp):
 @pytest.mark.on(shm(3))
 def test_hidden_states_stay_sharded_through_the_layers(tp):
     _, model = pair("qwen3", tp)
-    seen, norm = [], type(model.model.norm)
+    seen, norm = [], type(model.model.layers[0].input_layernorm)
     forward = norm.forward
     with mock.patch.object(norm, "forward", lambda self, x: seen.append(x.shape) or forward(self, x)):
         counts = count_collectives(lambda: model.model(token_ids(2, 5)))
