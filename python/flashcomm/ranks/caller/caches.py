@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import Cache
 
 from flashcomm.hf.lockstep import cached_tokens
-from flashcomm.ranks.caller.sealed import refuse, refuse_copy, seal, with_mixin
+from flashcomm.ranks.caller.sealed import add_mixin, refuse, refuse_copy, seal
 
 if TYPE_CHECKING:
     from flashcomm.ranks.caller.link import Link
@@ -96,7 +96,7 @@ class Parts:
     def adopt(self, index: int, layer: Any) -> Any:
         vars(layer).clear()
         vars(layer).update(_parts=self, _index=index)
-        layer.__class__ = with_mixin(type(layer), _Layer)
+        add_mixin(layer, _Layer)
         return layer
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:

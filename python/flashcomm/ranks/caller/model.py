@@ -21,7 +21,7 @@ from flashcomm.hf.native.run import cache_in
 from flashcomm.ranks.caller.caches import is_filled
 from flashcomm.ranks.caller.link import Link
 from flashcomm.ranks.caller.patches import Patches
-from flashcomm.ranks.caller.sealed import Absent, refuse, seal, with_mixin
+from flashcomm.ranks.caller.sealed import Absent, add_mixin, refuse, seal
 from flashcomm.ranks.caller.settings import Settings
 from flashcomm.ranks.caller.threads import one_thread
 from flashcomm.ranks.on_ranks import offer_on_ranks
@@ -55,7 +55,7 @@ class RemoteModel:
                     vars(module)[method] = self._remote(name, method, getattr(module, method))
             if module is not model:
                 vars(module).update(_flashcomm_open=tuple(settings.get(name) or ()), _flashcomm_root=weakref.ref(model))
-                module.__class__ = with_mixin(type(module), _Sealed)
+                add_mixin(module, _Sealed)
                 object.__setattr__(module, "__dict__", seal(vars(module), name))
         self._install_methods(model)
 

@@ -106,7 +106,7 @@ def _registry(name: str) -> MutableMapping[Any, Any]:
 
 
 def _entries() -> dict[Address, Any]:
-    found = {}
+    found: dict[Address, Any] = {}
     for name in _REGISTRIES:
         registry = _registry(name)  # ACT2FN is a dict whose own methods make new modules
         found |= {

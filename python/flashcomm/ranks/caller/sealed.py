@@ -22,7 +22,7 @@ class Absent(Tensor):
     """Has a shape, a type and a device, but no values."""
 
     label: str
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __reduce_ex__ = __deepcopy__ = refuse_copy
 
     def __new__(cls, label: str, shape: Any, dtype: torch.dtype, device: torch.device) -> "Absent":
@@ -41,7 +41,7 @@ class Absent(Tensor):
         refuse(f"{self.label} cannot be read or written")
 
     numpy = tolist = untyped_storage = __dlpack__ = _refuse
-    data = property(Tensor.detach, _refuse)  # type: ignore[assignment]
+    data = property(Tensor.detach, _refuse)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<{self.label} {list(self.shape)} of {self.dtype}, held by the ranks>"
@@ -73,8 +73,13 @@ def _sealed(kind: type) -> type:
     return type(kind.__name__, (kind,), writers | {"__reduce_ex__": refuse_copy})
 
 
+def add_mixin(instance: Any, mixin: type) -> None:
+    kind: type = type(instance)
+    instance.__class__ = _with_mixin(kind, mixin)
+
+
 @functools.cache
-def with_mixin(kind: type, mixin: type) -> Any:
+def _with_mixin(kind: type, mixin: type) -> type:
     """A subclass of the same name. It has one base, or an instance could not take it for its class."""
     members = {name: value for name, value in vars(mixin).items() if name not in ("__dict__", "__weakref__")}
     members["_layer_type"] = None  # or transformers would take it for all caches' layers of that type
