@@ -10,7 +10,7 @@ import torch
 import torch_npu
 
 from commands import run_forked
-from flashcomm import profile
+from flashcomm import _ops, profile
 from flashcomm.cli import check_cases, check_tiny
 from npu_ranks import npu
 from tiny_models import tiny
@@ -40,7 +40,8 @@ def flashcomm(*arguments):
         ("nz", 12, "ascend aiv"),
         ("model AUTO int8 mm_reduce_scatter", 1, "ascend aiv"),
         ("kernel", 33, "add_rms_norm_dynamic_quant"),
-        ("tiny bfloat16 static", 3, "each"),
+        ("tiny bfloat16 static qwen3_moe", 1, "fast route"),
+        ("wire", 2, "ascend int8 wire"),
     ],
 )
 def test_check(only, count, route, tmp_path):
@@ -50,6 +51,17 @@ def test_check(only, count, route, tmp_path):
     assert f"| {route}" in printed
     assert printed.startswith(report.read_text())
     assert len(report.read_text().splitlines()) > count
+
+
+@pytest.mark.on(npu(1))
+@pytest.mark.parametrize("kernel", ["norm_to_dynamic", "norm_to_static"])
+def test_check_finds_a_kernel_that_loses_its_bias(tp, kernel):
+    def without_bias_on_npu(x, weight, residual, offset, bias, *others, norm=_ops.norm):
+        return norm(x, weight, residual, offset, bias if x.is_cpu else None, *others)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_ops, "norm", without_bias_on_npu)
+        assert check_cases.judge(check_cases.Case(kernel, torch.bfloat16, "plain", "kernel"), tp.group, "npu").failure
 
 
 @pytest.mark.on(npu(2))

@@ -1,5 +1,6 @@
 """What `flashcomm check` tries when it has no model: the ops against float64 on the CPU, and more on an NPU."""
 
+import gc
 import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -20,7 +21,7 @@ _PLAIN_OPS = ("reduce_scatter", "all_reduce", "all_gather")
 _ALIGN = 16
 _NZ_FORMAT = 29
 _FAMILIES, _SCHEMES = ("qwen3", "qwen3_moe", "qwen3_5_text"), ("float", "dynamic", "static")
-_MODEL_LIMIT = 0.1
+_MODEL_LIMIT, _WIRE_LIMIT = 0.1, 0.02
 _ROUNDS = 5
 _SAMPLED_COLUMNS = 128  # of a wide result, so that the CPU's reference stays quick; each tile of a kernel has some
 
@@ -32,6 +33,7 @@ _SHAPES = {
     "model": [(259, 896, 3584), (2051, 1536, 4096)],
     "graph": [(35, 320, 576)],
     "nz": [(35, 320, 576)],
+    "wire": [(1031, 256, 0)],
     "time": [(tokens, 1536, 4096) for tokens in (256, 1024, 4096)],
 }
 
@@ -64,6 +66,7 @@ def all_cases(device: str) -> list[Case]:
     cases += [Case(op, dtype, mode) for mode in modes for op in _FUSED_OPS for dtype in (*_DTYPES, torch.int8)]
     if device == "npu":
         cases += [Case(op, torch.bfloat16, "plain", "graph") for op in _PLAIN_OPS]
+        cases += [Case(op, torch.bfloat16, "plain", "wire") for op in ("reduce_scatter", "all_reduce")]
         cases += [Case(name, dtype, "plain", "kernel") for name in check_kernels.KERNELS for dtype in _DTYPES]
         models = [Case(op, dtype, mode, "tiny") for op in _FAMILIES for mode in _SCHEMES for dtype in _DTYPES[1:]]
         models += [Case("prefill", dtype, "auto", "time") for dtype in (torch.bfloat16, torch.int8)]
@@ -92,6 +95,8 @@ def judge(case: Case, group: Any, device: str) -> Verdict:
         pairs = [{"fused": Variant(call), "unfused": Variant(partial(call, fusion="off"))} for call in calls]
         note = _times(zip([shape[0] for shape in _SHAPES["time"]], pairs, strict=True), device)
     how = f"{route.backend} {route.comm_mode or 'fused'}" if route.fused else f"{route.backend} unfused"
+    if route.wire == "int8":
+        allowed, how = allowed + _WIRE_LIMIT, f"{route.backend} int8 wire"
     return _verdict(max(errors), allowed, how, note)
 
 
@@ -106,9 +111,10 @@ def _judge_model(case: Case, group: Any, device: str) -> Verdict:
         return Verdict(
             "", float("nan"), "-", _times(check_tiny.prefills(case.dtype == torch.int8, group, device), device)
         )
-    errors = check_tiny.errors_by_route(case.op, case.mode, case.dtype, group, device)
+    errors, layers = check_tiny.errors_by_route(case.op, case.mode, case.dtype, group, device)
+    gc.collect()  # a captured graph must not outlive its group
     note = ", ".join(f"{route} {error:.1e}" for route, error in errors.items())
-    return _verdict(max(errors.values()), _MODEL_LIMIT, "each", note)
+    return _verdict(max(errors.values()), _MODEL_LIMIT, layers, note)
 
 
 def _times(by_tokens: Iterable[tuple[int, dict[str, Variant]]], device: str) -> str:
@@ -145,7 +151,7 @@ def _run(
     parts = xs.double() * (x_scales[..., None] if int8 else 1)
     weights = ws[:, sample].double() * (w_scales[:, sample, None] if int8 else 1)
 
-    keywords: dict[str, Any] = {}
+    keywords: dict[str, Any] = {"wire": "int8"} if case.kind == "wire" else {}
     x, x_scale = xs[rank], x_scales[rank]
     if gathers:
         x, x_scale = (flashcomm.shard_sequence(whole[0], ctx) for whole in (xs, x_scales))

@@ -1,5 +1,6 @@
 """`flashcomm check` on an NPU: each step of a decoder layer, against the same step in float32 on the CPU."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -81,6 +82,7 @@ KERNELS: dict[str, Callable[[_Inputs], Tensor]] = {
 
 def measure(name: str, dtype: torch.dtype, device: str) -> tuple[float, float, str]:
     """The error, the most that it may be, and the vendor's ops that ran."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.autograd.profiler.profile() as profile:  # type: ignore[no-untyped-call]
         got = [KERNELS[name](_Inputs(tokens, dtype, dtype, device)).cpu().float() for tokens in _TOKENS]
     expected = [KERNELS[name](_Inputs(tokens, dtype, torch.float32, "cpu")).float() for tokens in _TOKENS]

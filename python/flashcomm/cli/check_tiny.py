@@ -25,12 +25,14 @@ _QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_hea
 _PREFILLS = (512, 2048, 8192)
 
 
-def errors_by_route(family: str, scheme: str, dtype: torch.dtype, group: Any, device: str) -> dict[str, float]:
-    """The median token's error, since rounding alone sends a few tokens to other experts."""
+def errors_by_route(
+    family: str, scheme: str, dtype: torch.dtype, group: Any, device: str
+) -> tuple[dict[str, float], str]:
+    """Each route's error, and what `explain` says of the layers."""
     routes = {
         "plain": Config(fc1="off", fusion="off", overlap="off"),
         "FC1 fused": Config(fc1="on", fusion="on", ep_size=group.size() if "moe" in family else 1),
-        "overlap": Config(fc1="off", overlap="on", wire="int8"),
+        "overlap": Config(fc1="off", overlap="on"),
     }
     with tempfile.TemporaryDirectory(prefix="flashcomm-") as folder:
         _save(_random_model(family, **_tiny_sizes(family, group.size())), scheme, Path(folder))
@@ -43,7 +45,8 @@ def errors_by_route(family: str, scheme: str, dtype: torch.dtype, group: Any, de
         model = load(Config(fc1="on", graph="on"))
         with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):  # a hook brings the general route
             errors["general"] = _median_error(trial(model, _LENGTH), expected)
-        return errors | {"graph": _error_of_captured_steps(model, whole)}
+        errors["graph"] = _error_of_captured_steps(model, whole)
+        return errors, "; ".join(sorted(set(flashcomm.explain(model).layers.values())))
 
 
 def prefills(int8: bool, group: Any, device: str) -> Iterator[tuple[int, dict[str, Variant]]]:
@@ -67,6 +70,7 @@ def _error_of_captured_steps(model: Any, whole: Any) -> float:
 
 
 def _median_error(got: Tensor, expected: Tensor) -> float:
+    """Over the tokens, since rounding alone sends a few to other experts."""
     errors = (got - expected).norm(dim=-1) / expected.norm(dim=-1)
     return float(errors.median()) if errors.isfinite().all() else float("inf")
 

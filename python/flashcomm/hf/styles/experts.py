@@ -63,7 +63,9 @@ class Experts:
         if config.quantization and not self.native:
             self.description += ", and not quantised, since they are not plain SiLU-gated ones"
         if (stored := stored_of(experts)) and not can_stack(stored.layers):
-            self.description += ", and run one by one, since they are not all dynamic W8A8 without a bias"
+            self.description += (
+                ", and run one by one unless on an NPU, since they are not all dynamic W8A8 without a bias"
+            )
 
     @property
     def module(self) -> Any:
