@@ -2,7 +2,7 @@
 
     tests/ascend/python -m torch.distributed.run --standalone --nproc-per-node 2 benchmarks/host_counts.py
 
-It prints the table of docs/graphs.md. The models are narrow, since the stand-in computes on the host: launches and
+It prints the counts of docs/graphs.md. The models are narrow, since the stand-in computes on the host: launches and
 synchronisations depend on a model's depth, and not on its width.
 """
 
