@@ -17,7 +17,7 @@ from flashcomm.hf.loading import checkpoint, load_unsharded, skeleton
 from flashcomm.hf.loading.reader import CheckpointReader
 from flashcomm.hf.split_model import shard_model
 from flashcomm.hf.split_weights import Sharder
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from generation_cases import SMOLLM
 from quantized_models import (
     DYNAMIC,

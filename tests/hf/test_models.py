@@ -19,7 +19,7 @@ from flashcomm._group import GroupInfo
 from flashcomm.hf.split_model import shard_model
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.layers.partition import Partition
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from model_pairs import count_collectives, pair
 from ranks import c10d, shm, subgroups
 from tiny_models import (

@@ -17,7 +17,7 @@ from flashcomm.hf.report import decoder_in, describe_blocks, describe_fast_route
 from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_model import shard_model
 from flashcomm.hf.split_weights import Sharder
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.routes import planned_calls, without_fc1
 
 _BACKENDS = {

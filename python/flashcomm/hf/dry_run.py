@@ -31,7 +31,7 @@ from flashcomm.hf.styles.gated_delta import GatedDelta
 from flashcomm.hf.styles.mlp import MLP
 from flashcomm.hf.styles.moe import LooseExperts, MoE
 from flashcomm.hf.styles.vocabulary import Vocabulary
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.quantization.scheme import frozen
 
 _WIDTH = 16  # the inputs that a linear layer reads, and the hidden size of experts

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from flashcomm import _huge_pages
 from flashcomm.layers.local import Expert, LocalLinear, SeparateExperts
 from flashcomm.layers.moe import LocalExperts
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.quantization import UNQUANTIZED, W8A8_DYNAMIC, Held, Scheme
 from flashcomm.quantization.scheme import frozen
 

@@ -1,4 +1,8 @@
-"""`parallelize`: surveys a whole model, and only then shards it."""
+"""`parallelize`: surveys a whole model, and only then shards it.
+
+`shard_model` is the whole story. `choose_styles` gives each block a style; each of `styles/` cuts its block, as the
+`Partition` says, through `split_weights`; and `decoder` connects the blocks into a forward pass.
+"""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -22,7 +26,7 @@ from flashcomm.hf.styles.base import Style
 from flashcomm.hf.styles.vocabulary import Vocabulary
 from flashcomm.hf.tower_inputs import compare_tower_inputs
 from flashcomm.layers.base import ParallelLayer
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.layers.state import bind_state_to_rank
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -49,36 +53,6 @@ def parallelize(
     shard_model(model, Sharder(tp, config, Reader()), plan)
     _huge_pages.move(model)  # what stays whole
     return model
-
-
-def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
-    """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
-    configs = share_text(repr(config), tp)
-    for rank, theirs in enumerate(configs):
-        if theirs != configs[0]:
-            raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
-
-
-def check_same_model(model: nn.Module, tp: GroupInfo, values: Mapping[str, Any] | None = None) -> None:
-    """Collective. Compares the config and the weights, or in place of the weights these `values`."""
-    if tp.size == 1:
-        return
-    values = dict(model.state_dict() if values is None else values)
-    if hasattr(getattr(model, "config", None), "to_dict"):
-        values |= _settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
-    advice = "load one checkpoint on all ranks, and seed them alike for any weights that are drawn at random"
-    check_same({name: summary(value) for name, value in values.items()}, tp, "the weights or configs", advice)
-
-
-def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    """Leaves out where the model was loaded from, and by what."""
-    settings: dict[str, Any] = {}
-    for name, value in config.items():
-        if not str(name).startswith("_") and name not in ("transformers_version", "gguf_file"):
-            settings |= (
-                _settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
-            )
-    return settings
 
 
 def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
@@ -139,3 +113,33 @@ def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         f"a parallelized model holds only this rank's shards, so {method} cannot work; call it before parallelize"
     )
+
+
+def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
+    """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
+    configs = share_text(repr(config), tp)
+    for rank, theirs in enumerate(configs):
+        if theirs != configs[0]:
+            raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
+
+
+def check_same_model(model: nn.Module, tp: GroupInfo, values: Mapping[str, Any] | None = None) -> None:
+    """Collective. Compares the config and the weights, or in place of the weights these `values`."""
+    if tp.size == 1:
+        return
+    values = dict(model.state_dict() if values is None else values)
+    if hasattr(getattr(model, "config", None), "to_dict"):
+        values |= _settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
+    advice = "load one checkpoint on all ranks, and seed them alike for any weights that are drawn at random"
+    check_same({name: summary(value) for name, value in values.items()}, tp, "the weights or configs", advice)
+
+
+def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    """Leaves out where the model was loaded from, and by what."""
+    settings: dict[str, Any] = {}
+    for name, value in config.items():
+        if not str(name).startswith("_") and name not in ("transformers_version", "gguf_file"):
+            settings |= (
+                _settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
+            )
+    return settings

@@ -17,7 +17,7 @@ from flashcomm.hf.mixins import extend
 from flashcomm.hf.prequantized import StoredReader, can_merge, stored_of
 from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, SharedRow, Sum
 from flashcomm.layers.partition import Partition, spans_of
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.quantization.scheme import frozen
 
 Spans = Sequence[range]

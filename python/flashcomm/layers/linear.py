@@ -17,7 +17,7 @@ from flashcomm.layers.base import PlannedCall, check_plain, placeholder
 from flashcomm.layers.lazy_slice import as_loadable
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.partition import Partition, Split, features, spans_of
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.quantization import Held, KeepsScales, Shard
 from flashcomm.quantization.scheme import frozen
 

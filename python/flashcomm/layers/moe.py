@@ -15,7 +15,7 @@ from flashcomm.layers.base import PlannedCall, from_first_rank, planned_sum, sum
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.moe_block import check_block
 from flashcomm.layers.partition import Partition, features
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 from flashcomm.quantization import KeepsScales, Scheme, Shard
 from flashcomm.quantization.scheme import held_name
 

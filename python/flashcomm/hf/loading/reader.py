@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm.hf.loading.lazy import LazyTensor, blocks
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 
 _RUNS, _MOST_RUNS, _RUN = 16, 1024, 32  # the runs in a sample, and half the length of one
 _STEPS = [0.618034, 0.414214]  # fractions whose multiples spread evenly

@@ -15,7 +15,7 @@ from flashcomm.hf.styles.experts import Experts
 from flashcomm.hf.styles.mlp import MLP
 from flashcomm.hf.styles.one_route import take_first_ranks_result, take_first_ranks_route
 from flashcomm.layers.moe import ParallelMoE, split_block
-from flashcomm.layers.shares import Reader
+from flashcomm.layers.reader import Reader
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 
