@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 from flashcomm.bench import ops
-from flashcomm.bench.baselines import Baseline
 from flashcomm.bench.report import Report
+from flashcomm.bench.timing import Variant
 from flashcomm.cli import bench
 from flashcomm.ranks import run_as_rank
 from flashcomm.ranks.external import find_job
@@ -26,13 +26,13 @@ from flashcomm.ranks.external import find_job
 BIN = Path(sys.executable).parent
 
 
-def mpich() -> Baseline:
+def mpich() -> Variant:
     from mpi4py import MPI
 
-    return Baseline(lambda x: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x.numpy()))
+    return Variant(lambda x: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, x.numpy()))
 
 
-def deepspeed() -> Baseline:
+def deepspeed() -> Variant:
     size, rank = dist.get_world_size(), dist.get_rank()
     port = [str(os.getpid())]  # DeepSpeed names its files in /dev/shm after this port, and never opens it
     dist.broadcast_object_list(port)
@@ -45,7 +45,7 @@ def deepspeed() -> Baseline:
     library.initialize(size, rank)
     dist.barrier()  # all ranks have mapped the files, which DeepSpeed would leave behind
     Path(f"/dev/shm/deepspeed_allreduce_buffer_{os.getuid()}_127.0.0.1_{port[0]}_{rank}").unlink(missing_ok=True)
-    return Baseline(torch.ops.deepspeed.inference_all_reduce_.default)
+    return Variant(torch.ops.deepspeed.inference_all_reduce_.default)
 
 
 def measure(args: argparse.Namespace, report: Report) -> None:

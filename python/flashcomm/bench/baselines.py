@@ -3,22 +3,18 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+
+from flashcomm.bench.timing import Variant
 
 
-class Baseline(NamedTuple):
-    all_reduce: Callable[[Tensor], Any]
-    setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-
-
-def torch_baselines(device: torch.device) -> dict[str, Baseline]:
-    baselines = {str(dist.get_backend()): Baseline(dist.all_reduce)}
+def torch_baselines(device: torch.device) -> dict[str, Variant]:
+    baselines = {str(dist.get_backend()): Variant(dist.all_reduce)}
     if device.type == "cpu":
-        baselines["gloo under chrt -b 0"] = Baseline(dist.all_reduce, batch_scheduling)
+        baselines["gloo under chrt -b 0"] = Variant(dist.all_reduce, batch_scheduling)
     return baselines
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 import flashcomm
+from flashcomm import _ops
 from flashcomm._group import current_device
-from flashcomm.bench.baselines import Baseline, torch_baselines
+from flashcomm.bench.baselines import torch_baselines
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, Variant
 from flashcomm.bench.workload import Workload
@@ -21,7 +22,7 @@ from flashcomm.bench.workload import Workload
 LOCAL = "local fp32 F.linear"
 
 
-def measure(args: argparse.Namespace, report: Report, others: Mapping[str, Baseline] | None = None) -> None:
+def measure(args: argparse.Namespace, report: Report, others: Mapping[str, Variant] | None = None) -> None:
     """`others` are baselines besides torch's own."""
     timer = Timer(current_device(args.device), args.rounds)
     flashcomm.warmup(device=timer.device)
@@ -38,27 +39,27 @@ def measure(args: argparse.Namespace, report: Report, others: Mapping[str, Basel
                 report.add(f"{op}, K {k}, N {n}", f"{tokens} tokens", timings, LOCAL)
 
 
-def _all_reduce_alone(size: int, baselines: Mapping[str, Baseline], timer: Timer, report: Report) -> None:
+def _all_reduce_alone(size: int, baselines: Mapping[str, Variant], timer: Timer, report: Report) -> None:
     ranks = dist.get_world_size()
     pattern = (torch.arange(max(size // 4, 1)) % 251).float()[None].to(timer.device)
     x = pattern * (dist.get_rank() + 1)
-    ours = partial(torch.ops.flashcomm.all_reduce.default, x, flashcomm.build_context(0).group_name)
+    group = flashcomm.build_context(0).group_name
+    ours = partial(_ops.all_reduce, x, group)
     variants, total = {"flashcomm": Variant(ours)}, pattern * (ranks * (ranks + 1) // 2)
     timer.require("flashcomm", torch.equal(ours(), total))
-    in_place, group = torch.ops.flashcomm.all_reduce_.default, flashcomm.build_context(0).group_name
-    for name, baseline in {"flashcomm, in place": Baseline(in_place), **baselines}.items():
+    for name, baseline in {"flashcomm, in place": Variant(_ops.all_reduce_), **baselines}.items():
         buffer = x.clone()
-        arguments: list[Any] = [buffer, group] if baseline.all_reduce is in_place else [buffer]
-        baseline.all_reduce(*arguments)
+        arguments: list[Any] = [buffer, group] if baseline.run is _ops.all_reduce_ else [buffer]
+        baseline.run(*arguments)
         timer.require(name, torch.equal(buffer, total))
         buffer.zero_()  # zeros stay finite
-        variants[name] = Variant(partial(baseline.all_reduce, *arguments), baseline.setting)
+        variants[name] = Variant(partial(baseline.run, *arguments), baseline.setting)
     case = f"{size} B" if size % 1024 else f"{size >> 10} KB" if size % (1 << 20) else f"{size >> 20} MB"
     report.add("all_reduce alone, fp32", case, timer.compare(f"all_reduce of {case}", variants), "flashcomm")
 
 
 def _fused_variants(
-    op: str, tokens: int, k: int, n: int, dtypes: list[str], baselines: Mapping[str, Baseline], timer: Timer
+    op: str, tokens: int, k: int, n: int, dtypes: list[str], baselines: Mapping[str, Variant], timer: Timer
 ) -> dict[str, Variant]:
     loads = {dtype: Workload(op, tokens, k, n, dtype, timer.device) for dtype in dtypes}
     first = loads[dtypes[0]]
@@ -68,7 +69,7 @@ def _fused_variants(
         for fusion in ("on", "off", "auto")
     ]
     for name, baseline in baselines.items() if op == "mm_all_reduce" else ():
-        checked.append((f"fp32 F.linear + {name}", first, Variant(_then(first, baseline.all_reduce), baseline.setting)))
+        checked.append((f"fp32 F.linear + {name}", first, Variant(_then(first, baseline.run), baseline.setting)))
     for name, load, variant in checked:
         timer.require(name, load.is_right(variant.run()))
     local = Variant(lambda: linear(first.x, first.next_weight()))

@@ -14,7 +14,7 @@ _BATCH_SECONDS = 0.03
 
 
 class Variant(NamedTuple):
-    run: Callable[[], Any]
+    run: Callable[..., Any]
     # Entered around each of its turns, outside the timing.
     setting: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 

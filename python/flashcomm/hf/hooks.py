@@ -1,7 +1,6 @@
 """Whether somebody has asked to see, or to change, what passes through a module."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as torch_module
@@ -10,12 +9,9 @@ from torch.nn.modules import module as torch_module
 _NOT_THE_USERS = ("transformers.utils.output_capturing", "flashcomm.hf.tower_inputs")
 
 
-def any_real(hooks: dict[int, Any]) -> bool:
-    return any(getattr(hook, "__module__", "") not in _NOT_THE_USERS for hook in hooks.values())
-
-
 def has_hook(module: nn.Module) -> bool:
-    return any_real(module._forward_pre_hooks) or any_real(module._forward_hooks)
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    return any(getattr(hook, "__module__", "") not in _NOT_THE_USERS for hook in hooks)
 
 
 def has_global_hook() -> bool:

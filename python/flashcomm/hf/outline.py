@@ -11,7 +11,7 @@ from flashcomm.hf.plan import Plan, roles_of, users_roles
 from flashcomm.hf.styles.base import Role, Roles
 from flashcomm.layers.base import ParallelLayer
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class Outline:
@@ -48,7 +48,7 @@ class Outline:
         if "forward" in vars(self.decoder) or "generate" in vars(self.model):
             raise ValueError(f"this {self.title} has a patched forward or generate, which flashcomm would replace")
         for name, parameter in self.model.named_parameters():
-            if type(parameter) is not nn.Parameter or (parameter.dtype not in _DTYPES and parameter.dim() > 0):
+            if type(parameter) is not nn.Parameter or (parameter.dtype not in DTYPES and parameter.dim() > 0):
                 kind = parameter.dtype if type(parameter) is nn.Parameter else f"a {type(parameter).__name__}"
                 raise ValueError(f"{name} is {kind}, but flashcomm needs plain float32, bfloat16 or float16 weights")
 

@@ -116,12 +116,16 @@ class SeparateExperts(nn.Module):
         return (y.view(shape).float() * top_k_weights[..., None].float()).sum(1)
 
     def _run_one_by_one(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        total = torch.zeros_like(hidden_states, dtype=torch.float32)
-        choices, shares = top_k_index.cpu().flatten(), top_k_weights.reshape(-1, 1).float()
-        for number in choices.unique().tolist():
-            if (expert := self._modules.get(str(number))) is not None:
-                slots = torch.nonzero(choices == number)[:, 0]
-                slots, tokens = torch.stack([slots, slots // top_k_index.shape[1]]).to(total.device)
-                result = expert(hidden_states.index_select(0, tokens))
-                total.index_add_(0, tokens, result.float() * shares.index_select(0, slots))
-        return total
+        return sum_one_by_one(lambda number: self._modules.get(str(number)), hidden_states, top_k_index, top_k_weights)
+
+
+def sum_one_by_one(expert_of: Callable[[int], Any], x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The weighted sum, in float32, of the chosen experts' results. `expert_of` gives None for another rank's."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    choices, shares = top_k_index.cpu().flatten(), top_k_weights.reshape(-1, 1).float()
+    for number in choices.unique().tolist():
+        if (expert := expert_of(number)) is not None:
+            slots = torch.nonzero(choices == number)[:, 0]
+            slots, tokens = torch.stack([slots, slots // top_k_index.shape[1]]).to(total.device)
+            total.index_add_(0, tokens, expert(x.index_select(0, tokens)).float() * shares.index_select(0, slots))
+    return total

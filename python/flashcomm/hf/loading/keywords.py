@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from flashcomm.hf.outline import DTYPES
+
 _HUB = ("revision", "subfolder", "token", "cache_dir", "local_files_only", "force_download", "proxies")
 _WITHOUT_EFFECT = ("low_cpu_mem_usage", "weights_only")  # loading is always frugal, and never unpickles
 # Each is refused unless it is None or False.
@@ -52,6 +53,6 @@ def _parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     name = str(dtype).strip().lower().removeprefix("torch.")
     if name in ("none", "auto"):
         return None
-    if getattr(torch, name, None) not in _DTYPES:
+    if getattr(torch, name, None) not in DTYPES:
         raise ValueError(f"dtype is {dtype!r}, but must be float32, bfloat16 or float16")
     return getattr(torch, name)

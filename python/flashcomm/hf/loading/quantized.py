@@ -22,7 +22,7 @@ _STACKINGS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 def fit_to_quantized(model: Any, weights: Weights, checkpoint: Checkpoint, format: Format) -> None:
     """Takes the tensors that it finds a place for out of `weights.unexpected`, and refuses any left in a layer."""
     placed: set[str] = set()
-    quantized = [name for name, sources in weights.sources.items() if any(map(_is_quantized, sources))]
+    quantized = [name for name, sources in weights.sources.items() if QuantizedWeight in map(type, sources)]
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in quantized):
         module, weight = model.get_submodule(owner), weights.tensors.get(f"{owner}.weight")
         if isinstance(weight, QuantizedWeight) and type(module) is nn.Linear:
@@ -44,10 +44,6 @@ def fit_to_quantized(model: Any, weights: Weights, checkpoint: Checkpoint, forma
         owner = layer[0] if layer else target.rpartition(".")[0]
         if owner in modules and (layer or not list(modules[owner].children())):
             raise format.refusal(f"'{name}'")
-
-
-def _is_quantized(tensor: StoredTensor) -> bool:
-    return isinstance(tensor, QuantizedWeight)
 
 
 def _is_router(module: nn.Module) -> bool:

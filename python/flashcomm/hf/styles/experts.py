@@ -1,6 +1,7 @@
 """A block's stacked experts, split by intermediate feature, by expert, or both."""
 
 import inspect
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from flashcomm.hf.prequantized import StoredExperts, can_stack, stored_of
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_unhooked, sum_type
+from flashcomm.layers.local import sum_one_by_one
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.partition import features
 from flashcomm.quantization import W8A8_DYNAMIC, scheme_of
@@ -159,19 +161,17 @@ class _OwnExperts(nn.Module):
             return super().forward(hidden_states, *args, **kwargs)
         choices, weights = sorted([*args, *kwargs.values()], key=Tensor.is_floating_point)
         own = choices - self.first
-        total = torch.zeros_like(hidden_states, dtype=torch.float32 if widens else None)
-        is_held = (own >= 0) & (own < self.num_experts)
         if widens:
-            for expert in own[is_held].unique().tolist():
-                chosen = torch.nonzero(own == expert, as_tuple=True)
-                results = self._widened(hidden_states[chosen[0]], expert)
-                total.index_add_(0, chosen[0], results * weights[chosen][:, None])
-        elif len((chosen := torch.nonzero(is_held, as_tuple=True))[0]):
-            results = super().forward(hidden_states[chosen[0]], own[chosen][:, None], weights[chosen][:, None])
-            total.index_add_(0, chosen[0], results)
+            experts = {number: partial(self._widened, number) for number in range(self.num_experts)}
+            return sum_one_by_one(experts.get, hidden_states, own, weights)
+        chosen = torch.nonzero((own >= 0) & (own < self.num_experts), as_tuple=True)
+        total = torch.zeros_like(hidden_states)
+        if len(tokens := chosen[0]):
+            results = super().forward(hidden_states[tokens], own[chosen][:, None], weights[chosen][:, None])
+            total.index_add_(0, tokens, results)
         return total
 
-    def _widened(self: Any, x: Tensor, expert: int) -> Tensor:
+    def _widened(self: Any, expert: int, x: Tensor) -> Tensor:
         """What the declaration says that an expert computes, with its last matmul in float32."""
 
         def project(x: Tensor, name: str) -> Tensor:
