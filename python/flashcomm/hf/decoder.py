@@ -107,7 +107,8 @@ class Decoder(nn.Module):
 
     def norm_weights(self) -> Tensor:
         """End to end. The ranks compare them once for a prompt, and not at each call or decode step."""
-        return torch.cat([norm.weight.detach() for norm in self._norms] or [torch.empty(0)])
+        # As bytes, since under autocast to one 16-bit type `cat` refuses the other.
+        return torch.cat([norm.weight.detach().view(torch.int8) for norm in self._norms] or [torch.empty(0)])
 
     def _run_pass(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state, (layer,) = self._pass, self._first_parallel
