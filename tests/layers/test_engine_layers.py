@@ -129,7 +129,8 @@ def test_a_layer_runs_only_once_all_of_it_is_loaded(tp):
     qkv.load_weight("weight", torch.ones(2, 4), "k")
     assert torch.equal(qkv(x), torch.full((1, 6), 5.0))
 
-    row = RowParallelLinear.from_linear(nn.Linear(8, 3), config=W8A8)
+    torch.manual_seed(tp.rank)
+    row = RowParallelLinear.from_linear(nn.Linear(8, 3, bias=False), config=W8A8)
     row.load_weight("weight", torch.ones(3, 8, dtype=torch.int8))
     assert_lacks(row, x, "'weight_scale'")
 
@@ -143,6 +144,7 @@ def test_a_layer_runs_only_once_all_of_it_is_loaded(tp):
 
 @pytest.mark.on(shm(2))
 def test_mistakes_are_named(tp):
+    torch.manual_seed(0)
     def load(*calls, config=None):
         layer = MergedColumnParallelLinear(4, [6, 6], config=config)
         for call in calls:
@@ -187,6 +189,7 @@ def test_a_bad_id_on_one_rank_fails_on_both(tp):
 
 @pytest.mark.on(shm(2))
 def test_deleting_a_layer_frees_it_without_the_collector(tp):
+    torch.manual_seed(0)
     def build():
         embedding, row = VocabParallelEmbedding(5, 4), RowParallelLinear.from_sizes(4, 3, config=W8A8)
         row.load_weight("weight", torch.ones(3, 4))

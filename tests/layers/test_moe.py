@@ -124,6 +124,7 @@ def altered(block, part, forward):
 
 @pytest.mark.on(shm(2))
 def test_a_block_is_judged_by_what_it_computes(tp):
+    torch.manual_seed(0)
     block, x = block_of("qwen3_5_moe_text"), randn(1, 5, 36, seed=0)
     for accepted in (block_of("mixtral"), altered(copy.deepcopy(block), "", lambda y: y)):
         seed = torch.get_rng_state()

@@ -72,6 +72,7 @@ class LoadableLayer(ParallelLayer):
                 self._missing.update((held, shard_id) for held in self._scheme.tensor_names)
             self._computed = self._computed | {shard_id} if len(pieces) > 1 else self._computed - {shard_id}
         self._missing.difference_update((held, shard_id) for held in pieces)
+        self._difference = ""  # from now on, an error names what is yet to be replaced
 
     def _destination(self, name: str, shard_id: Hashable) -> Tensor:
         """A view of where this rank's share of a stored tensor goes."""
