@@ -71,7 +71,8 @@ def build_context(
     device_type = tp.device_type if device is None else torch.device(device).type
     # A compiler may have made these symbols. `index` ties its graph to their values, which the rule needs.
     min_tokens = None if config.fc1_min_tokens is None else operator.index(config.fc1_min_tokens)
-    traits = config.fc1, min_tokens, bool(is_prefill), operator.index(cp_size) > 1
+    is_prefill = True if is_prefill else False  # noqa: SIM210  (so does a branch, but not `bool`)
+    traits = config.fc1, min_tokens, is_prefill, operator.index(cp_size) > 1
     default_align, ranges = _rule(tp.name, operator.index(tp.size), device_type, *traits)
     _, enabled, reason = ranges[0]
     for later in ranges[1:]:
