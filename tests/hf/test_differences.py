@@ -57,6 +57,7 @@ def test_a_forward_pass_compares_its_inputs(tp):
         {"input_ids": ids, "attention_mask": (torch.arange(9) >= odd).long()[None]},
         {"input_ids": ids, CACHE: cache},
         {"inputs_embeds": torch.full((1, 9, 36), 1.0 + odd)},
+        {"input_ids": ids, "logits_to_keep": torch.tensor([3 + odd])},
     ):
         with pytest.raises(RuntimeError, match=r"inputs of rank . and rank 2 differ"):
             model(**inputs)

@@ -17,11 +17,20 @@ from flashcomm.hf.lockstep import begin_pass, is_generating, turn
 
 def compare_tower_inputs(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:
     if model.config.get_text_config(decoder=True) is model.config:
+        if model is not decoder:
+            model._flashcomm_group = tp
+            model.register_forward_pre_hook(_compare_kept_logits, with_kwargs=True)
         return
     for module in model.modules():
         if module is not decoder and decoder in module.modules():
             module._flashcomm_group = tp  # where `rebind` finds it
             module.register_forward_pre_hook(_compare_all if module is model else _compare_raw, with_kwargs=True)
+
+
+def _compare_kept_logits(module: Any, _args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Without a tower, only the positions that the head is given pass the decoder by. A count shows in the calls."""
+    if isinstance(kept := kwargs.get("logits_to_keep"), Tensor):
+        _compare_all(module, (kept,), {})
 
 
 def _compare_raw(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
