@@ -83,7 +83,7 @@ KERNELS: dict[str, Callable[[_Inputs], Tensor]] = {
 def measure(name: str, dtype: torch.dtype, device: str) -> tuple[float, float, str]:
     """The error, the most that it may be, and the vendor's ops that ran."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-    with torch.autograd.profiler.profile() as profile:  # type: ignore[no-untyped-call]
+    with torch.autograd.profiler.profile() as profile:
         got = [KERNELS[name](_Inputs(tokens, dtype, dtype, device)).cpu().float() for tokens in _TOKENS]
     expected = [KERNELS[name](_Inputs(tokens, dtype, torch.float32, "cpu")).float() for tokens in _TOKENS]
     ran = [

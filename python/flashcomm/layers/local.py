@@ -51,6 +51,7 @@ class Expert(nn.Module):
 class StackedLinear(KeepsScales):
     """One projection of those experts that hold it in one scheme, by their numbers. Any other expert gives zeros."""
 
+    bias: Tensor  # if any of them has one
     slots: Tensor  # each expert's place in the stack, and last that of all the experts past those
     _scheme: Scheme
 
