@@ -9,7 +9,7 @@ at::Tensor product_of_group(const Grouped& all, int64_t group, const at::Tensor&
   const at::Tensor x = all.x.index_select(0, rows), w = all.w[group].t();
   if (!all.w_scale.defined()) return local_mm({.x = x, .w = w});
   const at::Tensor x_scale = all.x_scale.index_select(0, rows), w_scale = all.w_scale[group];
-  const at::Tensor product = local_mm({x, w, {}, x_scale, w_scale, at::kFloat});
+  at::Tensor product = local_mm({x, w, {}, x_scale, w_scale, at::kFloat});
   if (!all.sum_bias.defined()) return product;
   return product.add_(all.sum_bias[group].to(at::kFloat).mul(w_scale).mul(x_scale.unsqueeze(1)));
 }
