@@ -10,6 +10,7 @@ import faulty_calls
 import flashcomm
 from captured_ops import capture
 from npu_ranks import npu
+from odd_rank import UNLIKE_LAUNCHES, run_trials
 from ranks import World
 from tiny_models import assert_matches, tiny, token_ids
 
@@ -77,3 +78,12 @@ def test_a_forward_pass_compares_its_inputs_and_calls_before_it_returns(tp):
         with pytest.raises(RuntimeError, match="the inputs of rank 0 and rank 1 differ in calls"):
             model((odd if tp.rank else ids).npu())
         assert_matches(model(ids.npu()).logits, whole(ids).logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_one_odd_rank_gives_the_right_result_or_an_error(check):
+    with World(2, "hccl") as world:
+        world.run(os.putenv, "FLASHCOMM_CHECK", check)
+        outcomes, _ = world.run(run_trials, 0, 24, "npu", UNLIKE_LAUNCHES if check == "0" else set())
+    assert outcomes.keys() == {"right", "error"}

@@ -145,6 +145,7 @@ def test_a_layer_runs_only_once_all_of_it_is_loaded(tp):
 @pytest.mark.on(shm(2))
 def test_mistakes_are_named(tp):
     torch.manual_seed(0)
+
     def load(*calls, config=None):
         layer = MergedColumnParallelLinear(4, [6, 6], config=config)
         for call in calls:
@@ -190,6 +191,7 @@ def test_a_bad_id_on_one_rank_fails_on_both(tp):
 @pytest.mark.on(shm(2))
 def test_deleting_a_layer_frees_it_without_the_collector(tp):
     torch.manual_seed(0)
+
     def build():
         embedding, row = VocabParallelEmbedding(5, 4), RowParallelLinear.from_sizes(4, 3, config=W8A8)
         row.load_weight("weight", torch.ones(3, 4))

@@ -76,6 +76,7 @@ def test_weights_are_a_real_share_and_never_go_stale(tp):
 @pytest.mark.on(shm(2))
 def test_mistakes_are_named(tp):
     torch.manual_seed(0)
+
     class Adapted(nn.Linear):
         pass
 

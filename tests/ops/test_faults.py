@@ -400,4 +400,4 @@ def test_ctrl_c_ends_a_wait(tp, is_set_up):
 
 @pytest.mark.slow
 def test_a_short_soak():
-    soak(calls=6_000, requests=18, kills=3, sizes=(2, 3, 5))
+    soak(calls=6_000, requests=18, changes=36, kills=3, sizes=(2, 3, 5))

@@ -1,4 +1,4 @@
-"""Mixed calls and whole `generate` calls, all checked, with stalls, errors and kills at random moments.
+"""Mixed calls and whole `generate` calls, all checked, with stalls, errors, kills and odd ranks at random moments.
 
 `make soak` runs it in full.
 """
@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import flashcomm
+from odd_rank import run_trials
 from ranks import World, new_group
 from reference import share_of
 from tiny_models import tiny, token_ids
@@ -206,8 +207,8 @@ def report(what, delays):
     assert most < 1
 
 
-def soak(calls, requests, kills, seed=0, sizes=range(2, 9), backends=BACKENDS):
-    """`requests` and `kills` are for each back end. So are `calls`, of which the slower ones make a tenth."""
+def soak(calls, requests, changes, kills, seed=0, sizes=range(2, 9), backends=BACKENDS):
+    """The counts are for each back end. The slower ones make a tenth of the `calls`."""
     rng, files = random.Random(seed), our_files()
     for backend in backends:
         delays, share = [], -(-calls // len(sizes) // (1 if backend == "shm" else 10))
@@ -217,7 +218,9 @@ def soak(calls, requests, kills, seed=0, sizes=range(2, 9), backends=BACKENDS):
                 world.results(timeout=3600)
                 world.start(generate_with_errors, rng.getrandbits(32), -(-requests // len(sizes)))
                 delays += world.results(timeout=3600)[0]
-            print(f"{backend}: {share} calls on {size} ranks: all right", flush=True)
+                world.start(run_trials, rng.getrandbits(32), -(-changes // len(sizes)))
+                outcomes = dict(world.results(timeout=3600)[0])
+            print(f"{backend} on {size} ranks: {share} calls, all right; with one odd rank, {outcomes}", flush=True)
         report(f"errors in generate on {backend}", delays)
         moments = itertools.islice(itertools.cycle(["set-up", "calls", "generate"]), kills)
         report(f"kills on {backend}", [kill_one(rng, backend, rng.choice(sizes), during) for during in moments])
@@ -228,6 +231,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--requests", type=int, default=700)
+    parser.add_argument("--changes", type=int, default=700)
     parser.add_argument("--kills", type=int, default=66)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--sizes", type=int, nargs="+", default=range(2, 9))
