@@ -117,6 +117,22 @@ def test_static_biased_and_mixed_experts_neither_read_nor_wait(tp, case, dtype, 
 
 
 @pytest.mark.on(npu(2))
+def test_stacked_experts_save_and_load_the_state_that_the_cpu_has(tp, saved):
+    def logits_of(model):
+        return model(token_ids(1, 5).npu()).logits.cpu()
+
+    model = load_unsharded(saved / "mixed-moe", torch.float16)
+    stored = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    expected = logits_of(model.npu())
+    assert model.state_dict().keys() == stored.keys()
+    assert all(torch.equal(tensor.cpu(), stored[name]) for name, tensor in model.state_dict().items())
+    model.load_state_dict({name: tensor * 2 if ".experts." in name else tensor for name, tensor in stored.items()})
+    assert not torch.equal(logits_of(model), expected)
+    model.load_state_dict(stored)
+    assert torch.equal(logits_of(model), expected)
+
+
+@pytest.mark.on(npu(2))
 def test_on_the_fast_route_only_a_dynamic_layer_takes_the_int8_wire(tp, saved):
     config = Config(fc1="on", fusion="off", wire="int8", overlap="off")
     model = flashcomm.from_pretrained(saved / "static", config=config, dtype=torch.float16)

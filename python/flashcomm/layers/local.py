@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from flashcomm.layers.base import sum_type
 from flashcomm.quantization import Held, KeepsScales, Scheme
+from flashcomm.quantization.scheme import frozen
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -51,6 +52,7 @@ class Expert(nn.Module):
 class StackedLinear(KeepsScales):
     """One projection of those experts that hold it in one scheme, by their numbers. Any other expert gives zeros."""
 
+    weight: Tensor
     bias: Tensor  # if any of them has one
     slots: Tensor  # each expert's place in the stack, and last that of all the experts past those
     _scheme: Scheme
@@ -61,6 +63,8 @@ class StackedLinear(KeepsScales):
         slots = torch.tensor([places.get(number, len(layers)) for number in range(max(layers) + 2)])
         self.register_buffer("slots", slots.to(first.weight.device), persistent=False)
         Held(first._scheme, first._scheme.stack(list(layers.values()))).give_to(self)
+        for layer, own in zip(layers.values(), self.weight, strict=True):
+            layer.weight = frozen(own)  # a view, so that it is held once
 
     def forward(self, x: Tensor, choices: Tensor) -> Tensor:
         groups = self.slots.index_select(0, choices.clamp(max=len(self.slots) - 1))
@@ -71,8 +75,8 @@ class StackedLinear(KeepsScales):
 class SeparateExperts(nn.Module):
     """Experts that each have their own input scales, bias or scheme.
 
-    The host reads the choices, and runs the experts one by one. On an NPU they are stacked instead, by projection and
-    scheme, and nothing is read.
+    The host reads the choices, and runs the experts one by one. On an NPU they are also stacked, by projection and
+    scheme, and nothing is read. The stacks are not children, so `state_dict()` is the same on every device.
     """
 
     is_partial = True  # whether the ranks' results are yet to be summed
@@ -82,33 +86,34 @@ class SeparateExperts(nn.Module):
         for number, expert in experts.items():
             self.add_module(str(number), expert)
         self._stack_if_on_npu()
+        self.register_load_state_dict_post_hook(SeparateExperts._stack_if_on_npu)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         self._stack_if_on_npu()
         return self
 
-    def _stack_if_on_npu(self) -> None:
-        experts = {int(number): each for number, each in self._modules.items() if isinstance(each, Expert)}
+    def _stack_if_on_npu(self, _keys: Any = None) -> None:
+        self._stacks: dict[str, list[StackedLinear]] = {}
+        experts: dict[int, Any] = {int(number): each for number, each in self._modules.items()}
         if not any(expert.down_proj.weight.device.type == "npu" for expert in experts.values()):
             return
-        self._modules.clear()
         for name in _PROJECTIONS:
             by_scheme: dict[str, dict[int, LocalLinear]] = {}
             for number, expert in experts.items():
                 by_scheme.setdefault(getattr(expert, name)._scheme.title, {})[number] = getattr(expert, name)
-            self.add_module(name, nn.ModuleList(map(StackedLinear, by_scheme.values())))
+            self._stacks[name] = [*map(StackedLinear, by_scheme.values())]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         dtype = sum_type(hidden_states) if self.is_partial else hidden_states.dtype
         if not self._modules:
             return torch.zeros_like(hidden_states, dtype=dtype)
-        run = self._run_stacked if _PROJECTIONS[0] in self._modules else self._run_one_by_one
+        run = self._run_stacked if self._stacks else self._run_one_by_one
         return run(hidden_states, top_k_index, top_k_weights).to(dtype)
 
     def _run_stacked(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         def project(name: str, x: Tensor) -> Tensor:
-            first, *others = (stack(x, choices) for stack in self.get_submodule(name).children())
+            first, *others = (stack(x, choices) for stack in self._stacks[name])
             return sum(others, first)
 
         choices, shape = top_k_index.flatten().long(), (*top_k_index.shape, hidden_states.shape[1])
