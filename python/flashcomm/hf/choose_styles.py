@@ -169,7 +169,7 @@ class Survey(Outline):
 def _is_foreign(block: nn.Module) -> bool:
     """Whether a block runs a class or a function from elsewhere, or one of torch's that acts along a dimension."""
     for module in block.modules():
-        functions = [module.forward, getattr(module, "_apply_gate", None), *vars(module).values()]
+        functions: list[Any] = [module.forward, getattr(module, "_apply_gate", None), *vars(module).values()]
         homes = [each.__globals__.get("__name__", "") for each in functions if hasattr(each, "__globals__")]
         if not {home.partition(".")[0] for home in [type(module).__module__, *homes]} <= _TESTED_PACKAGES:
             return True

@@ -92,8 +92,8 @@ class _DryRun:
 
         whole, total = narrow_copy(), torch.zeros(())
         x = _random(5, whole.down_proj.shape[2 if style.layout.is_transposed else 1])
-        routed = x, torch.stack([torch.randperm(style.count)[:2] for _ in x])
-        routed += (_random(*routed[1].shape).abs(),)
+        choices = torch.stack([torch.randperm(style.count)[:2] for _ in x])
+        routed = x, choices, _random(*choices.shape).abs()
         for rank in range(self.size):
             own = copy.copy(style)
             own.parent = nn.ModuleDict({style.name: narrow_copy()})
