@@ -77,7 +77,7 @@ class CacheInPass:
 
     def update(self, index: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         seen = self._cache.update(keys, values, index)
-        layer = self._cache.layers[index] if self._is_plain and keys.is_cpu else None
+        layer: Any = self._cache.layers[index] if self._is_plain and keys.is_cpu else None
         if type(layer) is self._sliding:  # its window is a view, which would hold all the rest
             layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
         return seen

@@ -20,6 +20,8 @@ _FAMILIES = "Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3.5, Phi-3, Granite, Gem
 class FastRoute:
     """What has been proved of one decoder. `unproved` says why nothing has."""
 
+    _binding: Binding | None
+
     def __init__(
         self,
         unproved: str = "",
@@ -91,7 +93,7 @@ class FastRoute:
 
     def unbind(self) -> None:
         """Lets go of the weights."""
-        self._binding: Binding | None = None
+        self._binding = None
 
     def _watch(self, classes: Sequence[PicklableClass]) -> None:
         self._classes = list(classes)
