@@ -52,10 +52,20 @@ def test_check_passes_a_right_model(tmp_path):
 
 
 @pytest.mark.slow
-def test_check_fails_a_wrong_plan(tmp_path):
+def test_a_wrong_plan_leaves_its_block_whole_and_the_model_right(tmp_path):
     config = transformers.GPTNeoXConfig(vocab_size=101, hidden_size=32, num_attention_heads=4, num_hidden_layers=1)
     config.intermediate_size = 8
     randomize(transformers.GPTNeoXForCausalLM(config)).save_pretrained(tmp_path)
     (tmp_path / "plan.json").write_text('{"query_key_value": "packed_colwise"}')  # but it is packed head by head
     result = flashcomm("check", tmp_path, "--plan", tmp_path / "plan.json")
+    assert (result.returncode, result.stdout.count("| ok")) == (0, 2), result.stderr
+
+
+def test_check_fails_weights_that_quantisation_ruins(tmp_path):
+    model = tiny("llama").requires_grad_(False)
+    for layer in model.model.layers:  # a feature that is never used sets every scale, so all others round to zero
+        layer.input_layernorm.weight[0] = layer.post_attention_layernorm.weight[0] = 0
+        layer.self_attn.v_proj.weight[:, 0] = layer.mlp.up_proj.weight[:, 0] = 1e4
+    model.save_pretrained(tmp_path)
+    result = flashcomm("check", tmp_path, "--quantization", "w8a8_dynamic")
     assert (result.returncode, result.stdout.count("FAILED")) == (1, 2), result.stderr
