@@ -152,7 +152,8 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
 
 void matmul(const kernels::Matmul& args) {
   if (args.m == 0 || args.n == 0) return;
-  if (is_ours_faster(args.weight.dtype, args.m)) return kernel_matmul(args);
+  // ATen would round a result that is wanted wider than its operands.
+  if (args.out.dtype != args.x.dtype || is_ours_faster(args.weight.dtype, args.m)) return kernel_matmul(args);
   const auto tensor_of = [&](const kernels::Input& in, int64_t rows) {
     return at::from_blob(const_cast<void*>(in.data), {rows, args.k}, {in.stride, 1}, scalar_type_of(in.dtype));
   };
