@@ -70,7 +70,7 @@ class Run(NamedTuple):
 def fresh_ranks(switch, size=2, hosts="", zen=(), **variables):
     """Processes in which vLLM has yet to load its plug-ins. A `switch` of None leaves FLASHCOMM_VLLM unset.
 
-    Whatever the CPU, the plug-in takes our matmul to be always the faster on the ranks in `zen`, and on no other.
+    Whatever the CPU, the plug-in takes it for one of AMD's on the ranks in `zen`, and on no other.
     """
     return World(size, before_init=functools.partial(_prepare, switch, zen, variables), context=_CONTEXT, hosts=hosts)
 
@@ -117,6 +117,10 @@ def start(model, **settings):
         parallel_state.destroy_model_parallel()  # those of a dense model, which has no group for experts
     _running.append(LLM(str(model), distributed_executor_backend="external_launcher", seed=0, **SETTINGS | settings))
     return _running[0]
+
+
+def unseen_release():
+    return mock.patch("vllm.__version__", "0.99.0")
 
 
 def start_eager(model):

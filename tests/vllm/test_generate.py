@@ -1,5 +1,8 @@
 """Whole engines give stock vLLM's tokens and log-probabilities, and the profiler shows which ops ran."""
 
+import platform
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +10,7 @@ from checkpoints import BLOCKS, LAYERS, save_adapter, save_w8a8
 from engines import MIN_TOKENS, PROMPTS, assert_same, fresh_ranks, generate, own_ops, plugin_log, serve_prompts, start
 
 TOOK = f"flashcomm took {BLOCKS} of {BLOCKS} row-parallel layers, on shm; {BLOCKS} sum in the next norm"
+NO_FC1 = "no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory"
 FC1 = f"{TOOK}; FC1 from {MIN_TOKENS} tokens"
 FUSED_FC1 = f"{FC1}; {BLOCKS - 1} column-parallel layers gather their input; 2 other layers use its matmul"
 BF16_TOLERANCE = 0.15  # two or three steps of a bfloat16 logit; a wrong row is off by 1 or more
@@ -39,8 +43,7 @@ def test_the_requests_cover_chunked_prefill_mixed_steps_and_the_prefix_cache(exp
 
 def test_by_default_each_sum_is_fused_with_its_norm(plugged, expected, qwen2):
     stock = expected(qwen2)
-    line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory"
-    line += f"; {BLOCKS} keep vLLM's matmul: it is faster here"
+    line = f"{TOOK}; {NO_FC1}; {BLOCKS} keep vLLM's matmul: it is faster here"
     check(plugged.run(generate, qwen2), stock, {"all_reduce_norm": BLOCKS * len(stock.steps)}, line)
 
 
@@ -52,22 +55,51 @@ def _count_local_matmuls(model, reloads, **settings):
     if reloads:
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(model)})
     run = serve_prompts(llm)._replace(log=log)
-    with torch.autograd.profiler.profile() as profile:
-        llm.generate({"prompt_token_ids": PROMPTS[0][:5]}, SamplingParams(max_tokens=1, detokenize=False))
-    return run, sum(event.name() == "flashcomm::_local_mm" for event in profile.kineto_results.events())
+    calls = []
+    for tokens in (32, 33):
+        with torch.autograd.profiler.profile() as profile:
+            llm.generate({"prompt_token_ids": [tokens] * tokens}, SamplingParams(max_tokens=1, detokenize=False))
+        calls.append(sum(event.name() == "flashcomm::_local_mm" for event in profile.kineto_results.events()))
+    return run, calls
 
 
 @pytest.mark.parametrize("mode", ["eager", "reloaded", "compiled"])
-def test_every_matmul_is_ours_where_that_is_the_faster(expected, qwen2, mode):
+def test_on_amds_cpus_the_matmul_is_ours_for_few_rows_and_vllms_for_many(expected, qwen2, mode):
     stock = expected(qwen2)
     with fresh_ranks("1", zen=(0, 1)) as ranks:
         runs, calls = zip(
             *ranks.run(_count_local_matmuls, qwen2, mode == "reloaded", enforce_eager=mode != "compiled"), strict=True
         )
-    line = f"{TOOK}; no FC1 in steps of up to 37 tokens: it gains nothing where the ranks share memory"
-    line += f"; {BLOCKS + 1} other layers use its matmul"
-    check(runs, stock, {"mm_all_reduce_norm": BLOCKS * len(stock.steps)}, line)
-    assert calls == (BLOCKS + 1, BLOCKS + 1)
+    line = f"{TOOK}; {NO_FC1}; {2 * BLOCKS + 1} other layers use its matmul up to 32 rows"
+    check(runs, stock, {"all_reduce_norm": BLOCKS * len(stock.steps)}, line)
+    assert calls == 2 * ([2 * BLOCKS + 1, 1],)  # the head is given one row
+
+
+def _generate_with_little_memory(model):
+    from vllm.utils import cpu_resource_utils as resources
+
+    start(model)  # so that vLLM's own modules have imported the real function
+    weights = (model / "model.safetensors").stat().st_size
+    with mock.patch.object(resources, "get_memory_node_info", return_value=resources.MemoryNodeInfo(3 * weights, 0)):
+        return generate(model).log
+
+
+def test_the_weights_are_kept_twice_only_if_both_fit_in_half_the_memory(qwen2):
+    with fresh_ranks("1", zen=(0, 1)) as ranks:
+        log, _ = ranks.run(_generate_with_little_memory, qwen2)
+    assert log == [f"{TOOK}; {NO_FC1}; {BLOCKS} keep vLLM's matmul: it is faster here"]
+
+
+def _generate_without_16_bit_instructions(model):
+    with mock.patch.multiple(torch.cpu, _is_avx512_bf16_supported=lambda: False, _is_amx_tile_supported=lambda: False):
+        return generate(model, dtype="bfloat16")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the rule is for x86")
+def test_every_matmul_is_ours_in_a_type_that_the_cpu_lacks(plugged, expected, qwen2):
+    stock, line = expected(qwen2, dtype="bfloat16"), f"{TOOK}; {NO_FC1}; {BLOCKS + 1} other layers use its matmul"
+    runs = plugged.run(_generate_without_16_bit_instructions, qwen2)
+    check(runs, stock, {"mm_all_reduce_norm": BLOCKS * len(stock.steps)}, line, BF16_TOLERANCE)
 
 
 def test_hosts_with_unlike_cpus_choose_one_matmul(expected, qwen2):

@@ -6,11 +6,22 @@ import pytest
 import torch
 
 from checkpoints import BLOCKS, HIDDEN, save_eagle3, save_tokenizer
-from engines import MIN_TOKENS, PROMPTS, assert_same, collectives, fresh_ranks, generate, serve_prompts, start
+from engines import (
+    MIN_TOKENS,
+    PROMPTS,
+    assert_same,
+    collectives,
+    fresh_ranks,
+    generate,
+    serve_prompts,
+    start,
+    unseen_release,
+)
 
 
 def _generate_in_stages(model, implementation):
-    llm = start(model, pipeline_parallel_size=2, model_impl=implementation)
+    with unseen_release():  # each stage proves itself
+        llm = start(model, pipeline_parallel_size=2, model_impl=implementation)
     llm.collective_rpc(lambda worker: worker.model_runner._dummy_run(1))  # or an eager stage has no input buffer
     return serve_prompts(llm, scored_prompts=0)
 

@@ -75,9 +75,7 @@ def test_concurrent_requests(expected, qwen2, tmp_path):
     logprobs = [value for answer in answers for value in answer["logprobs"]["token_logprobs"]]
     torch.testing.assert_close(logprobs, 2 * stock.logprobs[-len(PROMPTS) * NEW_TOKENS :], atol=1e-4, rtol=0)
     assert counts[0] == counts[1]
-    cpu = set(Path("/proc/cpuinfo").read_text().split())
-    prefix = "flashcomm::mm_" if {"AuthenticAMD", "avx2"} <= cpu else "flashcomm::"  # elsewhere vLLM's matmul runs
-    assert counts[0][f"{prefix}reduce_scatter"] >= 2 * BLOCKS
-    assert counts[0][f"{prefix}all_reduce_norm"] >= BLOCKS
+    assert counts[0]["flashcomm::reduce_scatter"] >= 2 * BLOCKS
+    assert counts[0]["flashcomm::all_reduce_norm"] >= BLOCKS
     assert not [name for name in counts[0] if name.startswith("c10d")]
     assert log.read_text().count(f"sum in the next norm; FC1 from {MIN_TOKENS} tokens") == 1

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -63,19 +64,25 @@ def test_ray_workers_get_our_variables():
         assert {"FLASHCOMM_VLLM", "FLASHCOMM_BACKEND"} <= ranks.run(_copied_to_ray_workers)[0]
 
 
-def _load_into(release):
-    import vllm
+def _start_a_worker_on_cuda():
+    """Whether the plug-in will meet the models that the worker loads, and its log."""
+    from vllm.model_executor.model_loader import base_loader
+    from vllm.platforms import current_platform
+    from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    vllm.__version__ = release
-    with plugin_log() as log:
-        return _load_plugins(), log
+    before = base_loader.initialize_model
+    WorkerWrapperBase.init_device = lambda _: None
+    _load_plugins()
+    with plugin_log() as log, mock.patch.object(type(current_platform), "device_type", "cuda"):
+        WorkerWrapperBase.init_device(None)
+    return base_loader.initialize_model is not before, log
 
 
-@pytest.mark.parametrize("release", ["0.18.0", "0.320.1", "dev"])
-def test_an_unknown_release_is_left_as_it_is(release):
-    line = f"flashcomm leaves vLLM {release} as it is: it knows only releases 0.32 and 0.35"
-    with fresh_ranks("1", 1) as ranks:
-        assert ranks.run(_load_into, release) == [((False, False), [line])]
+@pytest.mark.parametrize("asked", [{}, {"FLASHCOMM_FUSION": "on"}, {"FLASHCOMM_FC1_MIN_TOKENS": 512}], ids=str)
+def test_on_cuda_it_takes_nothing_unless_asked(asked):
+    line = "flashcomm takes nothing on cuda unless FLASHCOMM_FUSION or FLASHCOMM_FC1 is on"
+    with fresh_ranks("1", 1, **asked) as ranks:
+        assert ranks.run(_start_a_worker_on_cuda) == [(True, []) if asked else (False, [line])]
 
 
 @pytest.mark.parametrize("switch", ["", '\ufeff"Off"\r'])

@@ -10,8 +10,8 @@ from flashcomm.integrations.vllm._decoders import Decoder
 
 def engine_obstacle(vllm_config: Any) -> str | None:
     """Why no layer can be ours."""
-    extras = vllm_config.additional_config
-    if isinstance(extras, dict) and (extras.get("rl_config") or {}).get("sleep_mode_extra_cleanup"):
+    extras = vllm_config.additional_config if isinstance(vllm_config.additional_config, dict) else {}
+    if extras.get("enable_sleep_mode_extra_cleanup") or (extras.get("rl_config") or {}).get("sleep_mode_extra_cleanup"):
         return "vllm-ascend replaces the process group after sleep"
     if current_platform.device_type != "npu":
         return None

@@ -2,6 +2,7 @@
 
 import bisect
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vllm.platforms import current_platform
 import flashcomm
 from flashcomm.config import Config
 from flashcomm.hf.mixins import extend
-from flashcomm.integrations.vllm import _ascend, _layers, _matmul
+from flashcomm.integrations.vllm import _ascend, _layers, _matmul, _proof, logger
 from flashcomm.integrations.vllm._decoders import Decoder, UnknownShape, find_decoder, is_plain, weight_offset
 from flashcomm.integrations.vllm._deferred import Comm
 
@@ -29,63 +30,49 @@ class Claim:
     """
 
     def __init__(self, model: nn.Module, vllm_config: Any, config: Config) -> None:
-        self._vllm_config, self._config, self._tp = vllm_config, config, get_tp_group()
+        self._model, self._vllm_config, self._config, self._tp = model, vllm_config, config, get_tp_group()
         self._rows: list[Any] = [row for row in model.modules() if isinstance(row, linear.RowParallelLinear)]
         self._left = {row: why for row in self._rows if (why := _engine_obstacle(vllm_config) or self._obstacle(row))}
-        self._decoder, self._fc1 = self._pair(model)
-        self._paired = set(self._decoder.rows if self._decoder else ())
-        for row in self._rows:
-            if row not in self._left and row not in self._paired and (why := self._matmul_obstacle(row)):
-                self._left[row] = why
-        self._taken = [row for row in self._rows if row not in self._left]
-        self.comm: Comm | None = None
+        self._decoder: Decoder | None = None
+        self._columns: dict[nn.Module, Any] = {}
+        self._matmuls: dict[Any, int] = {}  # on the CPU, up to how many rows each layer's matmul is ours
+        self._pair()
         if not self._taken:
             return
 
-        group = self._tp.device_group
+        group, decoder = self._tp.device_group, self._decoder
         flashcomm.warmup(group)  # set-up cannot run inside a graph capture
-        probe = torch.empty(0, 0, device=current_platform.device_type)
-        self._backend = flashcomm.explain("all_reduce", probe, group=group).routes["all_reduce"].backend
-        min_tokens, align = self._fc1_rows(self._decoder) if self._decoder else (_NEVER, 1)
-        self.comm = Comm(group.group_name, min_tokens, align, config.fusion, config.comm_mode, config.wire)
-        self._takes_all_matmuls = (
-            current_platform.is_cpu()
-            and vllm_config.lora_config is None
-            and (_matmul.always_wins(group) if config.fusion == "auto" else config.fusion == "on")
-        )
+        self._like = torch.empty(0, 0, dtype=vllm_config.model_config.dtype, device=current_platform.device_type)
+        self._backend = flashcomm.explain("all_reduce", self._like, group=group).routes["all_reduce"].backend
+        min_tokens, align = self._fc1_rows(decoder) if decoder else (_NEVER, 1)
+        self._comm = Comm(group.group_name, min_tokens, align, config.fusion, config.comm_mode, config.wire)
+        self._rows_won = _matmul.ALL_ROWS if config.fusion != "off" and vllm_config.lora_config is None else 0
+        if current_platform.is_cpu() and self._rows_won and config.fusion == "auto":
+            self._rows_won = _matmul.rows_won(model, self._like.dtype, group)
         self._unfused = {row: why for row in self._taken if (why := self._why_unfused(row))}
-        self._columns = self._gathering_columns(self._decoder) if self._decoder and min_tokens != _NEVER else {}
-        self._local = _matmul.local_layers(model, self._decoder) if self._decoder and self._takes_all_matmuls else []
-        for layer in [*(row for row in self._taken if row not in self._unfused), *self._columns.values()]:
-            layer._cpu_skip_gemm_dispatch = True  # or the CPU back end swaps the weight for a packed one
-        for layer in self._local:
-            _matmul.take_matmul(layer)
+        self._columns = self._gathering_columns(decoder) if decoder and min_tokens != _NEVER else {}
+        if current_platform.is_cpu():
+            plain = [row for row in self._taken if not self._matmul_obstacle(row)]
+            if self._rows_won:
+                others: list[Any] = _matmul.local_layers(model, decoder) if decoder else []
+                self._matmuls = dict.fromkeys(plain + others, self._rows_won)
+            fused = [*(row for row in plain if row not in self._unfused), *self._columns.values()]
+            self._matmuls |= dict.fromkeys(fused, _matmul.ALL_ROWS)
+            for layer, rows in self._matmuls.items():
+                _matmul.take(layer, rows)
 
-    def apply(self) -> None:
-        if (comm := self.comm) is None:
-            return
-        for row in self._taken:
-            if not self._matmul_obstacle(row):
-                _extend(row, _layers.RowLinear, comm, fuses=row not in self._unfused, defers=row in self._paired)
-        if (decoder := self._decoder) is None:
-            return
-
-        for layer in self._local:  # vLLM 0.35 has chosen the head's matmul once more
-            layer.quant_method.process_weights_after_loading(layer)
-        for row in decoder.rows:
-            if not isinstance(row, _layers.RowLinear):
-                getattr(row, "base_layer", row).reduce_results = False
-                _extend(row, _layers.PartialRowLinear, comm)
-        for norm in decoder.norms:
-            gathers, shards = norm not in self._columns, comm.min_tokens != _NEVER
-            _extend(norm, _layers.Norm, comm, weight_offset=weight_offset(norm), shards=shards, gathers=gathers)
-        for column in self._columns.values():
-            extend(column, _layers.ColumnLinear)
-        if decoder.is_from_transformers:
-            for layer in decoder.layers:
-                extend(layer, _layers.TransformersLayer)
-        for layer in decoder.watched_layers():
-            extend(layer, _layers.WatchedLayer)
+    def apply(self) -> str:
+        """Returns all that a compiled graph of the model will hold as constants."""
+        if self._taken and _proof.is_needed():
+            self._leave_unproven()
+        if self._taken:
+            self._take_all(self._comm)
+        self._matmuls = {layer: rows for layer, rows in self._matmuls.items() if "apply" in vars(layer.quant_method)}
+        for layer in [layer for layer, rows in self._matmuls.items() if rows == _matmul.ALL_ROWS]:
+            layer.cpu_linear = None  # from 0.35 on, vLLM has packed the head once more
+        if self._tp.is_first_rank:
+            logger.info("%s", self)
+        return f"{self} {self._taken and self._comm} {[layer.matmul_number for layer in self._matmuls]}"
 
     def __str__(self) -> str:
         parts = [f"flashcomm took {len(self._taken)} of {len(self._rows)} row-parallel layers"]
@@ -93,25 +80,79 @@ class Claim:
             parts[0] += f", on {self._backend}"
             parts += [f"{len(self._paired)} sum in the next norm"] * bool(self._paired) + [self._fc1]
             parts += [f"{len(self._columns)} column-parallel layers gather their input"] * bool(self._columns)
-            others = set(self._local) - set(self._columns.values())
-            parts += [f"{len(others)} other layers use its matmul"] * bool(others)
-            parts += [f"{count} keep vLLM's matmul: {why}" for why, count in Counter(self._unfused.values()).items()]
+            others = set(self._matmuls) - ({*self._taken, *self._columns.values()} - set(self._unfused))
+            limit = f" up to {self._rows_won} rows" * (self._rows_won < _matmul.ALL_ROWS)
+            parts += [f"{len(others)} other layers use its matmul{limit}"] * bool(others)
+            kept = Counter(why for row, why in self._unfused.items() if row not in others and row not in self._left)
+            parts += [f"{count} keep vLLM's matmul: {why}" for why, count in kept.items()]
+            parts += ["proved on this model"] * _proof.is_needed()
         return "; ".join(parts + [f"left {count}: {why}" for why, count in Counter(self._left.values()).items()])
 
-    def _pair(self, model: nn.Module) -> tuple[Decoder | None, str]:
-        """The decoder whose sums can wait for its norms; or None, and why."""
+    @property
+    def _taken(self) -> list[Any]:
+        return [row for row in self._rows if row not in self._left]
+
+    def _pair(self, why: str | None = None) -> None:
+        """Finds the decoder whose sums can wait for its norms, unless there is a reason why they cannot."""
+        self._decoder, self._paired, self._columns = None, list[Any](), {}
         try:
-            decoder = find_decoder(model)
-            if why := _ascend.decoder_obstacle(decoder, self._vllm_config):
-                self._left = dict.fromkeys(decoder.rows, why) | self._left
+            decoder = find_decoder(self._model)
+            if obstacle := _ascend.decoder_obstacle(decoder, self._vllm_config):
+                self._left = dict.fromkeys(decoder.rows, obstacle) | self._left
             # Whoever sums a block's output in another way may have sharded the residual too.
-            if why := next((self._left[row] for row in decoder.rows if row in self._left), None):
+            if why := why or next((self._left[row] for row in decoder.rows if row in self._left), None):
                 raise UnknownShape(why)
             if any(norm.weight.dtype != self._vllm_config.model_config.dtype for norm in decoder.norms):
                 raise UnknownShape("a norm's weight is not of the model's type")
+            self._decoder, self._paired = decoder, decoder.rows
         except UnknownShape as error:
-            return None, f"no FC1 or fused norm: {error}"
-        return decoder, ""
+            self._fc1 = f"no FC1 or fused norm: {error}"
+        for row in self._taken:
+            if row not in self._paired and (why := self._matmul_obstacle(row)):
+                self._left[row] = why
+
+    def _leave_unproven(self) -> None:
+        comm = self._comm._replace(wire="exact", min_tokens=_NEVER if self._comm.min_tokens == _NEVER else 1)
+        group, rank, decoder = self._tp.device_group, self._tp.rank_in_group, self._decoder
+
+        def objection(part: nn.Module) -> str | None:
+            run = partial(_proof.run_part, part, self._like, rank)
+            return _proof.module_objection(part, partial(self._take, part, comm), run, group)
+
+        self._left |= {row: why for row in self._taken if (why := objection(row))}
+        if decoder is None:
+            return
+        step = partial(_proof.run_model, self._model, decoder, self._vllm_config, self._like, rank)
+        whys = [*map(self._left.get, decoder.rows), *map(objection, [*decoder.norms, *self._columns.values()])]
+        why = next(filter(None, whys), None)
+        if why := why or _proof.module_objection(self._model, partial(self._take_all, comm), step, group):
+            self._pair(why)
+
+    def _take_all(self, comm: Comm) -> None:
+        decoder = self._decoder
+        # LoRA has put layers of its own around the decoder's rows.
+        parts = [*decoder.rows, *decoder.norms, *self._columns.values()] if decoder else []
+        for part in [row for row in self._taken if row not in self._paired] + parts:
+            self._take(part, comm)
+        for layer in decoder.layers if decoder and decoder.is_from_transformers else ():
+            extend(layer, _layers.TransformersLayer)
+        for layer in decoder.watched_layers() if decoder else ():
+            extend(layer, _layers.WatchedLayer)
+
+    def _take(self, part: Any, comm: Comm) -> None:
+        part.flashcomm, row = comm, getattr(part, "base_layer", part)
+        if isinstance(part, linear.ColumnParallelLinear):
+            extend(part, _layers.ColumnLinear)
+        elif not isinstance(row, linear.RowParallelLinear):
+            extend(part, _layers.Norm)
+            part.weight_offset, part.gathers = weight_offset(part), part not in self._columns
+            part.shards = comm.min_tokens != _NEVER
+        elif self._matmul_obstacle(row):
+            extend(part, _layers.PartialRowLinear)
+            row.reduce_results = False
+        else:
+            extend(part, _layers.RowLinear)
+            part.fuses, part.defers = row not in self._unfused, row in self._paired
 
     def _fc1_rows(self, decoder: Decoder) -> tuple[int, int]:
         """The token count from which a step uses FC1, and the alignment of each rank's rows."""
@@ -122,11 +163,11 @@ class Claim:
         def context(tokens: int) -> flashcomm.FC1Context:
             return flashcomm.build_context(tokens, self._tp.device_group, config=self._config, **sizes)
 
-        largest, is_asked_for = context(most), self._config.fc1 == "on" or self._config.fc1_min_tokens is not None
+        largest = context(most)
         if not largest.enabled:
             self._fc1 = f"no FC1 in steps of up to {most} tokens: {largest.reason}"
             return _NEVER, 1
-        if not is_asked_for and len(decoder.rows) < len(decoder.blocks):
+        if not asks_for_fc1(self._config) and len(decoder.rows) < len(decoder.blocks):
             self._fc1 = "no FC1: auto leaves it off where experts sum their own output"
             return _NEVER, 1
         first = bisect.bisect_left(range(most), True, key=lambda tokens: context(tokens).enabled)
@@ -171,11 +212,14 @@ class Claim:
         """Why the layer keeps vLLM's matmul."""
         if why := self._matmul_obstacle(layer):
             return why
-        if self._config.fusion != "auto":
-            return "fusion is off" if self._config.fusion == "off" else None
-        if not current_platform.is_cpu() or self._takes_all_matmuls:
-            return None
-        return None if _matmul.wins_when_fused(layer.params_dtype, self._backend) else "it is faster here"
+        if self._config.fusion == "off":
+            return "fusion is off"
+        hides_a_link = self._backend != "shm" and layer.params_dtype != torch.float32
+        return None if self._rows_won == _matmul.ALL_ROWS or hides_a_link else "it is faster here"
+
+
+def asks_for_fc1(config: Config) -> bool:
+    return config.fc1 == "on" or config.fc1_min_tokens is not None
 
 
 def _engine_obstacle(vllm_config: Any) -> str | None:
@@ -183,8 +227,6 @@ def _engine_obstacle(vllm_config: Any) -> str | None:
         return "the sequence-parallel pass rewrites vLLM's own all-reduce"
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set"
+    if vllm_config.lora_config is not None and _proof.is_needed():
+        return "LoRA's layers cannot be proved before a request"
     return _ascend.engine_obstacle(vllm_config)
-
-
-def _extend(module: nn.Module, mixin: type, comm: Comm, **attributes: Any) -> None:
-    vars(extend(module, mixin)).update(attributes, flashcomm=comm)

@@ -1,5 +1,6 @@
 """The decoders in which each block's row-parallel layer is followed by an addition to the residual and an RMS norm."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.linear import RowParallelLinear
 from vllm.model_executor.models.utils import PPMissingLayer
 
-# Class names, less "Model" or "DecoderLayer". vLLM 0.35 runs Llama and Qwen2 on transformers' classes.
+# Class names, less "Model" or "DecoderLayer". From 0.35 on, vLLM runs Llama and Qwen2 on transformers' classes.
 _FAMILIES = ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Qwen3_5")
 _DECODERS = {f"{family}Model" for family in (*_FAMILIES, "Qwen3LLM", "Qwen3MoeLLM")}
 _LAYERS = {f"{family}DecoderLayer" for family in (*_FAMILIES, "Qwen3VL", "Qwen3VLMoe")}
@@ -108,6 +109,8 @@ def _blocks_of(layer: nn.Module) -> list[Block]:
     down = _first_child(mlp, "down_proj")
     if output is None or (down is None and _first_child(mlp, "experts") is None):
         raise UnknownShape(f"{type(layer).__name__} has a block of an unknown shape")
+    if "output" in inspect.signature(attention.forward).parameters:  # Qwen3.5's, in vLLM 0.23
+        raise UnknownShape("attention writes its sum into a buffer")
     for row in (getattr(attention, output), down and getattr(mlp, down)):
         if row is not None and not isinstance(row, RowParallelLinear):
             raise UnknownShape(f"a block ends in {type(row).__name__}")

@@ -39,22 +39,6 @@ class Deferred:
             self.value = self.compute()
         return self.value
 
-    @property
-    def shape(self) -> torch.Size:
-        return self.x.shape
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.x.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.x.device
-
-    @property
-    def ndim(self) -> int:
-        return self.x.ndim
-
     @classmethod
     def __torch_function__(cls, function: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return function(*whole(args), **{name: whole(value) for name, value in (kwargs or {}).items()})
@@ -62,7 +46,7 @@ class Deferred:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.whole(), name)
+        return getattr(self.x if name in ("shape", "dtype", "device", "ndim") else self.whole(), name)
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.whole()[index]
