@@ -12,7 +12,7 @@ OLDER_TRANSFORMERS := 5.5.4 5.19.0
 OLDER_TORCH := 2.8.0 2.9.1 2.10.0
 
 .PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
-	test-aarch64 test-sanitizers test-package test-vllm test-vllm-ascend test-formats test-torch \
+	test-aarch64 test-sanitizers test-package test-vllm test-vllm-ascend test-vllm-others test-formats test-torch \
 	test-ascend-2.10 soak bench lint format clean
 
 install: build/installed
@@ -87,13 +87,22 @@ test-sanitizers: $(VENV)/.tools | build/googletest
 	$(call sanitized,tsan,thread,Shm*)
 	$(call sanitized,asan,address$(COMMA)undefined,*)
 
-# The plug-in in a real vLLM, which gets an environment of its own in build/vllm.
+# The plug-in in a real vLLM, which gets an environment of its own in build/vllm. These tests run on the newest release,
+# and the rest on the newest that has a build for the CPU.
+ON_NEWEST_VLLM := by_default or (fused_matmuls and eager) or (amds and eager) or (takes_all and not moe)
 test-vllm: install $(VENV)/.dev
-	tests/vllm/python -m pytest tests/vllm --timeout 900
+	tests/vllm/python -m pytest tests/vllm --timeout 900 -k 'not ($(ON_NEWEST_VLLM))'
+	RELEASE=0.36.0 tests/vllm/python -m pytest tests/vllm --timeout 900 -k '$(ON_NEWEST_VLLM)'
 
-# The same in the real vllm-ascend, in build/vllm-ascend, over the stand-in for an A2 and an A3.
+# The same in the real vllm-ascend, over the stand-in for an A2.
 test-vllm-ascend: install $(VENV)/.dev
-	tests/vllm_ascend/python -m pytest tests/vllm_ascend --timeout 900
+	tests/vllm_ascend/python -m pytest tests/vllm_ascend --timeout 900 -k A2
+
+# What those two leave out, for want of time in CI.
+test-vllm-others: install $(VENV)/.dev
+	tests/vllm/python -m pytest tests/vllm --timeout 900 -k '$(ON_NEWEST_VLLM)'
+	tests/vllm_ascend/python -m pytest tests/vllm_ascend --timeout 900 -k A3
+	RELEASE=0.23.0 tests/vllm_ascend/python -m pytest tests/vllm_ascend --timeout 900
 
 # Checkpoints that the quantised formats' own packages write.
 test-formats: install $(VENV)/.dev build/formats

@@ -1,9 +1,10 @@
 """Whole forward passes in the real vllm-ascend, on two ranks, with and without the plug-in.
 
-vLLM runs Qwen2 and Llama on transformers' classes, and Qwen3 on its own.
+From 0.35 on, vLLM runs Qwen2 and Llama on transformers' classes, and Qwen3 on its own.
 """
 
 from collections import Counter
+from importlib.metadata import version
 
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -20,7 +21,13 @@ LEFT_ALL = f"flashcomm took 0 of {BLOCKS} row-parallel layers; left {BLOCKS}"
 SHARDED = f"{TOOK_ALL}; {BLOCKS} sum in the next norm; FC1 from 16 tokens"
 # The logits reach 4 to 5, where neighbouring values are 2^-8 apart in float16 and 2^-5 in bfloat16.
 FLOAT16, W8A8 = 0.012, 0.25
-EAGER_AND_COMPILED = pytest.mark.parametrize("eager", [True, False], ids=["eager", "compiled"])
+IS_0_23 = version("vllm-ascend") == "0.23.0"
+COMPILED = pytest.mark.skipif(IS_0_23, reason="0.23's compiler is for torch 2.10, and fails on 2.13")
+QWEN2 = pytest.mark.skipif(IS_0_23, reason="0.23's own Qwen2 ignores this model's head_dim")
+QWEN3_5 = pytest.mark.skipif(IS_0_23, reason="0.23 has no Qwen3.5 for text alone")
+EAGER_AND_COMPILED = pytest.mark.parametrize(
+    "eager", [True, pytest.param(False, marks=COMPILED)], ids=["eager", "compiled"]
+)
 
 
 def assert_close(actual, expected, tolerance=FLOAT16):
@@ -50,7 +57,7 @@ def assert_compiled(seen, folder):
     assert "aclmdlRIExecuteAsync" in [call["entry"] for call in seen.calls[1]]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2", marks=QWEN2), "qwen3"])
 def test_stock_equals_transformers_on_the_cpu(stock, checkpoint, family):
     seen = stock(checkpoint(family), enforce_eager=True)
     assert_close(seen.logits, logits(random_model(family)))
@@ -58,6 +65,7 @@ def test_stock_equals_transformers_on_the_cpu(stock, checkpoint, family):
     assert [collectives(calls) for calls in seen.calls] == 3 * [{"HcclAllReduce": BLOCKS}]
 
 
+@QWEN2
 @pytest.mark.each_chip
 @EAGER_AND_COMPILED
 def test_qwen2_equals_stock_and_reaches_the_fused_ops(chip, stock, checkpoint, eager):
@@ -80,6 +88,19 @@ def check_fused_fc1(chip, stock, folder, eager):
     assert decode == {"aclnnMatmulAllReduce" if chip == "A2" else "HcclAllReduce": BLOCKS}
     if not eager:
         assert_compiled(seen, folder)
+
+
+def _pose_as_an_unseen_release():
+    from flashcomm.integrations.vllm import _proof
+
+    _proof._TESTED.clear()
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_it_proves_itself_on_an_unseen_release(stock, checkpoint, family):
+    seen = plugged(checkpoint(family), FUSED_FC1, before=_pose_as_an_unseen_release, enforce_eager=True)
+    assert seen.log == [f"{SHARDED}; {BLOCKS - 1} column-parallel layers gather their input; proved on this model"]
+    assert_close(seen.logits, stock(checkpoint(family), enforce_eager=True).logits)
 
 
 def test_the_switch_alone_leaves_short_steps_unsharded(stock, checkpoint):
@@ -105,31 +126,38 @@ def test_w8a8_with_a_bias_in_its_norms_keeps_its_matmul_and_is_sharded(stock, ch
     assert sum(call["entry"] == "aclnnQuantMatmulWeightNz" for call in seen.calls[0]) == 2 * BLOCKS
 
 
+@QWEN3_5
 def test_qwen3_5_on_vllm_ascends_own_layer(checkpoint):
     seen = plugged(checkpoint("qwen3_5_text"), FUSED_FC1, enforce_eager=True)
     assert_close(seen.logits, logits(random_model("qwen3_5_text")))
     assert collectives(seen.calls[0])["aclnnMatmulReduceScatter"] == BLOCKS
 
 
-@pytest.mark.parametrize(
-    ("family", "feature", "reason"),
-    [
-        ("qwen3_5_text", {"enable_flashcomm1": True}, "vllm-ascend's own sequence parallelism is on"),
-        ("qwen2", {"quantized_all_reduce_config": {"enable": True}}, "vllm-ascend quantises its all-reduce"),
-        (
-            "qwen2",
-            {"rl_config": {"sleep_mode_extra_cleanup": True}},
-            "vllm-ascend replaces the process group after sleep",
+SLEEP = {"enable_sleep_mode_extra_cleanup": True} if IS_0_23 else {"rl_config": {"sleep_mode_extra_cleanup": True}}
+FEATURES = {"sleep": ("qwen3" if IS_0_23 else "qwen2", SLEEP, "vllm-ascend replaces the process group after sleep")}
+if not IS_0_23:
+    FEATURES |= {
+        "sequence parallelism": (
+            "qwen3_5_text",
+            {"enable_flashcomm1": True},
+            "vllm-ascend's own sequence parallelism is on",
         ),
-    ],
-    ids=["sequence parallelism", "int8 all-reduce", "sleep"],
-)
+        "int8 all-reduce": (
+            "qwen2",
+            {"quantized_all_reduce_config": {"enable": True}},
+            "vllm-ascend quantises its all-reduce",
+        ),
+    }
+
+
+@pytest.mark.parametrize(("family", "feature", "reason"), FEATURES.values(), ids=list(FEATURES))
 def test_it_gives_way_to_a_feature_of_vllm_ascend(checkpoint, family, feature, reason):
     seen, _ = run(checkpoint(family), FUSED_FC1, enforce_eager=True, additional_config=feature)
     assert seen.log == [f"{LEFT_ALL}: {reason}"]
     assert_close(seen.logits, logits(random_model(family)))
 
 
+@QWEN3_5
 def test_it_leaves_the_norms_that_vllm_ascend_fuses_with_quantisation(checkpoint):
     seen = plugged(checkpoint("qwen3_5_text", save_w8a8), FC1, enforce_eager=True, dtype="bfloat16")
     assert seen.log == [f"{LEFT_ALL}: vllm-ascend fuses this model's norms with quantisation"]
