@@ -154,7 +154,9 @@ def fork_engines(model: str, args: argparse.Namespace, stack: contextlib.ExitSta
 
     names = [PLUG_IN, *(f"{PLUG_IN} {settings}" for settings in args.also), GLOO]
     if RANKS == LOCAL_RANKS:
-        names += [SHM] * hasattr(torch.ops._C, "init_shm_manager") + [SILENT]
+        names += [SHM] * hasattr(torch.ops._C, "init_shm_manager") + [SILENT] * args.all_stock
+    if SHM in names and not args.all_stock:
+        names.remove(GLOO)
     context, engines = multiprocessing.get_context("fork"), {}
     for port, name in enumerate(names, int(os.environ["MASTER_PORT"]) + 1):
         ours, theirs = context.Pipe()
@@ -210,6 +212,7 @@ def main() -> None:
     parser.add_argument("--prefill", type=int, default=512)
     parser.add_argument("--new-tokens", type=int, default=8, choices=range(2, 129 - PROMPT_TOKENS), metavar="N")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--all-stock", action="store_true", help="also stock on gloo, and with no collectives")
     parser.add_argument("--also", nargs="+", default=[], metavar="NAME=VALUE", help="the plug-in with these variables")
     args = parser.parse_args()
     if RANKS < 2:
