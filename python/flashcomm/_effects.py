@@ -30,20 +30,21 @@ _COLLECTIVES = (
     "_all_reduce_copy",
     "_expect_equal",
 )
+_INDUCTOR_KEEPS_UNUSED_CALLS = torch.__version__ >= "2.13"
 _last_results: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by the tracer of each graph
 
 
 def _trace(mode: Any, op: OpOverload, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Traces a call after the one before it, and with its effect, except on an NPU.
+    """Traces a call after the one before it, and with a token for its effect only where nothing else would keep it.
 
-    An effect makes a CPU token an input of the graph, which npugraph_ex cannot capture. That compiler merges no calls,
-    and `has_side_effect` keeps those whose results are unused.
+    Inductor caches no graph that has a token, and npugraph_ex captures none. Without one, `after` keeps two calls from
+    being merged, and `has_side_effect` keeps those whose results are unused.
     """
     api: Any = PythonFunctionalizeAPI(mode)
     tracer = getattr(get_proxy_mode(), "tracer", None)
     if tracer in _last_results:
         kwargs = kwargs | {"after": api.wrap_tensors(_last_results[tracer])}
-    if args[0].device.type == "npu":
+    if _INDUCTOR_KEEPS_UNUSED_CALLS or args[0].device.type == "npu":
         args, kwargs = api.unwrap_tensors((args, kwargs))
         result = api.wrap_tensors(op(*args, **kwargs))
     else:

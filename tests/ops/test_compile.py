@@ -1,6 +1,7 @@
 """The ops, layers and models under torch.compile and torch.export."""
 
 import copy
+import operator
 import os
 
 import pytest
@@ -172,8 +173,9 @@ def test_each_traced_call_depends_on_the_one_before(tp, cache):
 
     def check(graph, _inputs):
         before = None
-        for node in (node for node in graph.graph.nodes if "flashcomm" in str(node.args[1:2])):
-            assert before is None or node.kwargs["after"].args[0] is before
+        for node in (node for node in graph.graph.nodes if "flashcomm" in f"{node.target} {node.args[1:2]}"):
+            after = node.kwargs.get("after")
+            assert before is None or (after.args[0] if after.target is operator.getitem else after) is before
             traced.append(before := node)
         return make_boxed_func(graph)
 
