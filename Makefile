@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 NATIVE_SOURCES := CMakeLists.txt pyproject.toml $(shell find cmake csrc -type f -not -name '*.pyc')
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 OLDER_TRANSFORMERS := 5.5.4 5.19.0
-OLDER_TORCH := 2.8.0 2.9.1 2.10.0
+OTHER_TORCH := 2.8.0 2.9.1 2.10.0 2.14.1
 
 .PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
 	test-aarch64 test-sanitizers test-package test-vllm test-vllm-ascend test-vllm-others test-formats test-torch \
@@ -50,9 +50,9 @@ test-ascend-slow: install $(VENV)/.dev
 	STAND_IN_SOC=Ascend910_9391 $(ON_NPU) -m each_chip
 	STAND_IN_SOC=Ascend950PR_9599 $(ON_NPU) -m each_chip
 
-# The wheel, built by gcc 11 against conda-forge's older releases of torch. These two need micromamba and g++-11.
+# The wheel, built by gcc 11 against conda-forge's other releases of torch. These two need micromamba and g++-11.
 test-torch: $(VENV)/.tools
-	for version in $(OLDER_TORCH); do \
+	for version in $(OTHER_TORCH); do \
 		tests/torch/install $$version && \
 			build/torch-$$version/bin/python -m pytest tests/ops/test_contract.py -k 'shm-2 or c10d-2' || exit; \
 	done
