@@ -86,7 +86,7 @@ def start_engine(name: str, port: int, model: str, args: argparse.Namespace) -> 
     os.environ.update(setting.split("=", 1) for setting in name.split()[1:] if "=" in setting)
     # What follows is not in the key of vLLM's compile cache.
     os.environ["VLLM_CACHE_ROOT"] = str(Path(vllm.envs.VLLM_CACHE_ROOT) / "".join(filter(str.isalnum, name)))
-    if name != SHM:
+    if name in (GLOO, SILENT):
         CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
     if name == SILENT:  # its tokens are wrong, and no transport could make it faster
         CpuCommunicator.all_reduce = lambda _, x: x
@@ -111,8 +111,8 @@ def start_engine(name: str, port: int, model: str, args: argparse.Namespace) -> 
         num_gpu_blocks_override=max(args.batches) + args.prefill // 128 + 4,  # a block holds 128 tokens
     )
     communicator = get_tp_group().device_communicator
-    uses = type(communicator) is not CpuCommunicator, communicator.dist_module is not dist
-    if uses != (name.startswith(PLUG_IN), name == SHM):
+    is_ours, has_shm = type(communicator) is not CpuCommunicator, communicator.dist_module is not dist
+    if is_ours != name.startswith(PLUG_IN) or (not is_ours and has_shm != (name == SHM)):
         raise RuntimeError(f"'{name}' communicates by {communicator} over {communicator.dist_module}")
     return llm.llm_engine
 

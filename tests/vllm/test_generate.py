@@ -47,6 +47,22 @@ def test_by_default_each_sum_is_fused_with_its_norm(plugged, expected, qwen2):
     check(plugged.run(generate, qwen2), stock, {"all_reduce_norm": BLOCKS * len(stock.steps)}, line)
 
 
+def _generate_as_if_vllm_had_shm(model):
+    from vllm.distributed import get_tp_group
+
+    start(model)
+    get_tp_group().device_communicator.dist_module = mock.Mock(wraps=torch.distributed)
+    return generate(model)
+
+
+def test_without_its_matmul_it_leaves_all_to_vllms_shared_memory(expected, qwen2):
+    with fresh_ranks("1") as ranks:
+        run, _ = ranks.run(_generate_as_if_vllm_had_shm, qwen2)
+    left = f"left {BLOCKS}: vLLM's own shared memory is faster here"
+    assert run.log == [f"flashcomm took 0 of {BLOCKS} row-parallel layers; {left}"]
+    assert run._replace(log=[]) == expected(qwen2)
+
+
 def _count_local_matmuls(model, reloads, **settings):
     from vllm import SamplingParams
 

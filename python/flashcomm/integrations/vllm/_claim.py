@@ -49,6 +49,11 @@ class Claim:
         self._rows_won = _matmul.ALL_ROWS if config.fusion != "off" and vllm_config.lora_config is None else 0
         if current_platform.is_cpu() and self._rows_won and config.fusion == "auto":
             self._rows_won = _matmul.rows_won(model, self._like.dtype, group)
+        # Without our matmul, our sum and norm lose a few percent to vLLM's, where it has shared memory of its own.
+        is_idle = current_platform.is_cpu() and not self._rows_won and config.fusion == "auto"
+        if is_idle and not asks_for_fc1(config) and self._tp.device_communicator.give_way_to_shm():
+            self._left = dict.fromkeys(self._rows, "vLLM's own shared memory is faster here") | self._left
+            return
         self._unfused = {row: why for row in self._taken if (why := self._why_unfused(row))}
         self._columns = self._gathering_columns(decoder) if decoder and min_tokens != _NEVER else {}
         if current_platform.is_cpu():

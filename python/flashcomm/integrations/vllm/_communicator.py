@@ -11,6 +11,8 @@ from flashcomm.integrations.vllm import _proof, logger
 from flashcomm.integrations.vllm._claim import FLOATS
 from flashcomm.integrations.vllm._deferred import as_rows, ops
 
+_COLLECTIVES = ("all_reduce", "reduce_scatter", "all_gather", "gather")
+
 
 class Communicator(CpuCommunicator):  # type: ignore[misc]
     """vLLM makes one for each of its groups. All but the tensor-parallel one behave as vLLM's own."""
@@ -21,13 +23,20 @@ class Communicator(CpuCommunicator):  # type: ignore[misc]
             return
         self._group_name = self.device_group.group_name
         x = _proof.noise(2 * self.world_size, 16 * self.world_size, like=torch.empty(0), seed=self.rank_in_group)
-        for name in ("all_reduce", "reduce_scatter", "all_gather", "gather"):
+        for name in _COLLECTIVES:
             theirs, ours = getattr(self, name), getattr(self, f"_{name}")
             calls = partial(theirs, x.clone()), partial(ours, x)
             if why := _proof.is_needed() and _proof.objection(*calls, self.device_group):
                 logger.warning("flashcomm left %s: %s", name, why)
             else:
                 setattr(self, name, ours)
+
+    def give_way_to_shm(self) -> bool:
+        """Hands every collective back if vLLM's own go through shared memory, and says whether they do."""
+        has_shm = self.dist_module is not torch.distributed
+        for name in _COLLECTIVES * has_shm:
+            vars(self).pop(name, None)
+        return has_shm
 
     def _all_reduce(self, input_: Tensor) -> Tensor:
         if input_.dtype not in FLOATS:
