@@ -35,7 +35,7 @@ class Communicator(CpuCommunicator):  # type: ignore[misc]
         """Hands every collective back if vLLM's own go through shared memory, and says whether they do."""
         has_shm = self.dist_module is not torch.distributed
         for name in _COLLECTIVES * has_shm:
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         return has_shm
 
     def _all_reduce(self, input_: Tensor) -> Tensor:
