@@ -189,7 +189,7 @@ def is_running(pid):
 @pytest.mark.slow
 def test_a_killed_launcher_leaves_no_rank_and_no_file(tmp_path):
     before = our_files()
-    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    environment = {**os.environ, "TMPDIR": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     with subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, env=environment) as launcher:
         try:
             ranks = {int(launcher.stdout.readline()) for _ in range(2)}
