@@ -51,7 +51,7 @@ Int8Arguments for_all_reduce(const Operands& operands) {
 at::Tensor weight_for(const Call& call, const Route& route, const at::Tensor& w) {
   if (ascend::has_plain_strides(w) && (route.comm_mode == CommMode::kAiv || !ascend::is_nz(w))) return w;
   warn_once(call.op, "copies w at each call", "lay it out like the first weight of its shape, or set fusion to off");
-  return new_tensor(w.sizes(), w.options()).copy_(w);
+  return ascend::is_nz(w) ? ascend::without_nz(w) : new_tensor(w.sizes(), w.options()).copy_(w);
 }
 
 c10::IValue mode_argument(const Route& route) {

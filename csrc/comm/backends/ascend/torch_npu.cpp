@@ -107,6 +107,14 @@ bool is_nz(const at::Tensor& tensor) {
   return format_of.call(tensor) == kNzFormat;
 }
 
+at::Tensor without_nz(const at::Tensor& w) {
+  constexpr int64_t kPlainFormat = 2;
+  const bool is_transposed = !w.is_contiguous();
+  const at::Tensor plain =
+      call("npu::npu_format_cast", {{"input", is_transposed ? w.t() : w}, {"acl_format", kPlainFormat}})[0].toTensor();
+  return is_transposed ? plain.t() : plain;
+}
+
 void* as_hccl(c10d::Backend& backend) {
   return std::strcmp(typeid(backend).name(), kProcessGroupHccl) == 0 ? dynamic_cast<void*>(&backend) : nullptr;
 }

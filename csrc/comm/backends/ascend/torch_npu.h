@@ -47,6 +47,8 @@ inline bool is_16_bit(at::ScalarType type) {
 
 bool is_capturing();
 bool is_nz(const at::Tensor& tensor);
+// A copy of an NZ matrix, or of its transpose, in the plain format. On an A5, copy_ refuses to make one.
+at::Tensor without_nz(const at::Tensor& w);
 
 // Whether a matrix is contiguous, or the transpose of a contiguous one.
 inline bool has_plain_strides(const at::Tensor& w) {
