@@ -42,6 +42,8 @@ add_library(flashcomm_core STATIC
   csrc/common/tuning.cpp
   csrc/common/version.cpp
   csrc/kernels/kernels.cpp
+  csrc/weights/packed.cpp
+  csrc/weights/sources.cpp
   csrc/comm/profile/profile.cpp)
 set_source_files_properties(csrc/common/version.cpp PROPERTIES
   COMPILE_DEFINITIONS FLASHCOMM_BUILD_NAME="${FLASHCOMM_BUILD_NAME}")
@@ -93,6 +95,7 @@ set(tensor_sources
   csrc/compute/halves.cpp
   csrc/compute/local_mm.cpp
   csrc/compute/norm.cpp
+  csrc/compute/packed_matmul.cpp
   csrc/comm/group/group.cpp
   csrc/comm/group/rendezvous.cpp
   csrc/comm/group/setup.cpp
@@ -113,6 +116,7 @@ set(dispatcher_sources
   csrc/ops/kernel_ops.cpp
   csrc/ops/library.cpp
   csrc/ops/local_ops.cpp
+  csrc/ops/packing_ops.cpp
   csrc/ops/residual_ops.cpp
   csrc/comm/transport/c10d_transport.cpp)
 set(decoder_sources

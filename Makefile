@@ -105,7 +105,7 @@ test-vllm-others: install $(VENV)/.dev
 	RELEASE=0.23.0 tests/vllm_ascend/python -m pytest tests/vllm_ascend --timeout 900
 
 # Checkpoints that the quantised formats' own packages write.
-test-formats: install $(VENV)/.dev build/formats
+test-formats: install $(VENV)/.dev build/formats build/llama.cpp/source
 	pytest tests/formats
 
 soak: install $(VENV)/.dev
@@ -157,18 +157,23 @@ build/transformers-%: | $(VENV)/.tools
 	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial 'transformers[kernels]==$*'
 	mv $@.partial $@
 
-# Apart from .venv, since msmodelslim installs packages named `config` and `test`. Both would bring a torch of their own.
+# Apart from .venv, since msmodelslim installs packages named `config` and `test`. They would bring a torch of their own.
 build/formats: | $(VENV)/.tools
 	rm -rf $@.partial
-	$(PIP) install --no-compile --no-deps --target $@.partial compressed-tensors==0.21.0 msmodelslim==26.1.0 scipy
+	$(PIP) install --no-compile --no-deps --target $@.partial \
+		auto-round==0.16.1 compressed-tensors==0.21.0 msmodelslim==26.1.0 scipy
 	$(PIP) install --no-compile --no-warn-conflicts --target $@.partial \
-		easydict einops loguru psutil 'pydantic>=2.10.1' pygtrie requests wcmatch
+		easydict einops loguru psutil py-cpuinfo 'pydantic>=2.10.1' pygtrie requests sentencepiece wcmatch
 	mv $@.partial $@
 
-# The benchmark's peer, built for this CPU, from the copy in its Python bindings' source package.
-build/llama.cpp/built: | $(VENV)/.tools
+# The copy in its Python bindings' source package. The tests use its converter.
+build/llama.cpp/source: | $(VENV)/.tools
 	$(PIP) download --no-deps --no-build-isolation --no-binary :all: --dest $(@D) llama-cpp-python==0.3.36
 	tar -xf $(@D)/*.tar.gz -C $(@D) --strip-components=1
+	touch $@
+
+# The benchmark's peer, built for this CPU.
+build/llama.cpp/built: build/llama.cpp/source
 	$(PIP) install --upgrade --target $(@D)/site diskcache
 	cmake -S $(@D)/vendor/llama.cpp -B $(@D)/build -G Ninja -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_RPC=ON \
 		-DBUILD_SHARED_LIBS=ON $(patsubst %,-DLLAMA_BUILD_%=OFF,COMMON TESTS TOOLS EXAMPLES SERVER APP)

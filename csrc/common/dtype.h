@@ -4,11 +4,11 @@
 
 namespace flashcomm {
 
-// The element types of the kernels. Sums take only the floating ones.
-enum class Dtype : int32_t { kFloat32, kBFloat16, kFloat16, kInt8 };
+// The element types of the kernels. Sums take only the floating ones. kPacked is the bytes of weights/packed.h.
+enum class Dtype : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kPacked };
 
 constexpr int64_t size_of(Dtype dtype) {
-  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kInt8 ? 1 : 2;
+  return dtype == Dtype::kFloat32 ? 4 : dtype == Dtype::kBFloat16 || dtype == Dtype::kFloat16 ? 2 : 1;
 }
 
 // With a longer K, an int8 matmul could overflow its int32 sums.

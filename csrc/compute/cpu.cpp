@@ -40,6 +40,8 @@ Dtype dtype_of(const at::Tensor& tensor) {
       return Dtype::kFloat16;
     case at::kChar:
       return Dtype::kInt8;
+    case at::kByte:
+      return Dtype::kPacked;
     default:
       TORCH_INTERNAL_ASSERT(tensor.scalar_type() == at::kFloat);
       return Dtype::kFloat32;

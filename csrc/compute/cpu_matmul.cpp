@@ -1,4 +1,4 @@
-// Which matmul runs on the CPU: one of our two kernels, or ATen's.
+// Which matmul runs on the CPU: one of our kernels, or ATen's.
 #include <ATen/Parallel.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/from_blob.h>
@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "compute/cpu.h"
+#include "compute/packed_matmul.h"
 #include "weights/format.h"
 
 namespace flashcomm::cpu {
@@ -135,6 +136,12 @@ void best_aten_matmul(const at::Tensor& x, const at::Tensor& w, const void* bias
 
 void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
   if (tile.rows == 0 || tile.cols == 0) return;
+  if (is_packed(operands.w)) {
+    const at::Tensor &w = operands.w, x = with_dense_rows(operands.x);
+    const void* bias = element_of(operands.bias, tile.col);
+    return packed_matmul({input_of(x).from(tile.row, 0), {}, bias, out, tile.rows, tile.cols, x.size(1)},
+                         {w.const_data_ptr(), w.numel(), w.size(1)}, tile.col);
+  }
   const Dtype dtype = dtype_of(operands.x);
   const bool is_linear = operands.w.stride(0) == 1;
   // ATen's int8 matmul is far slower than its fp32 one on most CPUs, so ours is worth a copy of the weight.
@@ -152,6 +159,9 @@ void matmul(const Operands& operands, const Tile& tile, kernels::Output out) {
 
 void matmul(const kernels::Matmul& args) {
   if (args.m == 0 || args.n == 0) return;
+  if (args.weight.dtype == Dtype::kPacked) {
+    return packed_matmul(args, {args.weight.data, args.n * args.weight.stride, args.n}, 0);
+  }
   // ATen would round a result that is wanted wider than its operands.
   if (args.out.dtype != args.x.dtype || is_ours_faster(args.weight.dtype, args.m)) return kernel_matmul(args);
   const auto tensor_of = [&](const kernels::Input& in, int64_t rows) {

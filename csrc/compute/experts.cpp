@@ -70,7 +70,7 @@ class CpuExperts {
                 dense(routed.weights.to(at::kFloat))},
         pairs_(routed.choices, experts.first, experts.count()),
         hidden_(experts.down.size(1)),
-        inner_(experts.down.size(2)),
+        inner_(experts.gate_up.size(1) / 2),
         most_(std::min(routed.choices.numel(), kMaxCpuRows)),
         rows_(cpu::empty({most_, hidden_}, routed.x.scalar_type())),
         both_(cpu::empty({most_, 2 * inner_}, type)),
@@ -104,7 +104,7 @@ class CpuExperts {
          .out = cpu::output_of(out),
          .m = rows,
          .n = weights.size(1),
-         .k = weights.size(2),
+         .k = x.size(1),
          .x_scale = static_cast<const float*>(cpu::element_of(scales_)),
          .w_scale = static_cast<const float*>(cpu::element_of(scales, expert * weights.size(1)))});
   }
@@ -163,7 +163,7 @@ at::Tensor run_one_by_one(const Experts& experts, const Routed& routed, at::Scal
 
 at::Tensor run_experts(const Experts& experts, const Routed& routed, at::ScalarType type) {
   const at::Tensor& x = routed.x;
-  if (routed.choices.numel() == 0 || experts.down.numel() == 0) return x.new_zeros(x.sizes(), at::kFloat);
+  if (routed.choices.numel() == 0 || experts.gate_up.numel() == 0) return x.new_zeros(x.sizes(), at::kFloat);
   if (x.is_cpu()) return CpuExperts(experts, routed, type).run();
   if (experts.total == 1 && routed.choices.size(1) == 1) {  // such as a shared expert
     return local_mm(down_operands(experts, 0, x, routed.x_scale, type)).to(at::kFloat).mul_(routed.weights);

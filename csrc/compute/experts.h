@@ -5,7 +5,8 @@
 
 namespace flashcomm {
 
-// SiLU-gated experts, numbered from `first`. The scales are defined if the weights are int8.
+// SiLU-gated experts, numbered from `first`. The scales are defined if the weights are int8. If they are packed,
+// each expert's matrix is by itself, and the last dimensions count bytes.
 struct Experts {
   at::Tensor gate_up;        // [E, 2 * I, H]
   at::Tensor gate_up_scale;  // [E, 2 * I]

@@ -55,7 +55,7 @@ at::Tensor DeltaPass::mix(const at::Tensor& projected, const Positions& part) co
     }
   });
   // A rank that has no head of its own runs one all the same, to keep its cache in step.
-  return heads_.out.w.size(0) == 0 ? cpu::empty({part.rows(), 0}, out.scalar_type()) : out;
+  return heads_.out.in_features == 0 ? cpu::empty({part.rows(), 0}, out.scalar_type()) : out;
 }
 
 }  // namespace flashcomm::decoder

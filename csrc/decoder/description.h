@@ -33,7 +33,7 @@ struct Attention {
   double scale = 1;
   double soft_cap = 0;
 
-  int64_t heads() const { return out.w.size(0) / width; }
+  int64_t heads() const { return out.in_features / width; }
   int64_t kv_heads() const { return std::ssize(served); }
   int64_t query_step() const { return gated ? 2 * width : width; }
   int64_t first_key_column() const { return in.w.size(1) - 2 * kv_heads() * width; }

@@ -2,6 +2,8 @@
 
 #include <vector>
 
+#include "kernels/packed.h"
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #elif defined(__aarch64__)
@@ -10,25 +12,57 @@
 
 namespace flashcomm::kernels {
 
-// Defined by the builds of isa.cpp.
+// Defined by the builds of isa.cpp and packed_isa.cpp.
 Kernels baseline();
 Kernels avx2();
 Kernels avx512();
 Kernels avx512bf16();
+PackedKernels packed_baseline();
+PackedKernels packed_avx2();
+PackedKernels packed_avx512vnni();
+PackedKernels packed_dotprod();
+
+#if defined(__x86_64__)
+namespace {
+
+// Every CPU with these two has F16C as well.
+bool runs_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+
+bool runs_avx512() {
+  return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+}
+
+}  // namespace
+#endif
 
 std::span<const Kernels> available() {
   static const std::vector<Kernels> builds = [] {
     std::vector<Kernels> found;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512dq")) {
+    if (runs_avx512()) {
       if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni")) found.push_back(avx512bf16());
       found.push_back(avx512());
     }
-    // Every CPU with these two has F16C as well.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2());
+    if (runs_avx2()) found.push_back(avx2());
 #endif
     found.push_back(baseline());
+    return found;
+  }();
+  return builds;
+}
+
+std::span<const PackedKernels> available_packed() {
+  static const std::vector<PackedKernels> builds = [] {
+    std::vector<PackedKernels> found;
+#if defined(__x86_64__)
+    if (runs_avx512() && __builtin_cpu_supports("avx512vnni")) found.push_back(packed_avx512vnni());
+    if (runs_avx2()) found.push_back(packed_avx2());
+#elif defined(__aarch64__)
+    if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found.push_back(packed_dotprod());
+#endif
+    found.push_back(packed_baseline());
     return found;
   }();
   return builds;

@@ -1,6 +1,6 @@
 // A vector of floats for the instruction set being compiled, with loads and stores of each element type.
-// Only isa.cpp includes this. All of it has internal linkage, so that the linker cannot swap one build's code for
-// another's.
+// Only isa.cpp and packed_isa.cpp include this. All of it has internal linkage, so that the linker cannot swap one
+// build's code for another's.
 #pragma once
 
 #include <cstdint>

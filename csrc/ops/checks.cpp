@@ -8,6 +8,7 @@
 
 #include "common/dtype.h"
 #include "common/scalar_names.h"
+#include "compute/packed_matmul.h"
 
 namespace flashcomm {
 namespace {
@@ -48,6 +49,17 @@ void check_matrix(const char* op, const at::Tensor& x) {
   check_dense(op, "x", x);
   TORCH_CHECK_VALUE(x.dim() == 2, op, ": x is ", x.sym_sizes(),
                     " but must be 2-D, with a row for each token; flatten the leading dimensions");
+}
+
+// `w` is the transpose of a layer's packed weight.
+void check_packed(const char* op, const at::Tensor& w, const at::Tensor& x) {
+  check_companion(op, "w", w, x, at::kByte);
+  TORCH_CHECK_VALUE(w.dim() == 2, op, ": w is ", w.sym_sizes(), ", but must be a matrix");
+  if (w.is_meta() || w.size(1) == 0) return;
+  const bool is_whole = w.stride(0) == 1 && (w.stride(1) == w.size(0) || w.size(1) == 1);
+  cpu::check_runs_packed(w);
+  const int64_t cols = packed::Weight(w.const_data_ptr(), is_whole ? w.numel() : 0, w.size(1)).cols();
+  TORCH_CHECK_VALUE(cols == x.size(1), op, ": x is ", x.sizes(), ", but the packed w takes ", cols, " features");
 }
 
 // These two return the type of the result.
@@ -122,9 +134,13 @@ void check_add_rms_norm(const at::Tensor& x, const NormArguments& norm) {
 at::ScalarType check_mm(const char* op, const MmArguments& args) {
   const at::Tensor &x = args.x, &w = args.w;
   check_matrix(op, x);
-  check_companion(op, "w", w, x, x.scalar_type());
-  TORCH_CHECK_VALUE(w.dim() == 2 && holds(w.sym_size(0).sym_eq(x.sym_size(1))), op, ": x is ", x.sym_sizes(),
-                    " but w is ", w.sym_sizes(), "; w must be [K, N], so pass weight.t() for an nn.Linear weight");
+  if (w.defined() && cpu::is_packed(w) && is_summable(x.scalar_type())) {
+    check_packed(op, w, x);
+  } else {
+    check_companion(op, "w", w, x, x.scalar_type());
+    TORCH_CHECK_VALUE(w.dim() == 2 && holds(w.sym_size(0).sym_eq(x.sym_size(1))), op, ": x is ", x.sym_sizes(),
+                      " but w is ", w.sym_sizes(), "; w must be [K, N], so pass weight.t() for an nn.Linear weight");
+  }
   const at::ScalarType out_type = x.scalar_type() == at::kChar ? check_int8(op, args) : check_floating(op, args);
   if (args.bias) {
     check_companion(op, "bias", *args.bias, x, out_type);
@@ -153,10 +169,13 @@ void check_experts(const Experts& experts, const at::Tensor& x, const at::Tensor
   const char* op = "ParallelMoE";
   const at::Tensor &gate_up = experts.gate_up, &down = experts.down;
   check_matrix(op, x);
-  check_companion(op, "gate_up", gate_up, x, x.scalar_type());
-  check_companion(op, "down", down, x, x.scalar_type());
+  const bool is_packed = cpu::is_packed(down);  // and then each matmul checks its own width
+  if (is_packed) cpu::check_runs_packed(down);
+  check_companion(op, "gate_up", gate_up, x, is_packed ? at::kByte : x.scalar_type());
+  check_companion(op, "down", down, x, is_packed ? at::kByte : x.scalar_type());
   TORCH_CHECK_VALUE(down.dim() == 3 && down.size(1) == x.size(1) &&
-                        gate_up.sizes().equals({down.size(0), 2 * down.size(2), x.size(1)}),
+                        (is_packed ? gate_up.dim() == 3 && gate_up.size(0) == down.size(0)
+                                   : gate_up.sizes().equals({down.size(0), 2 * down.size(2), x.size(1)})),
                     op, ": x is ", x.sizes(), ", which does not fit gate_up ", gate_up.sizes(), " and down ",
                     down.sizes());
   check_companion(op, "the router's choices", choices, x, at::kLong);

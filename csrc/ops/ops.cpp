@@ -45,8 +45,8 @@ Call describe_collective(const Group& group, Op op, const at::Tensor& x, const R
 Call describe_mm(const Group& group, Op op, const MmArguments& args, const Rows& rows) {
   check_mm(name_of(op), args);
   Call call = describe_rows(group, op, args.x, rows);
-  call.cols = args.w.size(gathers(op) ? 0 : 1);
-  call.shard = args.w.size(gathers(op) ? 1 : 0);
+  call.cols = (gathers(op) ? args.x : args.w).size(1);
+  call.shard = (gathers(op) ? args.w : args.x).size(1);
   if (args.shard_sizes) {
     check_shard_sizes(op, *args.shard_sizes, call.shard, group.rank(), group.size());
     call.all_shards = c10::sum_integers(*args.shard_sizes);

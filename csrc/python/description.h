@@ -33,10 +33,15 @@ inline decoder::RmsNorm read_norm(const Fields& norm) {
 }
 
 inline Linear read_linear(const Fields& linear) {
-  return {linear["weight"].tensor().t(),         linear["bias"].optional_tensor(),
-          linear["scale"].optional_tensor(),     {linear["input_scale"].tensor(), linear["input_offset"].tensor()},
-          linear["shard_sizes"].sizes(),         linear["fusion"].as<std::string>(),
-          linear["comm_mode"].as<std::string>(), linear["wire"].as<std::string>()};
+  return {linear["weight"].tensor().t(),
+          linear["in_features"].as<int64_t>(),
+          linear["bias"].optional_tensor(),
+          linear["scale"].optional_tensor(),
+          {linear["input_scale"].tensor(), linear["input_offset"].tensor()},
+          linear["shard_sizes"].sizes(),
+          linear["fusion"].as<std::string>(),
+          linear["comm_mode"].as<std::string>(),
+          linear["wire"].as<std::string>()};
 }
 
 inline Experts read_experts(const Fields& experts) {

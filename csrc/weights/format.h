@@ -25,6 +25,9 @@ inline constexpr std::array kFormats = {
     Format{.stored = Dtype::kFloat16},
     // W8A8, with an fp32 scale for each output feature. On most CPUs ATen's int8 matmul is slower than its fp32 one.
     Format{.stored = Dtype::kInt8, .quantizes_x = true, .aten_multiplies = false},
+    // It names its own encodings, each a row of kernels::kEncodings, which `packed_matmul` serves for any number of
+    // rows.
+    Format{.stored = Dtype::kPacked, .aten_multiplies = false, .for_few_rows = nullptr, .for_many_rows = nullptr},
 };
 
 constexpr const Format& format_of(Dtype stored) {

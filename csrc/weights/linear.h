@@ -11,7 +11,8 @@
 namespace flashcomm {
 
 struct Linear {
-  at::Tensor w;  // [in, out], a view of the layer's weight
+  at::Tensor w;             // [in, out], a view of the layer's weight
+  int64_t in_features = 0;  // which the shape of a packed weight does not tell
   std::optional<at::Tensor> bias;
   std::optional<at::Tensor> scale;   // of each output feature, if the format has them
   InputRange range;                  // by which x is quantised, if that was calibrated

@@ -14,7 +14,7 @@ _CHOICES = {
     "fc1": _SWITCH,
     "fusion": _SWITCH,
     "comm_mode": ("auto", "aiv", "ai_cpu", "ccu", "none"),
-    "quantization": ("w8a8_dynamic", "none"),
+    "quantization": ("w8a8_dynamic", "int4", "none"),
     "wire": ("exact", "int8"),
     "overlap": _SWITCH,
     "graph": ("on", "off"),
@@ -34,7 +34,8 @@ class Config:
         fusion: `"on"` fuses matmul and collective wherever the back end can, `"off"` never, `"auto"` where faster.
         comm_mode: For Ascend's fused ops: `"auto"`, `"aiv"`, `"ai_cpu"`, `"ccu"`, or `"none"` for torch_npu's default.
         align: Under FC1, each rank's rows are padded to a multiple of this. By default 16, or 1 on the CPU.
-        quantization: `"w8a8_dynamic"` quantises weights for each channel and activations for each token to int8.
+        quantization: `"w8a8_dynamic"` quantises weights for each channel and activations for each token to int8;
+            `"int4"` quantises weights to four bits in blocks of 32, for the CPU.
         ep_size: Experts are dealt out to this many sets of ranks, and each is split among the ranks of its set.
         wire: `"int8"` sends partial results quantised, wherever that can gain. It changes results slightly.
         overlap: `"on"` cuts a model's prefill into parts, and sends one while it computes another; `"off"` never does,

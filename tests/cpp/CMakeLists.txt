@@ -1,8 +1,8 @@
 include("${PROJECT_SOURCE_DIR}/cmake/GoogleTest.cmake")
 
 add_executable(flashcomm_tests
-  contract_test.cpp kernels_test.cpp mixers_test.cpp profile_test.cpp rows_test.cpp settings_test.cpp shm_test.cpp tuning_test.cpp
-  wire_test.cpp)
+  contract_test.cpp kernels_test.cpp mixers_test.cpp packed_test.cpp profile_test.cpp rows_test.cpp settings_test.cpp
+  shm_test.cpp tuning_test.cpp wire_test.cpp)
 target_link_libraries(flashcomm_tests PRIVATE flashcomm_core GTest::gtest_main)
 target_compile_definitions(flashcomm_tests PRIVATE TEST_DATA="${PROJECT_SOURCE_DIR}/tests/support/data")
 add_test(NAME gtest COMMAND flashcomm_tests --gtest_brief=1)

@@ -1,4 +1,4 @@
-"""Checkpoints that compressed-tensors and msModelSlim write themselves. `make test-formats` installs them."""
+"""Checkpoints that compressed-tensors, msModelSlim and auto-round write. `make test-formats` installs them."""
 
 import os
 import subprocess
@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import flashcomm
+from packed_models import assert_near
 from quantized_models import assert_same_logits, float64_model
 from ranks import shm
-from write import CASES, IDS
+from write import CASES, IDS, PACKED_CASES
 
 ROOT = Path(__file__).parents[2]
 
@@ -42,3 +43,12 @@ def test_against_float64_and_the_packages_own_simulation(tp, case, written):
         errors = (got - simulated).abs().flatten(1).amax(1) / simulated.abs().max()
         assert errors.median() <= 0.03, errors
         assert has_dynamic_layers or errors.min() <= 1e-4, errors
+
+
+@pytest.mark.on(shm(3))
+@pytest.mark.parametrize("case", PACKED_CASES)
+def test_packed_weights_against_the_packages_own_simulation(tp, case, written):
+    for fc1 in ("off", "on"):
+        model = flashcomm.from_pretrained(written / case, config=flashcomm.Config(fc1=fc1), dtype="float32")
+        assert model.model.layers[0].mlp.down_proj.weight.dtype is torch.uint8
+        assert_near(model(IDS).logits, torch.load(written / case / "logits.pt"))

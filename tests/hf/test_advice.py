@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import flashcomm
+from packed_models import write_gguf
 from ranks import shm
-from tiny_models import VOCAB, assert_matches, tiny, token_ids
+from tiny_models import assert_matches, tiny, token_ids
 
 
 @pytest.mark.on(shm(2))
@@ -36,30 +37,8 @@ def test_a_wrapper_comes_after_the_split(tp):
     assert_matches(flashcomm.parallelize(model)(ids).logits, tiny("llama")(ids).logits)
 
 
-def write_gguf(file):
-    import gguf
-
-    model = tiny("llama", hidden_size=96, intermediate_size=64, head_dim=16, num_attention_heads=6)
-    writer, names = gguf.GGUFWriter(file, "llama"), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    sizes = {"block_count": 2, "embedding_length": 96, "feed_forward_length": 64, "vocab_size": VOCAB}
-    for name, size in (sizes | {"head_count": 6, "head_count_kv": 3, "rope_dimension_count": 16}).items():
-        getattr(writer, f"add_{name}")(size)
-    for name, weight in model.state_dict().items():
-        if name.endswith(".weight"):
-            kind = gguf.GGMLQuantizationType.Q8_0 if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
-            writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 @pytest.mark.on(shm(2))
-def test_a_gguf_file_goes_through_transformers(tp, tmp_path):
+def test_a_gguf_file_may_go_through_transformers(tp, tmp_path):
     write_gguf(tmp_path / (name := f"{tp.rank}.gguf"))
-    with pytest.raises(
-        TypeError, match=r"gguf_file; load the model with transformers, and call flashcomm\.parallelize"
-    ):
-        flashcomm.from_pretrained(tmp_path, gguf_file=name)
     whole, ids = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=name), token_ids(2, 5)
     assert_matches(flashcomm.parallelize(copy.deepcopy(whole))(ids).logits, whole(ids).logits)

@@ -88,7 +88,7 @@ DAMAGE = {
     f"has no tensor '{EXPERT}'": lambda folder: edit_tensors(folder, lambda tensors: tensors.pop(EXPERT)),
     "already quantised, as I8": lambda folder: edit_tensors(folder, lambda t: t.update({EXPERT: t[EXPERT].char()})),
     r"is \[101, 36\], but config.json makes it \[99, 36\]": lambda folder: edit_config(folder, vocab_size=99),
-    "already quantised with awq": lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}),
+    "already quantised with fp8": lambda folder: edit_config(folder, quantization_config={"quant_method": "fp8"}),
     "already quantised with w8a8s": lambda folder: edit_config(folder, quantize="w8a8s"),
     "cannot read the config.json.*hidden_size": lambda folder: edit_config(folder, hidden_size="36"),
     "num_hidden_layers=1000000, but": lambda folder: edit_config(folder, num_hidden_layers=10**6),

@@ -220,7 +220,7 @@ REFUSED = {
     "old": {
         **{
             f"msModelSlim's {kind} .in '{LAYER}.weight": described(**{f"{LAYER}.weight": kind})
-            for kind in ("W4A8_DYNAMIC", "W8A16", "W8A8_MXFP8", "W8A8S")
+            for kind in ("W4A4_DYNAMIC", "W8A16", "W8A8_MXFP8", "W8A8S")
         },
         "kv_cache_type C8": described(kv_cache_type="C8"),
         "fa_quant_type FAQuant": described(fa_quant_type="FAQuant"),
@@ -240,8 +240,8 @@ REFUSED = {
         "no quant_model_weights.safetensors": lambda folder: (folder / WEIGHTS).unlink(),
     },
     "ct-static": {
-        "compressed-tensors's W4A16 of the type int": configured({"num_bits": 4}, None, format="pack-quantized"),
-        "W8A16 of the type int": configured(inputs=None),
+        "compressed-tensors's W2A16 of the type int": configured({"num_bits": 2}, None, format="pack-quantized"),
+        "W8A16 in the format int-quantized": configured(inputs=None),
         "W8A8 of the type float": configured({"type": "float"}, {"type": "float"}),
         "static symmetric per-group weights": configured({"strategy": "group", "group_size": 4}),
         "static asymmetric per-channel weights": configured({"symmetric": False}),

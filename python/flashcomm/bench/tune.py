@@ -47,7 +47,7 @@ def _matmuls(model: Any) -> list[tuple[str, int, int]]:
         if isinstance(layer, flashcomm.RowParallelLinear) and layer.shard_sizes:
             found |= {(op, sum(layer.shard_sizes), len(layer.weight)) for op in ("mm_all_reduce", "mm_reduce_scatter")}
         elif isinstance(layer, flashcomm.ColumnParallelLinear) and layer.shard_sizes and not layer.gather_output:
-            found.add(("all_gather_mm", layer.weight.shape[1], sum(layer.shard_sizes)))
+            found.add(("all_gather_mm", layer.in_features, sum(layer.shard_sizes)))
     return sorted(found)
 
 

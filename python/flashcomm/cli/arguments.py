@@ -17,7 +17,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 _SETTINGS = {
     "fc1": ("auto|on|off", "shard the prefill by token (default: auto)"),
     "fusion": ("auto|on|off", "fuse matmuls with collectives (default: auto)"),
-    "quantization": ("w8a8_dynamic", "int8 weights and activations (default: none)"),
+    "quantization": ("w8a8_dynamic|int4", "int8 weights and activations, or 4-bit weights (default: none)"),
     "ep_size": ("N", "deal the experts out to N sets of ranks (default: 1)"),
     "wire": ("exact|int8", "the form in which partial results cross a link (default: exact)"),
     "overlap": ("auto|on|off", "send one part of a prefill while computing another (default: auto)"),
@@ -87,7 +87,7 @@ def add_model(
     parser: argparse.ArgumentParser, *settings: str, optional: bool = False, dtype: str = "the checkpoint's"
 ) -> None:
     """The model, its type, and flags for some fields of `Config`. `dtype` describes the default."""
-    where, nargs = "on the Hugging Face hub, or a folder", "?" if optional else None
+    where, nargs = "on the Hugging Face hub, a folder, or a GGUF file", "?" if optional else None
     parser.add_argument("model", metavar="MODEL", nargs=nargs, type=os.path.expanduser, help=where)
     parser.add_argument("--dtype", type=one_of(DTYPES), metavar="|".join(DTYPES), help=f"default: {dtype}")
     for name in settings:

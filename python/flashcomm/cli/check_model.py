@@ -58,7 +58,7 @@ def _check(folder: str, config: flashcomm.Config, dtype: str, device: str, plan:
     is_int8 = is_stored_int8 or config.quantization is not None or config.wire == "int8"
     failures = [_row(fc1, [each[fc1] for each in of_ranks], expected, dtype, is_int8) for fc1 in results]
     if is_stored_int8:
-        print("\nThe checkpoint is quantised, so flashcomm read the unsharded model too, and ran its int8 layers.")
+        print("\nThe checkpoint is quantised, so flashcomm read the unsharded model too, and ran its quantised layers.")
     if no_fc1:
         print(f"\nFC1 stays off: {no_fc1}.")
     return sum(failures)

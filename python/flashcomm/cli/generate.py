@@ -41,8 +41,9 @@ def run(args: argparse.Namespace) -> int:
     if is_chat:
         _check_can_chat(args)
     prompt = "" if is_chat else read_prompt(args.prompt, args.prompt_file)
-    if args.revision and os.path.isdir(args.model):
-        raise ValueError(f"--revision is for a model on the hub, but '{args.model}' is a folder")
+    if args.revision and os.path.exists(args.model):
+        kind = "file" if os.path.isfile(args.model) else "folder"
+        raise ValueError(f"--revision is for a model on the hub, but '{args.model}' is a {kind}")
     source = {"revision": args.revision or None, "plan": args.plan}
     prompter = Prompter(args.model, read_config(args.model, **source), source["revision"], args.system, args.raw)
     ids = prompter.encode([prompt or "Hello"])

@@ -1,12 +1,13 @@
 """The prompt: from the command line or a file to its tokens."""
 
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from flashcomm._text import read_text
-from flashcomm.hf.loading import import_transformers
+from flashcomm.hf.loading import download, import_transformers
 
 LARGEST_FILE = 64 << 20
 
@@ -79,4 +80,10 @@ def context_of(config: Any) -> int:
 def load_tokenizer(model: str, revision: str | None = None) -> Any:
     transformers = import_transformers()
     transformers.logging.set_verbosity_error()
+    if os.path.isfile(model):  # AutoTokenizer would spend seconds on a config that it has no use for
+        file = download(model)
+        try:
+            return transformers.PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
+        except (ValueError, LookupError, TypeError) as error:
+            raise ValueError(f"'{model}' has no tokenizer that transformers reads: {error}") from error
     return transformers.AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=False)

@@ -59,7 +59,7 @@ class Survey(Outline):
             self.whole["the vocabulary"] = self.family.whole_vocabulary or "the plan does not split it"
             return
         try:
-            style = Vocabulary(self.model, embedding, head, self._sharder.partition)
+            style = Vocabulary(self.model, embedding, head, self._sharder.partition, may_pack=self.family.fast)
             self.styles[name if head in (None, name) else f"{name}, {head}"] = style
         except CannotSplit as reason:
             self.whole["the vocabulary"] = str(reason)

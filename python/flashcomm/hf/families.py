@@ -91,9 +91,9 @@ def check_supported(config: Any, name: str, has_plan: bool = False) -> None:
         )
     if scheme := _quantization_scheme(config) or _quantization_scheme(text_config_of(config)):
         raise ValueError(
-            f"{name} is already quantised with {scheme}, but flashcomm reads only W8A8 from msModelSlim (with its "
-            "description) or compressed-tensors, and only in from_pretrained; "
-            "use the unquantised weights with quantization='w8a8_dynamic'"
+            f"{name} is already quantised with {scheme}, but flashcomm reads only GGUF, GPTQ, AWQ, compressed-tensors "
+            "and msModelSlim (with its description), and only in from_pretrained; "
+            "use the unquantised weights with quantization='w8a8_dynamic' or 'int4'"
         )
 
 

@@ -3,6 +3,7 @@
 The loader marks each such module of the model on the meta device, and the styles then read it from here.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ from flashcomm import _huge_pages
 from flashcomm.layers.local import Expert, LocalLinear, SeparateExperts
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.reader import Reader
-from flashcomm.quantization import UNQUANTIZED, W8A8_DYNAMIC, Held, Scheme
+from flashcomm.quantization import PACKED, UNQUANTIZED, W8A8_DYNAMIC, Held, Scheme, packed
 from flashcomm.quantization.scheme import frozen
 
 _ROWS_PER_SUM = 64  # torch widens what it sums, so a weight is summed a little at a time
@@ -38,6 +39,10 @@ class StoredLinear:
         """What takes each of these channels' integer product to a real one, apart from any token's own scale."""
         raise NotImplementedError
 
+    def read_values(self, box: tuple[slice, ...]) -> Tensor:
+        """Part of the weight as real numbers."""
+        raise NotImplementedError
+
     def read_bias(self, rows: range) -> Tensor:
         return torch.zeros(len(rows), dtype=torch.float32) if self.bias is None else channels(self.bias, rows).float()
 
@@ -47,6 +52,23 @@ class StoredLinear:
 
     def __deepcopy__(self, memo: Any) -> "StoredLinear":
         return self  # it never changes, and refers to an open file
+
+
+class PackedLinear(StoredLinear):
+    """One whose codes and scales are repacked as they are read, with no loss."""
+
+    scheme = PACKED
+    encoding: str  # of csrc/kernels/packed.h
+
+    def columns(self, cols: range) -> packed.Columns:
+        raise NotImplementedError
+
+    def pack(self, out: Tensor, first_row: int, rows: range, cols: range, columns: packed.Columns) -> None:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def column_order(self) -> bytes:
+        return self.columns(range(self.weight.shape[1])).order.numpy().tobytes()
 
 
 class _Rows(NamedTuple):
@@ -59,6 +81,9 @@ class _Rows(NamedTuple):
 
     def input_range(self) -> tuple[float, float]:
         return self.parts[0][0].read_input_range()
+
+    def column_order(self) -> bytes:
+        return getattr(self.parts[0][0], "column_order", b"")
 
 
 class StoredExperts(NamedTuple):
@@ -99,9 +124,15 @@ def input_form(module: nn.Module) -> Any:
     return layer.scheme.input_form(_Rows([(layer, range(0))])) if isinstance(layer, StoredLinear) else None
 
 
-def can_stack(layers: Sequence[StoredLinear | None]) -> bool:
-    """Whether our op for stacked experts serves these layers."""
-    return all(layer is not None and layer.scheme is W8A8_DYNAMIC and layer.bias is None for layer in layers)
+def stacking(*experts: StoredExperts) -> str | None:
+    """The `Config.quantization` under which our op for stacked experts serves all these, if there is one."""
+    layers = [layer for each in experts for layer in each.layers]
+    if not all(layer is not None and layer.scheme is layers[0].scheme and layer.bias is None for layer in layers):
+        return None
+    pairs = [pair for each in experts for pair in zip(each.gate, each.up, strict=True)]
+    if any(len({_Rows([(layer, range(0))]).column_order() for layer in pair}) > 1 for pair in pairs):
+        return None
+    return {W8A8_DYNAMIC: "w8a8_dynamic", PACKED: "int4"}.get(layers[0].scheme)
 
 
 def needs_exact_wire(modules: Sequence[nn.Module]) -> bool:
@@ -125,22 +156,44 @@ class StoredReader:
         Also returns the part of the bias that is yet to be added for these columns, if the format leaves that to us.
         """
         like, scheme, sizes = self._like, parts[0][0].scheme, [len(rows) for _, rows in parts]
-        weight = self._reader.empty(like.new_empty(0, dtype=scheme.weight_dtype), [sum(sizes), len(cols)])
-        sums = torch.zeros(len(weight), dtype=torch.float64)
-        for target, total, (layer, rows) in zip(weight.split(sizes), sums.split(sizes), parts, strict=True):
-            if target.numel() and not target.is_meta:
-                target.copy_(values := _read_weight(layer, rows, cols))
-                if not layer.bias_cancels_offset:
-                    total.copy_(torch.cat([piece.sum(1) for piece in values.split(_ROWS_PER_SUM)]))
+        sums = torch.zeros(sum(sizes), dtype=torch.float64)
+        if scheme is PACKED:
+            weight = self._packed([parts], cols)[0]
+        else:
+            weight = self._reader.empty(like.new_empty(0, dtype=scheme.weight_dtype), [sum(sizes), len(cols)])
+            for target, total, (layer, rows) in zip(weight.split(sizes), sums.split(sizes), parts, strict=True):
+                if target.numel() and not target.is_meta:
+                    target.copy_(values := _read_weight(layer, rows, cols))
+                    if not layer.bias_cancels_offset:
+                        total.copy_(torch.cat([piece.sum(1) for piece in values.split(_ROWS_PER_SUM)]))
         bias = torch.cat([layer.read_bias(rows) for layer, rows in parts])
         stored = _Rows(parts)
         tensors = {name: vector.to(like.device) for name, vector in scheme.read_stored(stored).items()}
         is_stored = with_bias and any(layer.bias is not None for layer, _ in parts)
         tensors |= scheme.hold_bias(bias if with_bias else torch.zeros_like(bias), is_stored, like)
-        held = Held(scheme, {"weight": frozen(weight), **tensors})
+        held = Held(scheme, {"weight": frozen(weight), **tensors}, len(cols))
         if all(layer.bias_cancels_offset for layer, _ in parts):
             return held, None
         return held, (-stored.input_range()[1] * sums * stored.scales()).float().to(like.device)
+
+    def _packed(self, matrices: Sequence[Sequence[tuple[Any, range]]], cols: range) -> Tensor:
+        """A stack of packed matrices, each of which is some rows of layers that can be merged."""
+        columns = [parts[0][0].columns(cols) for parts in matrices]
+        layouts = [
+            packed.Layout([(layer.encoding, len(rows)) for layer, rows in parts], own)
+            for parts, own in zip(matrices, columns, strict=True)
+        ]
+        shape = len(layouts), layouts[0].rows, max(layout.row_bytes for layout in layouts)
+        stack = packed.empty(shape, self._like.device)
+        for matrix, layout, parts, own in zip(stack, layouts, matrices, columns, strict=True):
+            if not stack.is_meta:
+                layout.begin(matrix)
+                first = 0
+                for layer, rows in parts if cols else ():
+                    for piece in packed.pieces(rows, layer.weight.shape[1]):
+                        layer.pack(matrix, first + piece.start - rows.start, piece, cols, own)
+                    first += len(rows)
+        return stack
 
     def local(
         self, parts: Sequence[tuple[StoredLinear, range]], cols: range | None = None, *, with_bias: bool = True
@@ -163,21 +216,29 @@ class StoredReader:
         return SeparateExperts(experts)
 
     def fill_experts(self, experts: LocalExperts, stored: StoredExperts, own: range, inner: range) -> None:
-        """Gives memory and values to stacked W8A8 experts that were built on the meta device."""
-        _huge_pages.allocate(experts, self._like.device)
+        """Gives memory and values to stacked experts that were built on the meta device."""
         hidden = range(stored.down[0].weight.shape[0])
+        if experts._scheme is PACKED and own:
+            gate_up = self._packed([[(stored.gate[n], inner), (stored.up[n], inner)] for n in own], hidden)
+            Held(PACKED, {"weight": frozen(gate_up)}, len(hidden)).give_to(experts, "gate_up")
+            down = self._packed([[(stored.down[n], hidden)] for n in own], inner)
+            return Held(PACKED, {"weight": frozen(down)}, len(inner)).give_to(experts, "down")
+        _huge_pages.allocate(experts, self._like.device)
         for number in () if self._like.is_meta else own:
             for projection, layers in stored._asdict().items():
                 rows, cols = (hidden, inner) if projection == "down" else (inner, hidden)
                 beside = layers[number].scheme.read_stored(_Rows([(layers[number], rows)])) if rows else {}
                 for name, vector in beside.items():
-                    experts.destination(name, number, projection).copy_(vector)
+                    W8A8_DYNAMIC.write(*experts.destination(name, number, projection), vector)
                 if inner:
-                    experts.destination("weight", number, projection).copy_(_read_weight(layers[number], rows, cols))
+                    weight = _read_weight(layers[number], rows, cols)
+                    W8A8_DYNAMIC.write(*experts.destination("weight", number, projection), weight)
 
     def read_whole(self, model: nn.Module) -> None:
-        """Replaces the stored modules that no style has split."""
+        """Replaces the stored modules that no style has split. An embedding is left, to be read as real values."""
         for name, module in list(model.named_modules()):
+            if isinstance(module, nn.Embedding):
+                continue
             if isinstance(stored := stored_of(module), StoredLinear):
                 model.set_submodule(name, LocalLinear(self.local([(stored, range(stored.weight.shape[0]))])))
             elif stored is not None:

@@ -1,4 +1,4 @@
-"""The embedding and the output head, split by vocabulary. Neither is ever quantised."""
+"""The embedding and the output head, split by vocabulary. Only in a model may they be quantised."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -16,8 +16,7 @@ from flashcomm.layers.base import PlannedCall, planned_sum
 from flashcomm.layers.linear import ColumnLinear, Parts
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.partition import Partition, Split
-from flashcomm.quantization import Shard
-from flashcomm.quantization.scheme import frozen
+from flashcomm.quantization import UNQUANTIZED, Held, Shard
 
 
 def index_tokens(vocab_size: int, span: range) -> Tensor:
@@ -27,9 +26,11 @@ def index_tokens(vocab_size: int, span: range) -> Tensor:
     return rows
 
 
-def look_up(ids: Tensor, row_of_token: Tensor, weight: Tensor) -> Tensor:
-    """A row for each token: its embedding if this rank holds it, and otherwise zeros."""
+def look_up(ids: Tensor, row_of_token: Tensor, weight: Tensor, features: int, dtype: torch.dtype) -> Tensor:
+    """A row for each token: its embedding if this rank holds it, and otherwise zeros. `weight` may be packed."""
     rows = embedding(ids.reshape(-1), row_of_token)
+    if weight.dtype is torch.uint8:
+        return _ops.unpack_rows(weight, rows.view(-1), features, dtype)
     return embedding(rows.view(-1).clamp(min=0), weight).masked_fill(rows < 0, 0)
 
 
@@ -58,39 +59,40 @@ class VocabParallelEmbedding(LoadableLayer):
     ) -> None:
         tp = group_info(group)
         span = _split_vocabulary(num_embeddings, embedding_dim, tp).own
-        self._init_around(meta_tensor(len(span), embedding_dim, dtype=dtype), num_embeddings, tp, config)
+        weight = meta_tensor(len(span), embedding_dim, dtype=dtype)
+        self._init_around(UNQUANTIZED.hold(weight), weight, num_embeddings, tp, config)
         self._allocate({None: Shard((num_embeddings, embedding_dim), span, range(embedding_dim))}, device)
         self._index_tokens(span)
 
     @classmethod
     def from_shard(
-        cls, weight: Tensor, span: range, vocab_size: int, tp: GroupInfo, config: Config
+        cls, held: Held, like: Tensor, span: range, vocab_size: int, tp: GroupInfo, config: Config
     ) -> "VocabParallelEmbedding":
-        """Internal: an embedding around `weight`, which holds the tokens in `span` and is not copied."""
+        """Internal: an embedding around a weight that holds the tokens in `span` and is not copied."""
         layer = cls.__new__(cls)
-        layer._init_around(weight, vocab_size, tp, config)
+        layer._init_around(held, like, vocab_size, tp, config)
         layer._index_tokens(span)
         return layer
 
-    def _init_around(self, weight: Tensor, vocab_size: int, tp: GroupInfo, config: Config | None) -> None:
+    def _init_around(self, held: Held, like: Tensor, vocab_size: int, tp: GroupInfo, config: Config | None) -> None:
         super().__init__(tp, _unquantized(config))
-        self._keep_dtype_of(weight)
-        self.weight = frozen(weight)
-        self.num_embeddings, self.embedding_dim = vocab_size, weight.shape[1]
+        self._keep_dtype_of(like)
+        self.weight = held.tensors["weight"]
+        self.num_embeddings, self.embedding_dim = vocab_size, held.in_features
 
     def _index_tokens(self, span: range) -> None:
         table = index_tokens(self.num_embeddings, span).to(self.weight.device)
         self.register_buffer("row_of_token", table, persistent=False)
 
-    def _destination(self, name: str, shard_id: Hashable) -> Tensor:
-        return self.weight
+    def _destination(self, name: str, shard_id: Hashable) -> tuple[Tensor, int]:
+        return self.weight, 0
 
     def forward(self, ids: Tensor, ctx: FC1Context | None = None) -> Tensor:
         """`ids` has all tokens. The result is whole, or this rank's `[local_tokens, features]` if `ctx` is enabled."""
         return self._run(ids, ctx)
 
     def _compute(self, ids: Tensor, ctx: FC1Context | None) -> Tensor:
-        tp, partial = self._tp, look_up(ids, self.row_of_token, self.weight)
+        tp, partial = self._tp, look_up(ids, self.row_of_token, self.weight, self.embedding_dim, self._like.dtype)
         expect_equal(tp, partial.device, [ids])
         if not self._shards_tokens(ctx):
             return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(*ids.shape, self.embedding_dim)
@@ -99,7 +101,7 @@ class VocabParallelEmbedding(LoadableLayer):
         return _ops.reduce_scatter(partial, tp.name, tp.size, align=ctx.align)
 
     def _planned_call(self, ctx: FC1Context) -> PlannedCall:
-        return planned_sum(self.weight, self.embedding_dim, ctx)
+        return planned_sum(self._like, self.embedding_dim, ctx)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)} of {self.num_embeddings} tokens, {self.embedding_dim}"

@@ -18,7 +18,7 @@ from flashcomm.layers.lazy_slice import as_loadable
 from flashcomm.layers.loadable import Device, LoadableLayer, check_sizes, meta_tensor
 from flashcomm.layers.partition import Partition, Split, features, spans_of
 from flashcomm.layers.reader import Reader
-from flashcomm.quantization import Held, KeepsScales, Shard
+from flashcomm.quantization import PACKED, Held, KeepsScales, Shard
 from flashcomm.quantization.scheme import frozen
 
 _PIECES, _MIN_PIECE = 32, 1 << 17  # how a large gathered output is cut, and the fewest elements in a piece
@@ -59,6 +59,7 @@ def _as_autocast_takes(y: Tensor) -> Tensor:
 
 class ParallelLinear(LoadableLayer, KeepsScales):
     weight: Tensor
+    in_features: int  # this rank's
     _split_dim: ClassVar[int]  # of the [out, in] weight
 
     def __init__(
@@ -94,22 +95,22 @@ class ParallelLinear(LoadableLayer, KeepsScales):
     @classmethod
     def _holding(cls: "type[_Layer]", held: Held, like: Tensor, tp: GroupInfo, **options: Any) -> "_Layer":
         """A layer over tensors that are quantised already, for activations of the type and device of `like`."""
-        layer = cls(meta_tensor(*held.tensors["weight"].shape, dtype=like.dtype), None, tp, **options)
+        layer = cls(meta_tensor(len(held.tensors["weight"]), held.in_features, dtype=like.dtype), None, tp, **options)
         layer._keep_dtype_of(like)
         held.give_to(layer)
         return layer
 
-    def _destination(self, name: str, shard_id: Hashable) -> Tensor:
-        parts = getattr(self, name).split([len(shard.rows) for shard in self._shards.values()])
-        return parts[list(self._shards).index(shard_id)]
+    def _destination(self, name: str, shard_id: Hashable) -> tuple[Tensor, int]:
+        parts = spans_of([len(shard.rows) for shard in self._shards.values()])
+        return getattr(self, name), parts[list(self._shards).index(shard_id)].start
 
     def _rows(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The `x` and `w` of a matmul."""
         weight = self.weight
-        if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+        if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(
                 f"{type(self).__name__}: x is {list(x.shape)}, but on rank {self._tp.rank} "
-                f"its last dimension must be {weight.shape[1]}"
+                f"its last dimension must be {self.in_features}"
             )
         if x.dtype != weight.dtype and torch.is_autocast_enabled("cpu" if x.is_cpu else x.device.type):
             x = x.to(self._like.dtype)
@@ -133,11 +134,12 @@ class ParallelLinear(LoadableLayer, KeepsScales):
         return keywords
 
     def _planned_mm(self, op: str, rows: int, **keywords: Any) -> PlannedCall:
-        x, x_scale = placeholder(self.weight, rows, self.weight.shape[1]), placeholder(self._like.float(), rows, 1)
+        like = self._like if self._scheme is PACKED else self.weight
+        x, x_scale = placeholder(like, rows, self.in_features), placeholder(self._like.float(), rows, 1)
         return PlannedCall(op, x, self.weight.t(), keywords | self._keywords(x_scale[:, 0], self._like.dtype))
 
     def extra_repr(self) -> str:
-        shape, tp = list(self.weight.shape), self._tp
+        shape, tp = [len(self.weight), self.in_features], self._tp
         return f"weight={shape}, bias={self.bias is not None}, rank {tp.rank} of {tp.size}"
 
 

@@ -66,7 +66,7 @@ class LoadableLayer(ParallelLayer):
             raise ValueError(f"it is {tensor.dtype}, but its scales were loaded for a quantised weight")
         for held, piece in pieces.items():
             if piece.numel():
-                self._destination(held, shard_id).copy_(piece)
+                self._scheme.write(*self._destination(held, shard_id), piece)
         if name == "weight":
             if shard_id in self._computed:  # those scales belonged to the previous weight
                 self._missing.update((held, shard_id) for held in self._scheme.tensor_names)
@@ -74,8 +74,8 @@ class LoadableLayer(ParallelLayer):
         self._missing.difference_update((held, shard_id) for held in pieces)
         self._difference = ""  # from now on, an error names what is yet to be replaced
 
-    def _destination(self, name: str, shard_id: Hashable) -> Tensor:
-        """A view of where this rank's share of a stored tensor goes."""
+    def _destination(self, name: str, shard_id: Hashable) -> tuple[Tensor, int]:
+        """The held tensor to which this rank's share of a stored one goes, and its first row there."""
         raise NotImplementedError
 
     def _hold(self, shards: Mapping[Any, Shard]) -> None:

@@ -16,13 +16,14 @@ _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 class LocalLinear(KeepsScales):
     weight: Tensor
     bias: Tensor | None
+    in_features: int
     _scheme: Scheme
 
     def __init__(self, held: Held) -> None:
         super().__init__()
         self.bias = None
         held.give_to(self)
-        self.out_features, self.in_features = self.weight.shape
+        self.out_features = len(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self._scheme.matmul(self, x.reshape(-1, self.in_features), self.weight.t(), self.bias)
@@ -34,7 +35,7 @@ class LocalLinear(KeepsScales):
         return self._scheme.matmul(self, x.float(), weight.t(), None if self.bias is None else self.bias.float())
 
     def extra_repr(self) -> str:
-        return f"weight={list(self.weight.shape)}, bias={self.bias is not None}, {self._scheme.title}"
+        return f"weight={[self.out_features, self.in_features]}, bias={self.bias is not None}, {self._scheme.title}"
 
 
 class Expert(nn.Module):
@@ -62,7 +63,7 @@ class StackedLinear(KeepsScales):
         first, places = next(iter(layers.values())), {number: place for place, number in enumerate(layers)}
         slots = torch.tensor([places.get(number, len(layers)) for number in range(max(layers) + 2)])
         self.register_buffer("slots", slots.to(first.weight.device), persistent=False)
-        Held(first._scheme, first._scheme.stack(list(layers.values()))).give_to(self)
+        Held(first._scheme, first._scheme.stack(list(layers.values())), first.in_features).give_to(self)
         for layer, own in zip(layers.values(), self.weight, strict=True):
             layer.weight = frozen(own)  # a view, so that it is held once
 

@@ -25,6 +25,7 @@ class LocalExperts(KeepsScales):
 
     gate_up_proj: Tensor
     down_proj: Tensor
+    down_in_features: int  # each one's inner features on this rank
     _scheme: Scheme
     total = 0  # how many experts the router chooses from, once that is known; an NPU's routing needs it
 
@@ -42,12 +43,12 @@ class LocalExperts(KeepsScales):
     def forward(self, x: Tensor, scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
         return self._scheme.experts(self, x, scale, choices, weights, dtype)
 
-    def destination(self, name: str, expert: int, projection: str) -> Tensor:
+    def destination(self, name: str, expert: int, projection: str) -> tuple[Tensor, int]:
         held = getattr(self, held_name(name, "down" if projection == "down" else "gate_up"))[expert - self.first]
-        return held if projection == "down" else held.chunk(2)[projection == "up"]
+        return held, self.down_in_features if projection == "up" else 0
 
     def extra_repr(self) -> str:
-        return f"{len(self.down_proj)} from number {self.first}, {self.down_proj.shape[2]} inner features each"
+        return f"{len(self.down_proj)} from number {self.first}, {self.down_in_features} inner features each"
 
 
 class _Routed(NamedTuple):
@@ -160,7 +161,7 @@ class ParallelMoE(LoadableLayer):
         layer._experts_held = layer.experts.total = num_experts
         return layer
 
-    def _destination(self, name: str, shard_id: Any) -> Tensor:
+    def _destination(self, name: str, shard_id: Any) -> tuple[Tensor, int]:
         expert, projection = shard_id
         if self.shared_expert is not None and expert == "shared":
             return self.shared_expert.destination(name, 0, projection)
@@ -218,7 +219,7 @@ class ParallelMoE(LoadableLayer):
 
 def _count_experts(experts: LocalExperts, tp: GroupInfo) -> int:
     """How many experts the ranks hold between them, if that is all of each from number 0 on. Collective."""
-    count, _, inner = experts.down_proj.shape
+    count, inner = len(experts.down_proj), experts.down_in_features
     mine = torch.tensor([experts.first, experts.first + count, inner], device=current_device(tp.device_type))
     held = [(range(first, stop), inner) for first, stop, inner in _ops.stack_ranks(mine, tp).tolist()]
     total = max((span.stop for span, _ in held if span), default=0)

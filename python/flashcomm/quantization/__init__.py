@@ -4,12 +4,14 @@ One that needs no calibration is also a value of `Config.quantization`. `hf/load
 """
 
 from flashcomm.config import Config
+from flashcomm.quantization.packed import Packed
 from flashcomm.quantization.scheme import Held, KeepsScales, Scheme, Shard
 from flashcomm.quantization.unquantized import Unquantized
 from flashcomm.quantization.w8a8 import W8A8Dynamic
 from flashcomm.quantization.w8a8_static import W8A8Static
 
 __all__ = [
+    "PACKED",
     "UNQUANTIZED",
     "W8A8_DYNAMIC",
     "W8A8_STATIC",
@@ -21,8 +23,8 @@ __all__ = [
     "scheme_of",
 ]
 
-UNQUANTIZED, W8A8_DYNAMIC, W8A8_STATIC = Unquantized(), W8A8Dynamic(), W8A8Static()
-_SCHEMES: dict[str | None, Scheme] = {None: UNQUANTIZED, "w8a8_dynamic": W8A8_DYNAMIC}
+UNQUANTIZED, W8A8_DYNAMIC, W8A8_STATIC, PACKED = Unquantized(), W8A8Dynamic(), W8A8Static(), Packed()
+_SCHEMES: dict[str | None, Scheme] = {None: UNQUANTIZED, "w8a8_dynamic": W8A8_DYNAMIC, "int4": PACKED}
 
 
 def scheme_of(config: Config) -> Scheme:

@@ -53,10 +53,12 @@ class Held(NamedTuple):
 
     scheme: "Scheme"
     tensors: Mapping[str, Tensor]
+    in_features: int  # which the shape of a packed weight does not tell
 
     def give_to(self, layer: nn.Module, prefix: str = "") -> None:
         """With a `prefix`, the tensors are one of the layer's several matrices. See `held_name`."""
         layer._scheme = self.scheme  # type: ignore[assignment]
+        setattr(layer, held_name("in_features", prefix), self.in_features)
         for key, tensor in ({"weight_scale": None} | dict(self.tensors)).items():
             if hasattr(layer, name := held_name(key, prefix)):
                 delattr(layer, name)
@@ -78,6 +80,8 @@ class StoredRows(Protocol):
 
     def input_range(self) -> tuple[float, float]: ...
 
+    def column_order(self) -> bytes: ...
+
 
 class Scheme(ABC):
     """How a weight is held, how its stored tensors are sliced, and how it is multiplied. A scheme has no state."""
@@ -91,10 +95,10 @@ class Scheme(ABC):
         """A floating-point `[..., out, in]` weight as a layer holds it."""
         if not weight.is_floating_point():
             raise TypeError(
-                f"a weight is {weight.dtype}, but must be floating point; Config.quantization makes it int8"
+                f"a weight is {weight.dtype}, but must be floating point; Config.quantization makes it int8 or int4"
             )
         tensors = self._quantize_weight(weight.detach())
-        return Held(self, tensors | {"weight": frozen(tensors["weight"])})
+        return Held(self, tensors | {"weight": frozen(tensors["weight"])}, weight.shape[-1])
 
     @abstractmethod
     def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]: ...
@@ -114,6 +118,10 @@ class Scheme(ABC):
     @abstractmethod
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
         """The held tensors, by name, that one stored tensor gives. `like` has the activations' type and device."""
+
+    def write(self, held: Tensor, first_row: int, rows: Tensor) -> None:
+        """Puts what `slice` gave into a held tensor."""
+        held[first_row : first_row + len(rows)].copy_(rows)
 
     @abstractmethod
     def quantize_input(self, x: Tensor, layer: Linear | None = None) -> tuple[Tensor, Tensor | None]:

@@ -19,7 +19,7 @@ from flashcomm.hf.loading.keywords import Keywords, sort_keywords
 from flashcomm.hf.loading.lora import Adapter
 from flashcomm.hf.loading.quantized import fit_to_quantized
 from flashcomm.hf.loading.reader import CheckpointReader
-from flashcomm.hf.loading.repository import Repository, locate
+from flashcomm.hf.loading.repository import Repository, locate, locate_gguf
 from flashcomm.hf.loading.settings import generation_config, model_config
 from flashcomm.hf.loading.skeletons import fitting_skeleton, skeletons, warn_of_unused
 from flashcomm.hf.plan import Plan
@@ -43,13 +43,13 @@ def from_pretrained(
     adapter: str | os.PathLike[str] | None = None,
     **keywords: Any,
 ) -> Any:
-    """Loads a transformers model from safetensors, sharded over a group. All ranks of the group must call it.
+    """Loads a transformers model from safetensors or GGUF, sharded over a group. All ranks of the group must call it.
 
     The model is of the class that the checkpoint names. If one rank cannot load it, all raise.
     `model.on_ranks(function, *args)` calls `function(that rank's model, *args)` on every rank, and returns the results.
 
     Args:
-        name_or_path: A model or a LoRA adapter, on the Hugging Face hub or in a folder.
+        name_or_path: A model or a LoRA adapter, on the Hugging Face hub or in a folder; or a GGUF file.
         group: A process group or 1-D device mesh; the default is the world.
         config: The default is `Config.from_env()`.
         tp: The number of ranks, in place of `group`. Unless this process is one of that many already, it starts
@@ -59,7 +59,7 @@ def from_pretrained(
         device: The default is the current device of an HCCL or NCCL group, and otherwise the CPU.
         plan: Entries that add to the model's own plan, or override it, as for `parallelize`.
         adapter: A LoRA adapter to merge into the weights, in place of any that lies beside them.
-        **keywords: transformers' `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`,
+        **keywords: transformers' `revision`, `token`, `cache_dir`, `local_files_only`, `subfolder`, `gguf_file`,
             `attn_implementation`, `torch_dtype` and so on, and values that override the model's config.
     """
     config, keywords = config_or_default(config), keywords | {"dtype": dtype, "plan": plan, "adapter": adapter}
@@ -124,7 +124,7 @@ def open_pretrained(
         fit_to_quantized(model, weights, checkpoint, format)
     warn_of_unused(model, weights, checkpoint)
     if model.can_generate():
-        model.generation_config = generation_config(repository, given)
+        model.generation_config = generation_config(repository, given, format.settings if format else None)
     if lora:
         lora.merge_into(weights, model)
     return model, CheckpointReader(model, weights.tensors, torch.device(device))
@@ -164,7 +164,7 @@ def read_config(name_or_path: str | os.PathLike[str], **keywords: Any) -> Any:
 
 
 def download(name_or_path: str | os.PathLike[str], **keywords: Any) -> Path:
-    """Fetches what `from_pretrained` would, and returns a folder that it can load in place of the name."""
+    """Fetches what `from_pretrained` would, and returns a path that it can load in place of the name."""
     given, repository, adapter, format, hf_config = _resolve(name_or_path, **keywords)
     if adapter:
         Adapter(adapter)
@@ -172,6 +172,8 @@ def download(name_or_path: str | os.PathLike[str], **keywords: Any) -> Path:
         format.open(hf_config)
     else:
         open_checkpoint(repository, hf_config)
+    if format and format.file:
+        return format.file
     repository.find("generation_config.json")
     return (adapter if adapter and not given.adapter else repository).folder
 
@@ -182,13 +184,20 @@ def _resolve(
     """The sorted keywords, where the model and its adapter are, its format if it is quantised, and its config."""
     import_transformers()
     given = sort_keywords(keywords)
-    repository, adapter = locate(name_or_path, given.adapter, given.hub)
-    hf_config = model_config(repository, given)
-    format = take_format(repository, hf_config)
+    format: Format | None
+    if found := locate_gguf(name_or_path, given.gguf_file, given.hub):
+        from flashcomm.hf.loading.formats.gguf import Gguf  # and with it the gguf package
+
+        repository, adapter, format = found[0], Repository(given.adapter) if given.adapter else None, Gguf(*found)
+        hf_config = model_config(repository, given, format.settings)
+    else:
+        repository, adapter = locate(name_or_path, given.adapter, given.hub)
+        hf_config = model_config(repository, given)
+        format = take_format(repository, hf_config)
     if format and adapter:
         raise ValueError(
-            f"flashcomm cannot merge the adapter '{adapter.name}' into '{repository.name}', which is quantised; "
-            "merge it into the unquantised model, and quantise that"
+            f"flashcomm cannot merge the adapter '{adapter.name}' into '{repository.name}', which is quantised "
+            "or a GGUF; merge it into the unquantised model, and quantise that"
         )
     check_supported(hf_config, f"'{repository.name}'", has_plan=plan is not None)
     return given, repository, adapter, format, hf_config

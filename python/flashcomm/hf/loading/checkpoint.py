@@ -52,8 +52,9 @@ class StoredTensor(LazyTensor):
 
 
 class Checkpoint(NamedTuple):
-    folder: Path
+    folder: Path  # or a GGUF file
     tensors: dict[str, StoredTensor]
+    described_by: str = "config.json"
 
     @property
     def dtype(self) -> torch.dtype:

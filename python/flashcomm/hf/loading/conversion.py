@@ -122,7 +122,9 @@ class Weights:
         if name not in self._state:
             raise ValueError(f"{what} has no place in the model")
         if tensor.shape != (shape := self._state[name].shape):
-            raise ValueError(f"{what} is {list(tensor.shape)}, but config.json makes it {list(shape)}")
+            raise ValueError(
+                f"{what} is {list(tensor.shape)}, but {self._checkpoint.described_by} makes it {list(shape)}"
+            )
 
 
 def _conversion_mapping(model: Any) -> list[Any]:

@@ -13,9 +13,9 @@ _WITHOUT_EFFECT = ("low_cpu_mem_usage", "weights_only")  # loading is always fru
 _UNSUPPORTED = {
     ("device_map", "max_memory", "offload_folder", "offload_buffers"): "each rank holds its share on `device`",
     ("tp_plan", "tp_size", "device_mesh", "distributed_config"): "pass `group` and `plan`",
-    ("quantization_config", "load_in_8bit", "load_in_4bit"): "pass Config(quantization='w8a8_dynamic')",
+    ("quantization_config", "load_in_8bit", "load_in_4bit"): "pass Config(quantization='w8a8_dynamic') or 'int4'",
     ("adapter_kwargs", "adapter_name"): "pass `adapter`",
-    ("gguf_file", "state_dict", "variant", "key_mapping", "ignore_mismatched_sizes", "output_loading_info"): (
+    ("state_dict", "variant", "key_mapping", "ignore_mismatched_sizes", "output_loading_info"): (
         "load the model with transformers, and call flashcomm.parallelize"
     ),
 }
@@ -24,6 +24,7 @@ _UNSUPPORTED = {
 class Keywords(NamedTuple):
     dtype: torch.dtype | None
     adapter: str | os.PathLike[str] | None
+    gguf_file: str | os.PathLike[str] | None
     generation_config: Any
     trust_remote_code: bool
     hub: dict[str, Any]
@@ -42,6 +43,7 @@ def sort_keywords(keywords: dict[str, Any]) -> Keywords:
     return Keywords(
         dtype=dtype or torch_dtype,
         adapter=rest.pop("adapter", None),
+        gguf_file=rest.pop("gguf_file", None),
         generation_config=rest.pop("generation_config", None),
         trust_remote_code=bool(rest.pop("trust_remote_code", False)),
         hub={name: value for name in _HUB if (value := rest.pop(name, None)) is not None},

@@ -1,4 +1,4 @@
-"""Fits a model on the meta device to a quantised checkpoint: marks its int8 layers, and adds what smoothing added."""
+"""Fits a model on the meta device to a quantised checkpoint: marks its layers, and adds what smoothing added."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ from flashcomm.hf.loading.conversion import Weights
 from flashcomm.hf.loading.formats import Format
 from flashcomm.hf.loading.formats.base import QuantizedWeight
 from flashcomm.hf.mixins import extend
-from flashcomm.hf.prequantized import StoredExperts, StoredLinear, mark
+from flashcomm.hf.prequantized import PackedLinear, StoredExperts, StoredLinear, mark
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import is_plain_swiglu
 from flashcomm.quantization.scheme import frozen
@@ -25,13 +25,13 @@ def fit_to_quantized(model: Any, weights: Weights, checkpoint: Checkpoint, forma
     quantized = [name for name, sources in weights.sources.items() if QuantizedWeight in map(type, sources)]
     for owner in dict.fromkeys(name.rpartition(".")[0] for name in quantized):
         module, weight = model.get_submodule(owner), weights.tensors.get(f"{owner}.weight")
-        if isinstance(weight, QuantizedWeight) and type(module) is nn.Linear:
+        if isinstance(weight, QuantizedWeight) and _can_hold(module, weight.layer):
             mark(module, weight.layer)
         elif stored := _stored_experts(module, owner, weights, checkpoint):
             mark(module, stored)
             placed.update(layer.bias.name for layer in stored.layers if isinstance(layer.bias, StoredTensor))
         elif not (isinstance(weight, QuantizedWeight) and _is_router(module)):
-            raise format.refusal(f"int8 weights for {owner}, a {type(module).__name__}")
+            raise format.refusal(f"quantised weights for {owner}, a {type(module).__name__}")
 
     for name in weights.unexpected:
         if name not in placed and _add_bias(model, weights, name, checkpoint.tensors[name]):
@@ -44,6 +44,10 @@ def fit_to_quantized(model: Any, weights: Weights, checkpoint: Checkpoint, forma
         owner = layer[0] if layer else target.rpartition(".")[0]
         if owner in modules and (layer or not list(modules[owner].children())):
             raise format.refusal(f"'{name}'")
+
+
+def _can_hold(module: nn.Module, layer: StoredLinear) -> bool:
+    return type(module) is nn.Linear or (isinstance(module, nn.Embedding) and isinstance(layer, PackedLinear))
 
 
 def _is_router(module: nn.Module) -> bool:
@@ -78,7 +82,7 @@ def _add_bias(model: Any, weights: Weights, name: str, bias: StoredTensor) -> bo
     bias.check_is_float()
     weight: Tensor = module.weight
     if bias.shape != weight.shape[:1]:
-        raise ValueError(f"{bias} is {list(bias.shape)}, but config.json makes it {list(weight.shape[:1])}")
+        raise ValueError(f"{bias} is {list(bias.shape)}, but its layer makes it {list(weight.shape[:1])}")
     attribute = "bias" if type(module) is nn.Linear else "added_bias"
     setattr(
         module if attribute == "bias" else extend(module, BiasedNorm), attribute, frozen(weight.new_empty(bias.shape))

@@ -73,6 +73,20 @@ def locate(
     return model, Repository(adapter, **access) if adapter else beside
 
 
+def locate_gguf(
+    name_or_path: str | os.PathLike[str], file: str | os.PathLike[str] | None, hub: dict[str, Any]
+) -> tuple[Repository, str] | None:
+    """The repository and the file in it, if a GGUF is meant. Any path of a file means one."""
+    if file is not None:
+        return Repository(name_or_path, **hub), os.fspath(file)
+    path = Path(name_or_path).expanduser()
+    if os.path.isfile(path):
+        return Repository(path.parent), path.name
+    if path.suffix.lower() == ".gguf" and not os.path.isdir(path):
+        raise FileNotFoundError(f"there is no file '{path}'; for one on the hub, pass its repository and gguf_file=")
+    return None
+
+
 def _holds_model(repository: Repository) -> bool:
     """Whether an adapter has its model beside it. As in transformers, one on the hub goes on the model it names."""
     if not (repository.is_local and repository.find("config.json")):

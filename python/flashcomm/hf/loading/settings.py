@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 from typing import Any
 
 from flashcomm.hf.loading.keywords import Keywords
@@ -19,17 +20,20 @@ _LIMITS = {
 }
 
 
-def model_config(repository: Repository, given: Keywords) -> Any:
-    from transformers import AutoConfig
+def model_config(repository: Repository, given: Keywords, settings: dict[str, Any] | None = None) -> Any:
+    """From config.json, or in its place from `settings`."""
+    from transformers import CONFIG_MAPPING, AutoConfig
 
-    folder = repository.require("config.json").parent
-    _check_sizes(read_json(folder / "config.json") | given.overrides, f"the config of '{repository.name}' has ")
+    if settings is None:
+        file = repository.require("config.json")
+        read, what = partial(AutoConfig.from_pretrained, file.parent, trust_remote_code=False), "config.json"
+    else:
+        read, what = partial(CONFIG_MAPPING[settings["model_type"]].from_dict, copy.deepcopy(settings)), "metadata"
+    _check_sizes((settings or read_json(file)) | given.overrides, f"the config of '{repository.name}' has ")
     try:
-        config, unknown = AutoConfig.from_pretrained(
-            folder, trust_remote_code=False, return_unused_kwargs=True, **given.overrides
-        )
+        config, unknown = read(return_unused_kwargs=True, **given.overrides)
     except Exception as error:  # the hub's validation errors have no narrower base
-        raise ValueError(f"cannot read the config.json of '{repository.name}': {one_line(error)}") from error
+        raise ValueError(f"cannot read the {what} of '{repository.name}': {one_line(error)}") from error
     if names := [name for name in given.overrides if name in unknown]:
         raise TypeError(
             f"{', '.join(names)} is neither a keyword of flashcomm.from_pretrained "
@@ -55,14 +59,16 @@ def _check_sizes(settings: dict[str, Any], where: str, is_text: bool = True) -> 
                 raise ValueError(f"{where}{name}={value}, but that must be from {least} to {most}; correct it")
 
 
-def generation_config(repository: Repository, given: Keywords) -> Any:
-    """The settings in generation_config.json, or if that is absent or unreadable, those in config.json."""
+def generation_config(repository: Repository, given: Keywords, settings: dict[str, Any] | None = None) -> Any:
+    """From `settings`, or generation_config.json, or if that is absent or unreadable, config.json."""
     from transformers import GenerationConfig
 
     if given.generation_config is not None:
         return copy.deepcopy(given.generation_config)
     known = GenerationConfig()
     overrides = {name: value for name, value in given.overrides.items() if hasattr(known, name)}
+    if settings is not None:
+        return GenerationConfig.from_model_config(settings | overrides)
     if file := repository.find("generation_config.json"):
         try:
             settings = read_json(file)

@@ -33,8 +33,8 @@ def warn_of_unused(model: Any, weights: Weights, checkpoint: Checkpoint) -> None
     if unused := weights.unexpected:
         more = f" and {len(unused) - _NAMES_IN_A_WARNING} more" if len(unused) > _NAMES_IN_A_WARNING else ""
         warnings.warn(
-            f"{_title(model)}, as config.json describes it, does not use these tensors in '{checkpoint.folder}': "
-            f"{', '.join(unused[:_NAMES_IN_A_WARNING])}{more}",
+            f"{_title(model)}, as {checkpoint.described_by} describes it, does not use these tensors in "
+            f"'{checkpoint.folder}': {', '.join(unused[:_NAMES_IN_A_WARNING])}{more}",
             stacklevel=2,
         )
 

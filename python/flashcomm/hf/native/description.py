@@ -25,6 +25,7 @@ class Norm(NamedTuple):
 
 class Linear(NamedTuple):
     weight: Tensor
+    in_features: int
     bias: Tensor | None
     scale: Tensor | None
     input_scale: Tensor | None
@@ -155,9 +156,10 @@ class _Describer:
         static = getattr(layer, "input_scale", None), getattr(layer, "input_offset", None)
         _require(static[0] is None or not self._like.is_cpu)  # which sums those in float32
         scale = getattr(layer, "deq_scale", layer.weight_scale)
-        weight, config = layer.weight if scale is not None else self._plain(layer.weight), layer._config
+        weight, config = layer.weight if layer._scheme.weight_dtype else self._plain(layer.weight), layer._config
         wire = "exact" if layer._scheme.needs_exact_wire else config.wire
-        return Linear(weight, layer.bias, scale, *static, layer.shard_sizes, config.fusion, config.comm_mode, wire)
+        options = layer.shard_sizes, config.fusion, config.comm_mode, wire
+        return Linear(weight, layer.in_features, layer.bias, scale, *static, *options)
 
     def _projections(self, block: Any, into: str, out: str) -> tuple[Linear, Linear]:
         return self._linear(getattr(block, into, None), BlockColumn), self._linear(getattr(block, out), BlockRow)
@@ -166,7 +168,7 @@ class _Describer:
         _require(block.is_causal and (self._like.is_cpu or not self._is_eager))
         into, out = self._projections(block, "qkv_proj", "o_proj")
         width, group, first = block.head_dim, block.num_key_value_groups, block._heads.first
-        heads = out.weight.shape[1] // width
+        heads = out.in_features // width
         if hasattr(block, "q_proj"):  # merged, and so without a neighbour's heads
             skipped, kv_heads, gated = 0, len(block.k_proj.weight) // width, len(block.q_proj.weight) > heads * width
         else:
@@ -211,5 +213,5 @@ class _Describer:
         )
 
     def _experts(self, own: Any) -> Experts:
-        _require(own.down_scale is not None or own.gate_up_proj.dtype is own.down_proj.dtype is self._like.dtype)
+        _require(own._scheme.weight_dtype or own.gate_up_proj.dtype is own.down_proj.dtype is self._like.dtype)
         return Experts(own.gate_up_proj, own.gate_up_scale, own.down_proj, own.down_scale, own.first)

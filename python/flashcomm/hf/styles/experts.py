@@ -8,15 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from flashcomm import _ops
+from flashcomm.config import Config
 from flashcomm.hf.mixins import extend, is_from_transformers
-from flashcomm.hf.prequantized import StoredExperts, can_stack, stored_of
+from flashcomm.hf.prequantized import StoredExperts, stacking, stored_of
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_unhooked, sum_type
 from flashcomm.layers.local import sum_one_by_one
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.partition import features
-from flashcomm.quantization import W8A8_DYNAMIC, scheme_of
+from flashcomm.quantization import scheme_of
 from flashcomm.quantization.scheme import frozen
 
 _ROW_UNIT = 8  # torch's grouped matmul wants rows of whole 16 bytes
@@ -64,9 +65,9 @@ class Experts:
             self.description = f"{self.count} experts dealt out to {self.ep_size} sets of ranks"
         if config.quantization and not self.native:
             self.description += ", and not quantised, since they are not plain SiLU-gated ones"
-        if (stored := stored_of(experts)) and not can_stack(stored.layers):
+        if (stored := stored_of(experts)) and not stacking(stored):
             self.description += (
-                ", and run one by one unless on an NPU, since they are not all dynamic W8A8 without a bias"
+                ", and run one by one unless on an NPU, since they have a bias, static scales or unlike schemes"
             )
 
     @property
@@ -125,10 +126,11 @@ def is_plain_swiglu(experts: Any) -> bool:
 
 
 def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, sharder: Sharder) -> nn.Module:
-    if not can_stack(stored.layers):
+    if not (quantization := stacking(stored)):
         return sharder.stored.separate_experts(stored, own, inner)
     down = experts.down_proj.new_empty(len(own), experts.down_proj.shape[1], len(inner))  # on the meta device
-    stacked = _NativeExperts(down.new_empty(len(own), 2 * len(inner), down.shape[1]), down, own.start, W8A8_DYNAMIC)
+    gate_up = down.new_empty(len(own), 2 * len(inner), down.shape[1])
+    stacked = _NativeExperts(gate_up, down, own.start, scheme_of(Config(quantization=quantization)))
     stacked.total = len(experts.down_proj)
     sharder.stored.fill_experts(stacked, stored, own, inner)
     return stacked

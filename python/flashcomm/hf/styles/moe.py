@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from flashcomm.context import FC1Context
 from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.mixins import extend
-from flashcomm.hf.prequantized import StoredExperts, can_stack, needs_exact_wire, stored_of
+from flashcomm.hf.prequantized import StoredExperts, needs_exact_wire, stacking, stored_of
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import Experts
@@ -71,7 +71,7 @@ class ProvenMoE:
     def has_one_scheme(block: Any) -> bool:
         """Whether a checkpoint has quantised none of the block's experts, or all as `ParallelMoE` would."""
         stored, shared = stored_of(block.experts), _stored_shared(block)
-        return can_stack([*stored.layers, *shared]) if stored else not any(shared)
+        return bool(stacking(stored, *shared)) if stored else not any(any(each.layers) for each in shared)
 
     def apply(self, sharder: Sharder) -> None:
         block = getattr(self.layer, self.name)
@@ -92,13 +92,15 @@ def _split_experts(style: Experts, sharder: Sharder) -> nn.Module:
     return experts
 
 
-def _stored_shared(block: Any) -> list[Any]:
-    mlp = getattr(block, "shared_expert", None)
-    return [] if mlp is None else [stored_of(linear) for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)]
+def _stored_shared(block: Any) -> list[StoredExperts]:
+    """The shared expert, if there is one. A layer that is not quantised is None."""
+    if (mlp := getattr(block, "shared_expert", None)) is None:
+        return []
+    return [StoredExperts(*([stored_of(linear)] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)))]
 
 
 def _read_stored(block: Any, sharder: Sharder) -> ParallelMoE:
-    tp, config = sharder.tp, dataclasses.replace(sharder.config, quantization="w8a8_dynamic")
+    tp, config = sharder.tp, dataclasses.replace(sharder.config, quantization=stacking(stored_of(block.experts)))
     moe = split_block(block, tp, config, Reader())  # on the meta device
     moe._keep_dtype_of(sharder.like)
     count, _, inner = block.experts.down_proj.shape
@@ -106,8 +108,7 @@ def _read_stored(block: Any, sharder: Sharder) -> ParallelMoE:
     sharder.stored.fill_experts(moe.experts, stored_of(block.experts), *share)
     if moe.shared_expert is not None:
         span = sharder.partition.features(block.shared_expert.down_proj.in_features).own
-        stored = StoredExperts(*([layer] for layer in _stored_shared(block)))
-        sharder.stored.fill_experts(moe.shared_expert, stored, range(1), span)
+        sharder.stored.fill_experts(moe.shared_expert, _stored_shared(block)[0], range(1), span)
     return moe
 
 

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from flashcomm import _faults
 from flashcomm._compare import expect_equal
 from flashcomm.hf.mixins import extend, is_from_transformers
-from flashcomm.hf.prequantized import stored_of
+from flashcomm.hf.prequantized import StoredLinear, stored_of
 from flashcomm.hf.projections import Sum
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
@@ -16,16 +17,22 @@ from flashcomm.layers.base import check_plain, check_unhooked
 from flashcomm.layers.embedding import VocabParallelEmbedding, index_tokens, look_up
 from flashcomm.layers.linear import ColumnParallelLinear
 from flashcomm.layers.partition import Partition
+from flashcomm.quantization import PACKED, UNQUANTIZED, Held, scheme_of
 from flashcomm.quantization.scheme import frozen
 
 
 class Vocabulary:
-    """Both keep their names, and stay tied if they were. Either may be missing. We quantise neither ourselves."""
+    """Both keep their names, and stay tied if they were. Either may be missing.
+
+    `may_pack` says that the model is known to read neither weight itself, so that they may be packed.
+    """
 
     description = "split by vocabulary"
 
-    def __init__(self, model: nn.Module, embedding: str | None, head: str | None, partition: Partition) -> None:
-        self.model, self.embedding, self.head = model, embedding, head
+    def __init__(
+        self, model: Any, embedding: str | None, head: str | None, partition: Partition, *, may_pack: bool
+    ) -> None:
+        self.model, self.embedding, self.head, self.may_pack = model, embedding, head, may_pack
         weights = []
         for name, kind in [(embedding, nn.Embedding), (head, nn.Linear)]:
             if name is not None:
@@ -36,36 +43,43 @@ class Vocabulary:
                 raise CannotSplit(f"its weight is tied to {name}")
 
     def apply(self, sharder: Sharder) -> None:
-        tp, take = sharder.tp, sharder.reader.take
         config = dataclasses.replace(sharder.config, quantization=None, wire="exact")
-        whole = share = None
+        whole = held = None
         if self.embedding is not None:
             embedding: Any = self.model.get_submodule(self.embedding)
-            whole = embedding.weight
-            span = sharder.partition.vocabulary(len(whole)).own
+            whole, split = embedding.weight, sharder.partition.vocabulary(len(embedding.weight))
+            held = self._share_of(embedding, split.own, sharder, stored_of(embedding) if self.may_pack else None)
+            like = sharder.like.to(whole.dtype)
             if type(embedding) is nn.Embedding:
-                embedding = VocabParallelEmbedding.from_shard(take(whole, [span]), span, len(whole), tp, config)
+                embedding = VocabParallelEmbedding.from_shard(held, like, split.own, len(whole), sharder.tp, config)
                 self.model.set_submodule(self.embedding, embedding)
             else:
-                extend(embedding, _SplitLookup, below=True).weight = frozen(take(whole, [span]))
-                table = index_tokens(len(whole), span).to(embedding.weight.device)
+                embedding = extend(embedding, _SplitLookup, below=True)
+                embedding.hold(held.tensors["weight"], like)
+                table = index_tokens(len(whole), split.own).to(like.device)
                 embedding.register_buffer("row_of_token", table, persistent=False)
-                embedding.output_sum = Sum(embedding.weight, whole.shape[1], tp, config)
-            share = embedding.weight
+                embedding.output_sum = Sum(like, whole.shape[1], sharder.tp, config)
+                if held.scheme is PACKED:  # tying them again would give the head the empty `weight`
+                    self.model._tied_weights_keys, self.model.all_tied_weights_keys = {}, {}
         if self.head is not None:
             head: Any = self.model.get_submodule(self.head)
             split = sharder.partition.vocabulary(len(head.weight))
-            spans = [split.own]
+            if held is None or head.weight is not whole:
+                held = self._share_of(head, split.own, sharder, stored_of(head))
+            if head.bias is not None and "bias" not in held.tensors:
+                held = held._replace(
+                    tensors={**held.tensors, "bias": frozen(sharder.reader.take(head.bias, [split.own]))}
+                )
             options: dict[str, Any] = {"shard_sizes": split.sizes, "gather_output": True, "config": config}
-            if stored := stored_of(head):
-                held = sharder.stored.local([(stored, split.own)])
-                head = ColumnParallelLinear._holding(held, sharder.like, tp, **options)
-            else:
-                weight = share if share is not None and head.weight is whole else frozen(take(head.weight, spans))
-                bias = None if head.bias is None else take(head.bias, spans)
-                head = ColumnParallelLinear(weight, bias, tp, **options)
-                head.weight = weight
-            self.model.set_submodule(self.head, head)
+            like = sharder.like.to(head.weight.dtype)
+            self.model.set_submodule(self.head, ColumnParallelLinear._holding(held, like, sharder.tp, **options))
+
+    def _share_of(self, module: Any, tokens: range, sharder: Sharder, stored: StoredLinear | None) -> Held:
+        if stored:
+            return sharder.stored.local([(stored, tokens)])
+        if self.may_pack and scheme_of(sharder.config) is PACKED:
+            return PACKED.hold_vocabulary(sharder.reader.for_layer(sharder.config).take(module.weight, [tokens]))
+        return UNQUANTIZED.hold(sharder.reader.take(module.weight, [tokens]))
 
 
 def _check(module: Any, name: str, kind: type[nn.Module]) -> Tensor:
@@ -86,10 +100,17 @@ class _SplitLookup(nn.Embedding):
     row_of_token: Tensor
     output_sum: Sum
 
+    def hold(self, weight: Tensor, like: Tensor) -> None:
+        """The embedding's own code casts to the type of `weight`. So a packed one is held beside an empty one."""
+        is_packed = weight.dtype is torch.uint8
+        self.weight = frozen(like.new_empty(0, self.embedding_dim)) if is_packed else weight
+        self.packed_weight = weight if is_packed else None
+
     def forward(self, input: Tensor) -> Tensor:
         tp, device = self.output_sum._tp, self.weight.device
         try:
-            partial = look_up(input, self.row_of_token, self.weight)
+            weight = self.weight if self.packed_weight is None else self.packed_weight
+            partial = look_up(input, self.row_of_token, weight, self.embedding_dim, self.weight.dtype)
             expect_equal(tp, device, [input])
         except BaseException:
             _faults.skip_call(tp.name, device)

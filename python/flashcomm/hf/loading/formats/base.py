@@ -3,8 +3,10 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from flashcomm.hf.loading.checkpoint import FLOAT_FORMATS, Checkpoint, StoredTensor, open_checkpoint
@@ -26,12 +28,15 @@ class Int8Linear(StoredLinear):
         self._checkpoint, self._name = checkpoint, name
         self.scheme = W8A8_STATIC if is_static else W8A8_DYNAMIC
         if self.weight.format != "I8" or len(self.weight.shape) != 2:
-            raise ValueError(f"{self.weight} is {_describe(self.weight)}, but a W8A8 weight must be an I8 matrix")
+            raise ValueError(f"{self.weight} is {describe(self.weight)}, but a W8A8 weight must be an I8 matrix")
         if (bias := checkpoint.tensors.get(f"{name}.bias")) and bias.shape != self.weight.shape[:1]:
-            raise ValueError(f"{bias} is {_describe(bias)}, but must be [{self.weight.shape[0]}]")
+            raise ValueError(f"{bias} is {describe(bias)}, but must be [{self.weight.shape[0]}]")
         self._input_scale: StoredTensor | None = None
         self._input_offset: StoredTensor | None = None
         self._weight_offset: StoredTensor | None = None
+
+    def as_weight(self) -> "QuantizedWeight":
+        return QuantizedWeight(self, self.weight)
 
     def _has(self, suffix: str) -> bool:
         return f"{self._name}.{suffix}" in self._checkpoint.tensors
@@ -41,12 +46,10 @@ class Int8Linear(StoredLinear):
             raise self._checkpoint.lacks(f"{self._name}.{suffix}")
         tensor, rows = self._checkpoint.tensors.pop(f"{self._name}.{suffix}"), self.weight.shape[0]
         if tensor.format not in formats:
-            raise ValueError(f"{tensor} is {_describe(tensor)}, but must be {' or '.join(formats)}")
+            raise ValueError(f"{tensor} is {describe(tensor)}, but must be {' or '.join(formats)}")
         if tensor.shape.numel() != 1 and not (per_channel and tensor.shape in ((rows,), (rows, 1))):
             wanted = "one value" + f", or one for each of {rows} output channels" * per_channel
-            raise ValueError(
-                f"{tensor} is {_describe(tensor)}, but must hold {wanted}; flashcomm reads no finer scales"
-            )
+            raise ValueError(f"{tensor} is {describe(tensor)}, but must hold {wanted}; flashcomm reads no finer scales")
         return tensor
 
     def _take_weight_offset(self, suffix: str) -> None:
@@ -74,49 +77,60 @@ class Int8Linear(StoredLinear):
             )
         return scale, offset
 
+    def read_values(self, box: Box) -> Tensor:
+        scales = self.read_scales(range(box[0].start, box[0].stop))
+        if self.scheme is W8A8_STATIC:
+            scales /= self.read_input_range()[0]
+        return self.weight.read(box) * scales[:, None]
+
 
 class QuantizedWeight(StoredTensor):
-    """An int8 weight among a checkpoint's tensors. Read as one of them, as a router's is, it gives real values."""
+    """A quantised weight among a checkpoint's tensors. Read as one of them, as a router's is, it gives real values."""
 
-    def __init__(self, layer: Int8Linear) -> None:
-        vars(self).update(vars(layer.weight))
-        self.layer = layer
+    def __init__(self, layer: StoredLinear, codes: StoredTensor, shape: tuple[int, int] | None = None) -> None:
+        self.name, self.file, self.format = codes.name.rpartition(".")[0] + ".weight", codes.file, codes.format
+        self.layer, self.shape, self._codes = layer, torch.Size(shape or codes.shape), codes
+
+    def __str__(self) -> str:
+        return str(self._codes)
 
     def read(self, box: Box) -> Tensor:
-        scales = self.layer.read_scales(range(box[0].start, box[0].stop))
-        if self.layer.scheme is W8A8_STATIC:
-            scales /= self.layer.read_input_range()[0]
-        return super().read(box) * scales[:, None]
+        return self.layer.read_values(box)
 
     def check_is_float(self) -> None:
         """It has its scales."""
 
 
 class Format(ABC):
-    title: ClassVar[str]
+    title: str
+    code_suffixes: tuple[str, ...] = ("weight",)  # of the tensors by which its layers are found
+    # If it is one file with its own config:
+    file: Path | None = None
+    settings: dict[str, Any] | None = None
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
 
     def open(self, hf_config: Any) -> Checkpoint:
-        """The checkpoint with only the tensors that a model has, each int8 weight as a `QuantizedWeight`."""
+        """The checkpoint with only the tensors that a model has, each quantised one as a `QuantizedWeight`."""
         checkpoint = self._open_files(hf_config)
-        for name in [name for name in checkpoint.tensors if name.endswith(".weight")]:
-            if layer := self._layer(checkpoint, name.removesuffix(".weight")):
-                checkpoint.tensors[name] = QuantizedWeight(layer)
+        names = [name.rpartition(".") for name in checkpoint.tensors]
+        for name in dict.fromkeys(name for name, _, suffix in names if suffix in self.code_suffixes):
+            if weight := self._layer(checkpoint, name):
+                checkpoint.tensors[f"{name}.weight"] = weight
         return checkpoint
 
     def _open_files(self, hf_config: Any) -> Checkpoint:
         return open_checkpoint(self._repository, hf_config)
 
     @abstractmethod
-    def _layer(self, checkpoint: Checkpoint, name: str) -> Int8Linear | None:
-        """The layer of this name, if it is quantised."""
+    def _layer(self, checkpoint: Checkpoint, name: str) -> QuantizedWeight | None:
+        """The weight of the layer of this name, if it is quantised."""
 
     def refusal(self, what: str) -> ValueError:
         return ValueError(
             f"'{self._repository.name}' is already quantised with {self.title}'s {what}, which flashcomm does not "
-            "read; it reads int8 W8A8, static or dynamic"
+            "read; it reads integer weights of 4 or 8 bits, and int8 W8A8, static or dynamic"
         )
 
 
@@ -125,5 +139,5 @@ def setting(hf_config: Any, name: str) -> Any:
     return getattr(hf_config, name, None) or getattr(hf_config.get_text_config(decoder=True), name, None)
 
 
-def _describe(tensor: StoredTensor) -> str:
+def describe(tensor: StoredTensor) -> str:
     return f"{tensor.format} {list(tensor.shape)}"

@@ -1,0 +1,133 @@
+// The private ops that write packed weights, and read rows of them back.
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <torch/library.h>
+
+#include <cstring>
+
+#include "compute/cpu.h"
+#include "compute/packed_matmul.h"
+#include "weights/sources.h"
+
+namespace flashcomm {
+namespace {
+
+using at::Tensor;
+using kernels::kBlockWidth;
+
+template <typename T>
+std::span<const T> values_of(const Tensor& vector) {
+  TORCH_CHECK_VALUE(vector.is_cpu() && vector.is_contiguous(), "a packed weight is made from contiguous CPU tensors");
+  return {vector.const_data_ptr<T>(), static_cast<size_t>(vector.numel())};
+}
+
+// What a weight starts with, and its size in bytes.
+std::tuple<Tensor, int64_t> lay_out_packed(const std::vector<std::string>& encodings, at::IntArrayRef rows,
+                                           int64_t cols, const Tensor& groups, const Tensor& order) {
+  std::vector<packed::Run> runs;
+  runs.reserve(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) {
+    runs.push_back({packed::encoding_named(encodings.at(i)), static_cast<int32_t>(rows[i])});
+  }
+  const packed::Layout layout = packed::lay_out(runs, cols, values_of<int64_t>(groups), values_of<int32_t>(order));
+  const Tensor header = at::empty({std::ssize(layout.header)}, groups.options().dtype(at::kByte));
+  std::ranges::copy(layout.header, header.mutable_data_ptr<uint8_t>());
+  return {header, layout.bytes};
+}
+
+// Writes rows of one run, from `first` on, as block_of(row, block) gives them.
+template <typename BlockOf>
+void write_rows(const packed::Weight& weight, int64_t first, int64_t rows, const BlockOf& block_of) {
+  const packed::Weight::Strips run = weight.strips_of(first);
+  TORCH_CHECK_VALUE(first + rows <= run.first_row + run.rows, "the rows to pack do not lie in one run");
+  at::parallel_for(0, rows, 4 * kernels::kStripRows, [&](int64_t begin, int64_t end) {
+    std::vector<packed::Block> blocks(weight.blocks());
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t block = 0; block < weight.blocks(); ++block) blocks[block] = block_of(row, block);
+      weight.write_row(first + row, blocks.data());
+    }
+  });
+}
+
+// `stored` is whole rows of a GGUF tensor, and `sources` the place in such a row of each block of the weight.
+void pack_gguf(const Tensor& out, int64_t first, const Tensor& stored, const Tensor& sources) {
+  const packed::Weight weight = cpu::packed_of(out);
+  const packed::GgufType& type = packed::gguf_type(weight.strips_of(first).encoding);
+  const uint8_t* bytes = values_of<uint8_t>(stored).data();
+  const std::span places = values_of<int64_t>(sources);
+  const int64_t width = stored.size(1), shift = type.blocks == 8 ? 3 : 0;
+  const auto is_stored = [&](int64_t place) { return place >= 0 && place < width / type.bytes * type.blocks; };
+  TORCH_CHECK_VALUE(std::ssize(places) == weight.blocks() && std::ranges::all_of(places, is_stored),
+                    "the stored rows lack some of the blocks to pack");
+  write_rows(weight, first, stored.size(0), [&](int64_t row, int64_t block) {
+    return type.read(bytes + row * width + (places[block] >> shift) * type.bytes, places[block] & (type.blocks - 1));
+  });
+}
+
+// A byte for each place of the blocks; and for each block a scale, of the encoding's type, and a zero point.
+void pack_codes(const Tensor& out, int64_t first, const Tensor& codes, const Tensor& scales, const Tensor& zeros) {
+  const packed::Weight weight = cpu::packed_of(out);
+  const int64_t rows = codes.size(0), blocks = weight.blocks(), width = scales.element_size();
+  TORCH_CHECK_VALUE(codes.numel() == rows * blocks * kBlockWidth && scales.sizes().equals({rows, blocks}) &&
+                        zeros.sizes() == scales.sizes() &&
+                        cpu::dtype_of(scales) == kernels::kEncodings[weight.strips_of(first).encoding].scale,
+                    "the codes, scales and zero points do not fit the packed weight");
+  const Tensor scale_bytes = scales.flatten().view(at::kByte);
+  const uint8_t *code = values_of<uint8_t>(codes).data(), *scale = values_of<uint8_t>(scale_bytes).data();
+  const uint8_t* zero = values_of<uint8_t>(zeros).data();
+  write_rows(weight, first, rows, [&](int64_t row, int64_t number) {
+    const int64_t index = row * blocks + number;
+    packed::Block block{.parameters = {0, zero[index]}};
+    std::memcpy(block.quads, code + index * kBlockWidth, kBlockWidth);
+    std::memcpy(block.parameters, scale + index * width, width);
+    return block;
+  });
+}
+
+// Quantises float32 rows, for an encoding with a zero point and bfloat16 scales.
+void pack_floats(const Tensor& out, int64_t first, const Tensor& rows) {
+  const packed::Weight weight = cpu::packed_of(out);
+  const int64_t cols = weight.cols();
+  TORCH_CHECK_VALUE(rows.size(1) == cols && weight.order() == nullptr, "the rows do not fit the packed weight");
+  const float* values = values_of<float>(rows).data();
+  const int bits = kernels::kEncodings[weight.strips_of(first).encoding].bits;
+  write_rows(weight, first, rows.size(0), [&](int64_t row, int64_t block) {
+    float padded[kBlockWidth] = {};
+    std::copy_n(values + row * cols + block * kBlockWidth, real_rows(cols, block * kBlockWidth, kBlockWidth), padded);
+    return packed::quantize_block(padded, bits);
+  });
+}
+
+// The real values of some rows. A negative number gives zeros.
+Tensor unpack_rows(const Tensor& held, const Tensor& rows, int64_t cols, at::ScalarType type) {
+  if (held.is_meta()) return at::empty_symint({rows.sym_size(0), cols}, held.options().dtype(type));
+  const packed::Weight weight = cpu::packed_of(held);
+  TORCH_CHECK_VALUE(weight.cols() == cols, "a packed weight has ", weight.cols(), " columns, not ", cols);
+  const std::span numbers = values_of<int32_t>(rows);
+  const Tensor out = cpu::empty({rows.size(0), cols}, type);
+  at::parallel_for(0, rows.size(0), 16, [&](int64_t begin, int64_t end) {
+    auto* values = static_cast<float*>(cpu::scratch(4 * cols));
+    for (int64_t row = begin; row < end; ++row) {
+      std::fill_n(values, cols, 0.0F);
+      if (numbers[row] >= 0) weight.read_row(numbers[row], values);
+      kernels::best().sum(
+          {.first_part = {values, cols}, .out = cpu::output_of(out).from(row, 0), .rows = 1, .cols = cols});
+    }
+  });
+  return out;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
+  library.def("_lay_out_packed(str[] encodings, int[] rows, int cols, Tensor groups, Tensor order) -> (Tensor, int)",
+              lay_out_packed);
+  library.def("_pack_gguf(Tensor(a!) out, int first, Tensor stored, Tensor sources) -> ()", pack_gguf);
+  library.def("_pack_codes(Tensor(a!) out, int first, Tensor codes, Tensor scales, Tensor zeros) -> ()", pack_codes);
+  library.def("_pack_floats(Tensor(a!) out, int first, Tensor rows) -> ()", pack_floats);
+  library.def("_unpack_rows(Tensor weight, Tensor rows, int cols, ScalarType dtype) -> Tensor");
+  library.impl("_unpack_rows", c10::DispatchKey::CompositeExplicitAutograd, unpack_rows);
+  library.impl("_unpack_rows", c10::DispatchKey::Meta, unpack_rows);
+}
+
+}  // namespace flashcomm
