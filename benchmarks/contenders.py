@@ -111,7 +111,9 @@ def ranks(name: str, folder: Path, count: int, *quantization: str, python: str =
 
 def llama_cpp(name: str, source: Path, cpus: Collection[int], *args: object) -> Contender:
     """llama_cpp_peer.py with these arguments. glibc is told to give it huge pages, which our weights have too."""
-    paths = os.pathsep.join(str(source / part) for part in (".", "site", "vendor/llama.cpp/gguf-py"))
+    paths = os.pathsep.join(
+        str(source / part) for part in (".", "site", "vendor/llama.cpp", "vendor/llama.cpp/gguf-py")
+    )
     environment = {
         "PYTHONPATH": paths,
         "LLAMA_CPP_LIB_PATH": str(source / "build/bin"),

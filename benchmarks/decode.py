@@ -23,11 +23,15 @@ from flashcomm.cli import arguments, doctor
 
 __all__ = ["SHAPES", "SHORT_PROMPT", "generating", "parse_options", "write_random_model"]
 
-LLAMA_CPP_ROWS = {"f16", "q8", "q4", "long"}
+# The GGUF that each row needs.
+FILES = {"f16": "F16", "long": "F16", "q8": "Q8_0", "q4_0": "Q4_0", "q4_0-prefill": "Q4_0"}
+FILES |= dict.fromkeys(("q4_k_m", "q4_k_m-prefill", "q4-memory", "start"), "Q4_K_M")
 # The option without which a row cannot be measured.
-NEEDS = dict.fromkeys(LLAMA_CPP_ROWS, "llama_cpp") | {"against": "against"}
+NEEDS = dict.fromkeys(FILES, "llama_cpp") | {"against": "against"}
 # The shapes of the rows that are not for all.
-ONLY = dict.fromkeys(("f16", "q8", "q4"), ("small", "1B", "8B")) | {
+ONLY = dict.fromkeys(FILES, ("small", "1B", "MoE", "8B")) | {
+    **dict.fromkeys(("f16", "q8"), ("small", "1B", "8B")),
+    "start": ("1B",),
     "long": ("small",),
     "flops": ("Gemma", "Qwen3.5"),
 }
@@ -70,9 +74,9 @@ def rows_by_shape(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
 def write_models(shape: str, rows: set[str], args: argparse.Namespace) -> None:
     for name in (shape, "1B") if "flops" in rows else (shape,):
         write_random_model(args.folder / name, SHAPES[name].config)
-    if rows & LLAMA_CPP_ROWS:
+    if kinds := {FILES[row] for row in rows & FILES.keys()}:
         cores = contenders.two_cores()
-        with contenders.llama_cpp("llama.cpp", args.llama_cpp, cores, "write", args.folder / shape) as writer:
+        with contenders.llama_cpp("llama.cpp", args.llama_cpp, cores, "write", args.folder / shape, *kinds) as writer:
             writer.wait_until_ready()
 
 

@@ -1,7 +1,7 @@
 """llama.cpp as a peer of `decode.py` and `hosts.py`, in a process of its own. `make bench` builds it.
 
     python benchmarks/llama_cpp_peer.py FOLDER TYPE [ENDPOINT...]
-    python benchmarks/llama_cpp_peer.py write FOLDER
+    python benchmarks/llama_cpp_peer.py write FOLDER TYPE...
     python benchmarks/llama_cpp_peer.py serve ENDPOINT
 
 It converts the checkpoint in FOLDER to GGUF, once, and prints a line when that is loaded. Each line of its input then
@@ -21,45 +21,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import conversion
 import gguf
 import llama_cpp as llama
 import numpy as np
-from safetensors import safe_open
 from shapes import CHECKED_PROMPT, CHECKED_TOKENS, compared_logits, config_of, prompts
 
-TYPES = {"F16": None, "Q8_0": llama.LLAMA_FTYPE_MOSTLY_Q8_0, "Q4_0": llama.LLAMA_FTYPE_MOSTLY_Q4_0}
+TYPES = {"F16": None, **{kind: getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind}") for kind in ("Q8_0", "Q4_0", "Q4_K_M")}}
 ATTENTION = {"flash": llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, "plain": llama.LLAMA_FLASH_ATTN_TYPE_DISABLED}
 THREADS = len(os.sched_getaffinity(0))
 ROOM = 256  # for the tokens after a prompt
 
 
 def convert(folder: Path, path: Path) -> None:
-    """A Llama checkpoint, to F16."""
-    config, writer = config_of(folder), gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_dimension_count(config["head_dim"])
-    writer.add_rope_freq_base(config["rope_parameters"]["rope_theta"])
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("no_vocab")
+    """To F16, with llama.cpp's own converter. A model of Llama 3's vocabulary gets its tokenizer, and others none."""
+    config, vocabulary = config_of(folder), Path(conversion.__file__).parents[1] / "models/ggml-vocab-llama-bpe.gguf"
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    with safe_open(folder / "model.safetensors", "pt") as checkpoint:
-        for name in checkpoint.keys():  # noqa: SIM118
-            tensor = checkpoint.get_tensor(name)
-            if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not a head's halves
-                tensor = tensor.unflatten(0, (-1, 2, config["head_dim"] // 2)).transpose(1, 2).flatten(0, 2)
-            values = tensor.half() if tensor.dim() > 1 else tensor.float()
-            writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values.numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    def set_vocab(converter: Any) -> None:
+        if config["vocab_size"] != 128256:
+            return converter._set_vocab_none()
+        for name, field in gguf.GGUFReader(vocabulary).fields.items():
+            if name.startswith("tokenizer."):
+                converter.gguf_writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
+
+    base = conversion.get_model_class(config["architectures"][0])
+    kind = type("Converter", (base,), {"model_arch": base.model_arch, "set_vocab": set_vocab})
+    kind(folder, gguf.LlamaFileType.MOSTLY_F16, path).write()
 
 
 def stored(folder: Path, kind: str) -> Path:
@@ -124,6 +111,9 @@ class Model:
         context = self._context(prompt, attention, 0)
         return seconds_of(context, self._prompt(prompt)), self._step(context, steps) if steps else 0
 
+    def prefill(self, prompt: int, attention: str) -> float:
+        return self.generate(prompt, 0, attention)[0]
+
     def decode(self, prompt: int, steps: int, attention: str) -> float:
         return self.resume(1, prompt, steps, attention)
 
@@ -162,7 +152,7 @@ def main() -> None:
     if first == "serve":
         return serve(second)
     if first == "write":
-        return print(json.dumps([str(stored(Path(second), kind)) for kind in TYPES]), flush=True)
+        return print(json.dumps([str(stored(Path(second), kind)) for kind in endpoints]), flush=True)
     for endpoint in endpoints:
         ggml("register", ggml("rpc_add_server", endpoint.encode()))
     model = Model(Path(first), second, bool(endpoints))

@@ -1,6 +1,6 @@
 """One rank of flashcomm as a peer of `decode.py`. It uses only public names, so any installation can run it.
 
-    python benchmarks/rank_peer.py FOLDER STORE RANK RANKS [QUANTIZATION]
+    python benchmarks/rank_peer.py FOLDER_OR_GGUF STORE RANK RANKS [QUANTIZATION]
 
 It prints a line when the model is loaded. Each line of its input then names a method of `Rank` and its whole-number
 arguments, and is answered by a line of JSON.
@@ -75,7 +75,9 @@ def tensor_bytes(tree: Any) -> int:
 
 class Rank:
     def __init__(self, folder: Path, quantization: str | None = None) -> None:
-        getattr(transformers, config_of(folder)["architectures"][0])  # its imports are part of the interpreter
+        getattr(
+            transformers, config_of(folder if folder.is_dir() else folder.parent)["architectures"][0]
+        )  # its imports are part of the interpreter
         self._interpreter = status_bytes("VmRSS") - library_bytes()
         self._model = flashcomm.from_pretrained(folder, config=flashcomm.Config(quantization=quantization))
         self._prefilled: dict[tuple[int, int], Any] = {}

@@ -5,6 +5,8 @@ import contextlib
 import itertools
 import json
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -18,7 +20,8 @@ from table import BATCH, LONG_CONTEXT, LONGEST_PROMPT, Result
 from checkpoints import EXPECTED
 
 # The error of the logits, over their norm, that rounding explains.
-_TOLERANCES = {"bf16": 0.08, "W8A8": 0.2, "F16": 0.08, "Q8_0": 0.1, "Q4_0": 0.6}
+_TOLERANCES = {"bf16": 0.08, "W8A8": 0.2, "F16": 0.08, "Q8_0": 0.1, "Q4_0": 0.6, "Q4_K_M": 0.6}
+_ATTENTION = "flash", "plain"  # llama.cpp's: which is faster depends on the CPU and on the context
 # The bare read's streams, and how many bytes ahead of each it prefetches.
 _WAYS = list(itertools.product((1, 2, 3, 4, 6, 8, 12, 16), (0, 512, 2048)))
 _TRIAL_BYTES = 1 << 29
@@ -57,6 +60,12 @@ def trial_of_ways(reader: Contender, size: int) -> dict[tuple[int, int], float]:
     return dict(sorted(rates.items(), key=lambda item: -item[1]))
 
 
+def _seconds_of(*arguments: object) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
 class Measurement:
     """It keeps two ranks in bf16 throughout, and each other contender only for the rows that need it."""
 
@@ -68,7 +77,7 @@ class Measurement:
         self._checked: set[Contender] = set()
 
     def results(self) -> Iterator[Result]:
-        if self._rows - {"q8", "q4"}:
+        if any(not row.startswith(("q", "start")) for row in self._rows):
             with contenders.ranks("2 ranks", self._folder, 2) as two:
                 yield from self._memory(two)  # first, since a peak cannot be taken back
                 with contextlib.ExitStack() as stack:
@@ -77,7 +86,10 @@ class Measurement:
                     yield from self._decoding(two, one)
                     yield from self._prefilling(two, one)
                 yield from self._at_16_bits(two)
-        yield from self._quantised()
+        yield from self._at_8_bits()
+        yield from self._on_one_file("Q4_0")
+        yield from self._on_one_file("Q4_K_M")
+        yield from self._start()
 
     def _memory(self, two: Contender) -> Iterator[Result]:
         for row, prompt in {"memory": SHORT_PROMPT, "memory-long": LONGEST_PROMPT}.items():
@@ -156,18 +168,51 @@ class Measurement:
                     times = interleave(f"{self._shape}, {row}", sides, self._args.rounds)
                     yield from self._ratio(row, times, "llama.cpp", "2 ranks")
 
-    def _quantised(self) -> Iterator[Result]:
-        kinds = {row: kind for row, kind in {"q8": "Q8_0", "q4": "Q4_0"}.items() if self._wants(row)}
-        if not kinds:
+    def _at_8_bits(self) -> Iterator[Result]:
+        if not self._wants("q8"):
             return
-        with contextlib.ExitStack() as stack:
-            ours = stack.enter_context(contenders.ranks("2 ranks in W8A8", self._folder, 2, "w8a8_dynamic"))
+        with (
+            contenders.ranks("2 ranks in W8A8", self._folder, 2, "w8a8_dynamic") as ours,
+            self._llama_cpp("Q8_0") as theirs,
+        ):
             sides = {"W8A8": self._warm(self._check(ours, "W8A8"), self._decode)}
-            for kind in kinds.values():
-                sides[kind] = self._settings(stack.enter_context(self._llama_cpp(kind)), kind, self._decode)
-            times = interleave(f"{self._shape}, quantised", sides, self._args.rounds)
-        for row, kind in kinds.items():
-            yield from self._ratio(row, times, kind, "W8A8")
+            sides["Q8_0"] = self._settings(theirs, "Q8_0", self._decode)
+            yield from self._ratio("q8", interleave(f"{self._shape}, q8", sides, self._args.rounds), "Q8_0", "W8A8")
+
+    def _on_one_file(self, kind: str) -> Iterator[Result]:
+        row, file, memory = kind.lower(), self._folder / f"{kind}.gguf", ["q4-memory"] * (kind == "Q4_K_M")
+        if not self._wants(row, f"{row}-prefill", *memory):
+            return
+        with contenders.ranks(f"2 ranks on {kind}", file, 2) as ours, self._llama_cpp(kind) as theirs:
+            if self._wants(*memory):
+                ranks = self._check(ours, kind).ask("memory", SHORT_PROMPT, self._steps)
+                used = max(rank["peak"] - rank["interpreter"] - rank["cache"] for rank in ranks)
+                yield self._result("q4-memory", [used / 1e6], [file.stat().st_size / 2e6], "MB")
+            self._check(ours, kind)
+            if self._wants(row):
+                request = "decode", SHORT_PROMPT, 3 * self._steps
+                sides = {"2 ranks": self._warm(ours, request), "llama.cpp": self._settings(theirs, kind, request)}
+                times = interleave(f"{self._shape}, {row}", sides, self._args.rounds)
+                yield from self._ratio(row, times, "llama.cpp", "2 ranks")
+            if self._wants(f"{row}-prefill"):
+                prefill = "prefill", self._prompt
+                turns = [Turn(self._check(theirs, kind), (*prefill, setting)) for setting in _ATTENTION]
+                sides = {"2 ranks": [Turn(ours, prefill)], "llama.cpp": turns}
+                times = interleave(f"{self._shape}, {row}", sides, (self._args.rounds + 2) // 3)
+                yield from self._ratio(f"{row}-prefill", times, "llama.cpp", "2 ranks")
+
+    def _start(self) -> Iterator[Result]:
+        """From the command to its exit after one token, against an interpreter that only imports the model's class."""
+        if not self._wants("start"):
+            return
+        imports = f"from transformers import {config_of(self._folder)['architectures'][0]}"
+        generate = "generate", self._folder / "Q4_K_M.gguf", "--tp", "2", "--prompt", "Hello", "--max-new-tokens", "1"
+        rounds = [
+            (_seconds_of("-m", "flashcomm", *generate), _seconds_of("-c", imports))
+            for _ in range((self._args.rounds + 2) // 3)
+        ]
+        command, alone = map(statistics.median, zip(*rounds, strict=True))
+        yield Result("start", self._shape, [a - b for a, b in rounds], f"{command:.1f} s less {alone:.1f}")
 
     def _wants(self, *rows: str) -> bool:
         return not self._rows.isdisjoint(rows)
@@ -177,9 +222,8 @@ class Measurement:
         return contenders.llama_cpp(f"llama.cpp's {kind}", self._args.llama_cpp, cores, self._folder, kind)
 
     def _settings(self, llama_cpp: Contender, kind: str, request: Sequence[object]) -> list[Turn]:
-        """With and without flash attention: which is faster depends on the CPU and on the context."""
         self._check(llama_cpp, kind)
-        return [turn for setting in ("flash", "plain") for turn in self._warm(llama_cpp, request, setting)]
+        return [turn for setting in _ATTENTION for turn in self._warm(llama_cpp, request, setting)]
 
     def _warm(self, contender: Contender, request: Sequence[object], *setting: str) -> list[Turn]:
         """The turn for a request that ends in its number of steps, after one step of it."""

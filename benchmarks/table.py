@@ -17,6 +17,7 @@ class Row(NamedTuple):
 
 _LEVEL = dict.fromkeys(FIVE_SHAPES, 0.97)
 _LEAN = dict.fromkeys(FIVE_SHAPES, 1.15)
+_FOUR_BITS = {"small": 1.0, "1B": 1.15, "MoE": 1.15}
 ROWS = {
     "read": Row(
         "A token's time over the bare read",
@@ -28,11 +29,16 @@ ROWS = {
     "threads-prefill": Row("The same: prefill", _LEVEL),
     "f16": Row("Decode speed, bf16 over llama.cpp's F16", {"small": 1.0, "1B": 1.05}),
     "q8": Row("W8A8 over its Q8_0", {"small": 1.0, "1B": 1.0}),
-    "q4": Row("W8A8 over its Q4_0", {}),
     "long": Row(f"bf16 over its F16, after {LONG_CONTEXT:,} tokens", {"small": 1.3}),
     "batch": Row(f"A step of {BATCH} sequences over a step of one", {s: 2.0 for s in FIVE_SHAPES if s != "MoE"}, True),
     "against": Row("Prefill speed over the other installation's", dict.fromkeys(FIVE_SHAPES, 1.0)),
     "flops": Row("Prefill's FLOP/s over the 1B's", {"Gemma": 0.75, "Qwen3.5": 0.75}),
+    "q4_0": Row("Decode speed over llama.cpp's, on its Q4_0", _FOUR_BITS),
+    "q4_k_m": Row("The same on its Q4_K_M", _FOUR_BITS),
+    "q4_0-prefill": Row("Prefill speed over llama.cpp's, on its Q4_0", dict.fromkeys(_FOUR_BITS, 1.3)),
+    "q4_k_m-prefill": Row("The same on its Q4_K_M", dict.fromkeys(_FOUR_BITS, 1.3)),
+    "q4-memory": Row("A rank's peak, less its cache, over half of that", dict.fromkeys(_FOUR_BITS, 1.25), True),
+    "start": Row("Seconds to its first token, less the imports", {"1B": 3.0}, True),
     "memory": Row("A rank's peak over its weights and cache", _LEAN, True),
     "memory-long": Row(f"The same at {LONGEST_PROMPT:,} tokens", _LEAN, True),
 }
@@ -67,7 +73,7 @@ class Result(NamedTuple):
 
 
 def _line(*cells: str) -> str:
-    return "{:<45}{:<8}{:>6}  {:<13}{:<9}{:<8}{}".format(*cells).rstrip()
+    return "{:<50}{:<8}{:>6}  {:<13}{:<9}{:<8}{}".format(*cells).rstrip()
 
 
 def table(results: Sequence[Result]) -> Iterable[str]:
