@@ -80,6 +80,7 @@ set(tensor_sources
   csrc/comm/backends/ascend/int8.cpp
   csrc/comm/backends/ascend/layer_kernels.cpp
   csrc/comm/backends/ascend/registration.cpp
+  csrc/comm/backends/ascend/weight_quant.cpp
   csrc/comm/backends/backend.cpp
   csrc/comm/backends/chunked/chunked_backend.cpp
   csrc/comm/backends/c10d/c10d_backend.cpp

@@ -39,6 +39,7 @@ def convert(folder: Path, path: Path) -> None:
 
     def set_vocab(converter: Any) -> None:
         if config["vocab_size"] != 128256:
+            converter.gguf_writer.add_vocab_size(config["vocab_size"])
             return converter._set_vocab_none()
         for name, field in gguf.GGUFReader(vocabulary).fields.items():
             if name.startswith("tokenizer."):

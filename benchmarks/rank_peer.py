@@ -7,6 +7,7 @@ arguments, and is answered by a line of JSON.
 """
 
 import copy
+import importlib
 import json
 import re
 import sys
@@ -78,6 +79,8 @@ class Rank:
         getattr(
             transformers, config_of(folder if folder.is_dir() else folder.parent)["architectures"][0]
         )  # its imports are part of the interpreter
+        if folder.is_file():
+            importlib.import_module("gguf")
         self._interpreter = status_bytes("VmRSS") - library_bytes()
         self._model = flashcomm.from_pretrained(folder, config=flashcomm.Config(quantization=quantization))
         self._prefilled: dict[tuple[int, int], Any] = {}

@@ -61,9 +61,16 @@ def trial_of_ways(reader: Contender, size: int) -> dict[tuple[int, int], float]:
 
 
 def _seconds_of(*arguments: object) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True)
-    return time.perf_counter() - start
+    """Until Python with these arguments first prints."""
+    start, command = time.perf_counter(), [sys.executable, "-u", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout is not None
+        process.stdout.read(1)
+        seconds = time.perf_counter() - start
+        process.communicate()
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return seconds
 
 
 class Measurement:
@@ -202,10 +209,10 @@ class Measurement:
                 yield from self._ratio(f"{row}-prefill", times, "llama.cpp", "2 ranks")
 
     def _start(self) -> Iterator[Result]:
-        """From the command to its exit after one token, against an interpreter that only imports the model's class."""
+        """From the command to its first token, against an interpreter that only imports the model's class."""
         if not self._wants("start"):
             return
-        imports = f"from transformers import {config_of(self._folder)['architectures'][0]}"
+        imports = f"from transformers import {config_of(self._folder)['architectures'][0]}; print()"
         generate = "generate", self._folder / "Q4_K_M.gguf", "--tp", "2", "--prompt", "Hello", "--max-new-tokens", "1"
         rounds = [
             (_seconds_of("-m", "flashcomm", *generate), _seconds_of("-c", imports))

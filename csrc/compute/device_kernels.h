@@ -27,6 +27,9 @@ struct DeviceKernels {
   std::optional<at::Tensor> (*swiglu)(const at::Tensor& x);
   std::optional<at::Tensor> (*experts)(const Experts& experts, const Routed& tokens, at::ScalarType type);
   std::optional<at::Tensor> (*grouped_mm)(const Grouped& operands, at::ScalarType type);
+  // x @ ((codes + scales[1]) * scales[0]).T, where `scales` is [2, N, K / 32] of x's type. The codes are int8 [N, K],
+  // or eight to a word of int32 [N, K / 8].
+  std::optional<at::Tensor> (*weight_quant_mm)(const at::Tensor& x, const at::Tensor& codes, const at::Tensor& scales);
 };
 
 // Null for a type of device that has none. It is set while the library loads.

@@ -7,8 +7,8 @@
 namespace flashcomm::cpu {
 
 void check_runs_packed(const at::Tensor& weight) {
-  TORCH_CHECK_VALUE(weight.is_cpu(), "packed weights, such as GGUF's and int4's, run only on the CPU, not on ",
-                    weight.device());
+  TORCH_CHECK_VALUE(weight.is_cpu(), "a weight that was packed for the CPU cannot run on ", weight.device(),
+                    "; load the model in a group of that device");
 }
 
 packed::Weight packed_of(const at::Tensor& weight) {

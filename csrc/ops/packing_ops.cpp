@@ -1,11 +1,14 @@
-// The private ops that write packed weights, and read rows of them back.
+// The private ops that write packed weights, read them back, and multiply them in an accelerator's form.
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/library.h>
 
 #include <cstring>
 
 #include "compute/cpu.h"
+#include "compute/device_kernels.h"
 #include "compute/packed_matmul.h"
 #include "weights/sources.h"
 
@@ -117,6 +120,56 @@ Tensor unpack_rows(const Tensor& held, const Tensor& rows, int64_t cols, at::Sca
   return out;
 }
 
+// Signed codes for each place of the blocks; for each half of a block, the scale of its codes and what is then added;
+// and the column that each place stands for, or -1.
+std::tuple<Tensor, Tensor, Tensor, Tensor> unpack_codes(const Tensor& held) {
+  const packed::Weight weight = cpu::packed_of(held);
+  const int64_t rows = held.size(0), blocks = weight.blocks();
+  const auto made = [&](at::IntArrayRef sizes, at::ScalarType type) {
+    return at::empty(sizes, held.options().dtype(type));
+  };
+  const Tensor codes = made({rows, blocks * kBlockWidth}, at::kChar), order = made({blocks * kBlockWidth}, at::kLong);
+  const Tensor scales = made({rows, 2 * blocks}, at::kFloat), offsets = made({rows, 2 * blocks}, at::kFloat);
+  at::parallel_for(0, rows, 16, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin, half = 2 * blocks * begin; row < end; ++row) {
+      for (const packed::Codes& block : weight.codes_of(row)) {
+        std::ranges::copy(block.codes, codes.mutable_data_ptr<int8_t>() + 16 * half);
+        for (const float scale : block.scales) {
+          scales.mutable_data_ptr<float>()[half] = scale;
+          offsets.mutable_data_ptr<float>()[half++] = block.offset - scale * static_cast<float>(block.zero);
+        }
+      }
+    }
+  });
+  for (int64_t place = 0; place < order.numel(); ++place) {
+    const int64_t col = weight.order() != nullptr ? weight.order()[place] : place;
+    order.mutable_data_ptr<int64_t>()[place] = col < weight.cols() ? col : -1;
+  }
+  return {codes, scales, offsets, order};
+}
+
+// As DeviceKernels::weight_quant_mm, for x of any type. With four `scales`, each half of a block has its own two.
+Tensor checked_weight_quant_mm(const Tensor& x, const Tensor& codes, const Tensor& scales) {
+  if (x.is_meta()) return at::empty_symint({x.sym_size(0), codes.sym_size(0)}, x.options());
+  if (x.numel() == 0 || codes.numel() == 0) return x.new_zeros({x.size(0), codes.size(0)});
+  const c10::DeviceGuard on_device(x.device());
+  const auto multiply = [&](const Tensor& rows, int64_t first) {
+    const auto product =
+        try_kernel(x.device(), &DeviceKernels::weight_quant_mm, rows, codes, scales.narrow(0, first, 2));
+    TORCH_CHECK_VALUE(product, x.device(), " has no weight-quantised matmul of ", x.size(1),
+                      " input features; these weights were packed for an NPU, which takes up to 65535");
+    return product->to(x.scalar_type());
+  };
+  const Tensor rows = x.to(scales.scalar_type());
+  if (scales.size(0) == 2) return multiply(rows, 0);
+  const auto without = [&](int64_t half) {
+    Tensor other = rows.clone(at::MemoryFormat::Contiguous);
+    other.view({rows.size(0), -1, 2, kBlockWidth / 2}).select(2, half).zero_();
+    return other;
+  };
+  return multiply(without(1), 0).add_(multiply(without(0), 2));
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
@@ -128,6 +181,12 @@ TORCH_LIBRARY_FRAGMENT(flashcomm, library) {
   library.def("_unpack_rows(Tensor weight, Tensor rows, int cols, ScalarType dtype) -> Tensor");
   library.impl("_unpack_rows", c10::DispatchKey::CompositeExplicitAutograd, unpack_rows);
   library.impl("_unpack_rows", c10::DispatchKey::Meta, unpack_rows);
+  library.def("_unpack_codes(Tensor weight) -> (Tensor, Tensor, Tensor, Tensor)", unpack_codes);
+  library.def("_weight_quant_mm(Tensor x, Tensor codes, Tensor scales) -> Tensor");
+  library.impl("_weight_quant_mm", c10::DispatchKey::CompositeExplicitAutograd, checked_weight_quant_mm);
+  library.impl("_weight_quant_mm", c10::DispatchKey::Meta, checked_weight_quant_mm);
+  library.impl("_weight_quant_mm",
+               torch::dispatch(c10::DispatchKey::Autograd, torch::autograd::autogradNotImplementedFallback()));
 }
 
 }  // namespace flashcomm

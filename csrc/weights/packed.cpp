@@ -84,25 +84,28 @@ int code_of(const Encoding& encoding, const uint8_t* block, int64_t lane, int64_
   return low | (byte(4 + quad * high / 8) >> (quad * high % 8) & ((1 << high) - 1)) << 4;
 }
 
-void read_block(const Encoding& encoding, const uint8_t* group, const uint8_t* block, int64_t lane, float* out) {
+Codes read_block(const Encoding& encoding, const uint8_t* group, const uint8_t* block, int64_t lane) {
   const uint8_t* parameters = block + encoding.code_bytes();
   const uint32_t first = get(parameters, lane, encoding.parameter_bytes(0));
   const uint32_t second = get(parameters + kStripRows * encoding.parameter_bytes(0), lane, encoding.parameter_bytes(1));
   const auto of_group = [&](int64_t i) { return real(Dtype::kFloat16, get(group, i * kStripRows + lane, 2)); };
-  float scales[2] = {real(encoding.scale, first), real(encoding.scale, first)}, offset = 0;
-  const int zero = encoding.scaling == Scaling::kZero ? static_cast<int>(second) : encoding.zero;
-  if (encoding.scaling == Scaling::kOffset) offset = real(encoding.scale, second);
+  Codes out{.scales = {real(encoding.scale, first), real(encoding.scale, first)},
+            .zero = encoding.scaling == Scaling::kZero ? static_cast<int>(second) : encoding.zero};
+  if (encoding.scaling == Scaling::kOffset) out.offset = real(encoding.scale, second);
   if (encoding.scaling == Scaling::kTwoLevel) {
-    scales[0] = scales[1] = of_group(0) * static_cast<float>(first);
-    offset = -of_group(1) * static_cast<float>(second);
+    out.scales[0] = out.scales[1] = of_group(0) * static_cast<float>(first);
+    out.offset = -of_group(1) * static_cast<float>(second);
   }
   if (encoding.scaling == Scaling::kHalves) {
-    scales[0] = of_group(0) * static_cast<float>(static_cast<int8_t>(first));
-    scales[1] = of_group(0) * static_cast<float>(static_cast<int8_t>(second));
+    out.scales[0] = of_group(0) * static_cast<float>(static_cast<int8_t>(first));
+    out.scales[1] = of_group(0) * static_cast<float>(static_cast<int8_t>(second));
   }
+  const int middle = 1 << (std::max(encoding.bits, encoding.level_bits) - 1);
+  out.zero -= middle;
   for (int64_t place = 0; place < kBlockWidth; ++place) {
-    out[place] = scales[place / 16] * static_cast<float>(code_of(encoding, block, lane, place) - zero) + offset;
+    out.codes[place] = static_cast<int8_t>(code_of(encoding, block, lane, place) - middle);
   }
+  return out;
 }
 
 void require(bool holds) {
@@ -197,17 +200,25 @@ void Weight::write_row(int64_t row, const Block* blocks) const {
   });
 }
 
-void Weight::read_row(int64_t row, float* out) const {
+std::vector<Codes> Weight::codes_of(int64_t row) const {
   const Strips strips = strips_of(row);
   row -= strips.first_row;
+  std::vector<Codes> codes(blocks_);
   along(strips, row, [&](int64_t block, const uint8_t* group, const uint8_t* from) {
-    float values[kBlockWidth];
-    read_block(kEncodings[strips.encoding], group, from, row % kStripRows, values);
-    for (int64_t i = 0, place = block * kBlockWidth; i < kBlockWidth; ++i, ++place) {
-      const int64_t col = order_ != nullptr ? order_[place] : place;
-      if (col >= 0 && col < cols_) out[col] = values[i];
-    }
+    codes[block] = read_block(kEncodings[strips.encoding], group, from, row % kStripRows);
   });
+  return codes;
+}
+
+void Weight::read_row(int64_t row, float* out) const {
+  int64_t place = 0;
+  for (const Codes& block : codes_of(row)) {
+    for (int64_t i = 0; i < kBlockWidth; ++i, ++place) {
+      const int64_t col = order_ != nullptr ? order_[place] : place;
+      if (col < 0 || col >= cols_) continue;
+      out[col] = block.scales[i / 16] * static_cast<float>(block.codes[i] - block.zero) + block.offset;
+    }
+  }
 }
 
 }  // namespace flashcomm::packed

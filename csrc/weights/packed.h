@@ -28,6 +28,14 @@ struct Block {
   uint16_t group[2] = {};
 };
 
+// A block in any encoding, read back. A weight is its half's scale * (code - zero) + offset.
+struct Codes {
+  int8_t codes[kernels::kBlockWidth] = {};
+  float scales[2] = {};
+  int zero = 0;
+  float offset = 0;
+};
+
 struct Layout {
   std::vector<uint8_t> header;  // all that comes before the strips
   int64_t bytes = 0;            // with the strips
@@ -58,6 +66,7 @@ class Weight {
 
   // `blocks()` of them. The last row of a run also clears the rest of its strip.
   void write_row(int64_t row, const Block* blocks) const;
+  std::vector<Codes> codes_of(int64_t row) const;
   // The `cols()` real values.
   void read_row(int64_t row, float* out) const;
 

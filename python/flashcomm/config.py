@@ -35,7 +35,7 @@ class Config:
         comm_mode: For Ascend's fused ops: `"auto"`, `"aiv"`, `"ai_cpu"`, `"ccu"`, or `"none"` for torch_npu's default.
         align: Under FC1, each rank's rows are padded to a multiple of this. By default 16, or 1 on the CPU.
         quantization: `"w8a8_dynamic"` quantises weights for each channel and activations for each token to int8;
-            `"int4"` quantises weights to four bits in blocks of 32, for the CPU.
+            `"int4"` quantises weights to four bits in blocks of 32.
         ep_size: Experts are dealt out to this many sets of ranks, and each is split among the ranks of its set.
         wire: `"int8"` sends partial results quantised, wherever that can gain. It changes results slightly.
         overlap: `"on"` cuts a model's prefill into parts, and sends one while it computes another; `"off"` never does,

@@ -15,7 +15,7 @@ import transformers
 
 from callers import children, free_port, is_running, wait_until
 from chat_model import save_chat_model, text_of, words_after
-from commands import ForkedRank, run_forked
+from commands import run_forked
 from flashcomm.bench.timing import TokenClock
 from flashcomm.cli import main
 from flashcomm.ranks import cores, processes
@@ -96,7 +96,7 @@ def _run(arguments, paths, prepare, hub):
     prepare_fork()
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-    os.environ["TMPDIR"], processes._spawn = str(paths[0].parent), ForkedRank
+    os.environ["TMPDIR"], processes._spawn = str(paths[0].parent), processes.Fork
     if hub:
         constants = sys.modules["huggingface_hub.constants"]
         constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(hub), True

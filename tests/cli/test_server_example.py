@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 from callers import children, cpu_seconds, free_port, is_running, wait_until
 from chat_model import save_chat_model, text_of, words_after
-from commands import EXAMPLES, ForkedRank
+from commands import EXAMPLES
 from flashcomm.ranks import processes
 from ranks import FORKSERVER, prepare_fork
 
 
 def serve(folder, port):
     prepare_fork()
-    processes._spawn, sys.argv = ForkedRank, ["server.py", str(folder), port]
+    processes._spawn, sys.argv = processes.Fork, ["server.py", str(folder), port]
     runpy.run_path(EXAMPLES / "server.py", run_name="__main__")
 
 

@@ -21,7 +21,6 @@ import transformers
 
 import flashcomm
 from callers import LOOPBACK_HOST, children, cpu_seconds, in_new_process, is_running, listening_hosts, wait_until
-from commands import ForkedRank
 from flashcomm.ranks import processes
 from flashcomm.ranks.caller.worker import Worker
 from flashcomm.ranks.channel import Channel
@@ -372,7 +371,7 @@ def make_mistakes(folder):
         assert children() == []
     assert_generates_alike(flashcomm.from_pretrained(folder, tp=1), tiny("llama"))
 
-    class Dies(ForkedRank):
+    class Dies(processes.Fork):
         def __init__(self, *descriptors):
             super().__init__(*descriptors)
             self.kill()

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from commands import ForkedRank
 from flashcomm.ranks import processes
 from ranks import World
 
@@ -23,7 +22,7 @@ def in_new_process(function, *args):
 def _without_group(function, *args):
     dist.destroy_process_group()
     del os.environ["GLOO_SOCKET_IFNAME"]
-    processes._spawn = ForkedRank
+    processes._spawn = processes.Fork
     return function(*args)
 
 

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import runpy
-import signal
 import subprocess
 import sys
 import tempfile
@@ -34,22 +33,6 @@ def run_forked(module, *arguments, **variables):
         return subprocess.CompletedProcess(command, process.exitcode, *(path.read_text() for path in outputs))
 
 
-class ForkedRank(subprocess.Popen):
-    """In place of the new interpreter that flashcomm starts for a rank."""
-
-    def __init__(self, messages, lifeline):
-        self._descriptors = messages, lifeline
-        super().__init__("a fork")
-
-    def _execute_child(self, *_):
-        self.pid = os.fork()
-        if self.pid == 0:
-            os.setpgid(0, 0)
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            processes.serve(*self._descriptors)
-        self._child_created = True
-
-
 def _run_module(command, variables, outputs):
     prepare_fork()
     for descriptor, path in enumerate(outputs, 1):
@@ -57,7 +40,7 @@ def _run_module(command, variables, outputs):
     os.environ.update(variables)
     fork = multiprocessing.get_context("fork")
     multiprocessing.get_context = lambda _: fork
-    processes._spawn = ForkedRank
+    processes._spawn = processes.Fork
     sys.argv = command
     runpy.run_module(command[0], run_name="__main__", alter_sys=True)
 

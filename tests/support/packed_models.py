@@ -152,10 +152,6 @@ def assert_near(got, expected, tolerance=0.08):
     """The median token's error. Rounding x gives these models 1 to 4%, and a misread weight tens of percent."""
     assert got.shape == expected.shape
     errors = (got.double() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    print(
-        round(float(errors.median()) / tolerance, 2),
-        file=open("/tmp/med", "a"),
-    )
     assert errors.median() <= tolerance, errors
 
 

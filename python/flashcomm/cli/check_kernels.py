@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashcomm import _ops
 from flashcomm.hf.sample_run import relative_error
+from flashcomm.quantization import packed_on
 
 _TOKENS = (1, 131)
 _WIDTH, _EXPERT_WIDTH, _INNER, _EXPERTS = 3584, 256, 96, 3
@@ -63,6 +64,13 @@ def _static_experts(new: _Inputs) -> Tensor:
     return _ops.grouped_mm(*x, groups, *new.stack(_INNER, _EXPERT_WIDTH, int8=True), bias, new.dtype)
 
 
+def _packed(new: _Inputs, encoding: str) -> Tensor:
+    """The weight is rounded alike on both sides, but the CPU rounds x too."""
+    scheme, layer, weight = packed_on(new.device), torch.nn.Module(), new(_INNER, _EXPERT_WIDTH) / 16
+    (scheme.hold if encoding == "int4" else scheme.hold_vocabulary)(weight).give_to(layer)
+    return scheme.matmul(layer, new(new.tokens, _EXPERT_WIDTH), layer.get_parameter("weight").t(), None)
+
+
 KERNELS: dict[str, Callable[[_Inputs], Tensor]] = {
     "norm": partial(_norm, adds=False),
     "add_norm": _norm,
@@ -77,6 +85,8 @@ KERNELS: dict[str, Callable[[_Inputs], Tensor]] = {
     "experts": partial(_experts, int8=False),
     "experts_dynamic": partial(_experts, int8=True),
     "experts_static": _static_experts,
+    "int4_packed": partial(_packed, encoding="int4"),
+    "int8_packed": partial(_packed, encoding="int8"),
 }
 
 
@@ -89,6 +99,6 @@ def measure(name: str, dtype: torch.dtype, device: str) -> tuple[float, float, s
     ran = [
         event.name.removeprefix("npu::npu_") for event in profile.function_events if event.name.startswith("npu::npu_")
     ]
-    allowed = max(4 * torch.finfo(dtype).eps, 1e-4) + _INT8_ERROR * name.endswith(("dynamic", "static"))
+    allowed = max(4 * torch.finfo(dtype).eps, 1e-4) + _INT8_ERROR * name.endswith(("dynamic", "static", "packed"))
     vendors = " ".join(dict.fromkeys(op for op in ran if "cast" not in op))
     return max(map(relative_error, got, expected)), allowed, vendors or "ATen ops"

@@ -1,6 +1,7 @@
 """Answer a prompt, or chat, with a model split over several ranks."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -17,6 +18,7 @@ from flashcomm.cli.chat import Chat
 from flashcomm.cli.prompt import Prompter, load_tokenizer, read_prompt
 from flashcomm.hf.loading import download, import_transformers, read_config
 from flashcomm.ranks.external import find_job
+from flashcomm.ranks.processes import forking
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Checks all that can be checked before a rank starts, and fetches the model once."""
+    with forking() if args.device == "cpu" and not find_job() else contextlib.nullcontext():
+        return _run(args)
+
+
+def _run(args: argparse.Namespace) -> int:
+    """Checks all that can be checked before a rank starts, and fetches the model and imports its code once."""
     ranks, options = launch.count_ranks(args), answer.options_of(args)
     keywords = {"config": arguments.config_of(args), "dtype": args.dtype, "device": args.device, "plan": args.plan}
     is_chat = args.prompt is None and args.prompt_file is None
@@ -45,7 +52,9 @@ def run(args: argparse.Namespace) -> int:
         kind = "file" if os.path.isfile(args.model) else "folder"
         raise ValueError(f"--revision is for a model on the hub, but '{args.model}' is a {kind}")
     source = {"revision": args.revision or None, "plan": args.plan}
-    prompter = Prompter(args.model, read_config(args.model, **source), source["revision"], args.system, args.raw)
+    config = read_config(args.model, **source)
+    import_transformers().MODEL_MAPPING.get(type(config), None)
+    prompter = Prompter(args.model, config, source["revision"], args.system, args.raw)
     ids = prompter.encode([prompt or "Hello"])
     if not is_chat:
         options = answer.with_room(options, len(ids), prompter.limit)
@@ -91,7 +100,7 @@ def _generate(
     folder: str, keywords: dict[str, Any], ids: list[int], options: dict[str, Any], seed: int | None, stream: bool
 ) -> tuple[dict[str, Any], str] | None:
     """On rank 0, the report and the speed in words."""
-    tokenizer = load_tokenizer(folder) if dist.get_rank() == 0 else None
+    tokenizer = load_tokenizer(folder, None) if dist.get_rank() == 0 else None
     import_transformers().logging.set_verbosity_error()
     started = time.perf_counter()
     model = flashcomm.from_pretrained(folder, **keywords)

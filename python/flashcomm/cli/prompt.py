@@ -1,5 +1,6 @@
 """The prompt: from the command line or a file to its tokens."""
 
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -77,7 +78,8 @@ def context_of(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
 
 
-def load_tokenizer(model: str, revision: str | None = None) -> Any:
+@functools.cache  # for the ranks that are forks
+def load_tokenizer(model: str, revision: str | None) -> Any:
     transformers = import_transformers()
     transformers.logging.set_verbosity_error()
     if os.path.isfile(model):  # AutoTokenizer would spend seconds on a config that it has no use for

@@ -14,8 +14,7 @@ from flashcomm import _huge_pages
 from flashcomm.layers.local import Expert, LocalLinear, SeparateExperts
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.reader import Reader
-from flashcomm.quantization import PACKED, UNQUANTIZED, W8A8_DYNAMIC, Held, Scheme, packed
-from flashcomm.quantization.scheme import frozen
+from flashcomm.quantization import PACKED, UNQUANTIZED, W8A8_DYNAMIC, Held, Packed, Scheme, packed, packed_on
 
 _ROWS_PER_SUM = 64  # torch widens what it sums, so a weight is summed a little at a time
 
@@ -145,8 +144,8 @@ def needs_exact_wire(modules: Sequence[nn.Module]) -> bool:
 class StoredReader:
     """Reads shares of stored layers, to the device of `like` and for activations of its type."""
 
-    def __init__(self, reader: Reader, like: Tensor) -> None:
-        self._reader, self._like = reader, like
+    def __init__(self, reader: Reader, like: Tensor, *, is_vocabulary: bool = False) -> None:
+        self._reader, self._like, self._is_vocabulary = reader, like, is_vocabulary
 
     def linear(
         self, parts: Sequence[tuple[StoredLinear, range]], cols: range, *, with_bias: bool = True
@@ -158,7 +157,7 @@ class StoredReader:
         like, scheme, sizes = self._like, parts[0][0].scheme, [len(rows) for _, rows in parts]
         sums = torch.zeros(sum(sizes), dtype=torch.float64)
         if scheme is PACKED:
-            weight = self._packed([parts], cols)[0]
+            scheme, tensors, _ = self._placed(self._packed([parts], cols)[0], cols)
         else:
             weight = self._reader.empty(like.new_empty(0, dtype=scheme.weight_dtype), [sum(sizes), len(cols)])
             for target, total, (layer, rows) in zip(weight.split(sizes), sums.split(sizes), parts, strict=True):
@@ -166,12 +165,13 @@ class StoredReader:
                     target.copy_(values := _read_weight(layer, rows, cols))
                     if not layer.bias_cancels_offset:
                         total.copy_(torch.cat([piece.sum(1) for piece in values.split(_ROWS_PER_SUM)]))
+            tensors = {"weight": weight}
         bias = torch.cat([layer.read_bias(rows) for layer, rows in parts])
         stored = _Rows(parts)
-        tensors = {name: vector.to(like.device) for name, vector in scheme.read_stored(stored).items()}
+        beside = {name: vector.to(like.device) for name, vector in scheme.read_stored(stored).items()}
         is_stored = with_bias and any(layer.bias is not None for layer, _ in parts)
-        tensors |= scheme.hold_bias(bias if with_bias else torch.zeros_like(bias), is_stored, like)
-        held = Held(scheme, {"weight": frozen(weight), **tensors}, len(cols))
+        beside |= scheme.hold_bias(bias if with_bias else torch.zeros_like(bias), is_stored, like)
+        held = Held.of(scheme, {**tensors, **beside}, len(cols))
         if all(layer.bias_cancels_offset for layer, _ in parts):
             return held, None
         return held, (-stored.input_range()[1] * sums * stored.scales()).float().to(like.device)
@@ -184,7 +184,7 @@ class StoredReader:
             for parts, own in zip(matrices, columns, strict=True)
         ]
         shape = len(layouts), layouts[0].rows, max(layout.row_bytes for layout in layouts)
-        stack = packed.empty(shape, self._like.device)
+        stack = packed.empty(shape, torch.device("cpu") if self._like.device.type == "npu" else self._like.device)
         for matrix, layout, parts, own in zip(stack, layouts, matrices, columns, strict=True):
             if not stack.is_meta:
                 layout.begin(matrix)
@@ -194,6 +194,11 @@ class StoredReader:
                         layer.pack(matrix, first + piece.start - rows.start, piece, cols, own)
                     first += len(rows)
         return stack
+
+    def _placed(self, weight: Tensor, cols: range) -> Held:
+        """A packed weight as the device takes it."""
+        scheme = packed_on(self._like.device.type)
+        return Held.of(scheme, scheme.from_cpu(weight, len(cols), self._like, self._is_vocabulary), len(cols))
 
     def local(
         self, parts: Sequence[tuple[StoredLinear, range]], cols: range | None = None, *, with_bias: bool = True
@@ -218,11 +223,11 @@ class StoredReader:
     def fill_experts(self, experts: LocalExperts, stored: StoredExperts, own: range, inner: range) -> None:
         """Gives memory and values to stacked experts that were built on the meta device."""
         hidden = range(stored.down[0].weight.shape[0])
-        if experts._scheme is PACKED and own:
+        if isinstance(experts._scheme, Packed) and own:
             gate_up = self._packed([[(stored.gate[n], inner), (stored.up[n], inner)] for n in own], hidden)
-            Held(PACKED, {"weight": frozen(gate_up)}, len(hidden)).give_to(experts, "gate_up")
+            self._placed(gate_up, hidden).give_to(experts, "gate_up")
             down = self._packed([[(stored.down[n], hidden)] for n in own], inner)
-            return Held(PACKED, {"weight": frozen(down)}, len(inner)).give_to(experts, "down")
+            return self._placed(down, inner).give_to(experts, "down")
         _huge_pages.allocate(experts, self._like.device)
         for number in () if self._like.is_meta else own:
             for projection, layers in stored._asdict().items():

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,12 +27,9 @@ def index_tokens(vocab_size: int, span: range) -> Tensor:
     return rows
 
 
-def look_up(ids: Tensor, row_of_token: Tensor, weight: Tensor, features: int, dtype: torch.dtype) -> Tensor:
-    """A row for each token: its embedding if this rank holds it, and otherwise zeros. `weight` may be packed."""
-    rows = embedding(ids.reshape(-1), row_of_token)
-    if weight.dtype is torch.uint8:
-        return _ops.unpack_rows(weight, rows.view(-1), features, dtype)
-    return embedding(rows.view(-1).clamp(min=0), weight).masked_fill(rows < 0, 0)
+def look_up(ids: Tensor, row_of_token: Tensor, holder: Any, dtype: torch.dtype) -> Tensor:
+    """A row for each token: its embedding if this rank holds it, and otherwise zeros. `holder` was given a `Held`."""
+    return holder._scheme.look_up(holder, embedding(ids.reshape(-1), row_of_token).view(-1), dtype)
 
 
 class VocabParallelEmbedding(LoadableLayer):
@@ -45,6 +43,7 @@ class VocabParallelEmbedding(LoadableLayer):
         config: The default is `Config.from_env()`.
     """
 
+    weight: Tensor
     row_of_token: Tensor
 
     def __init__(
@@ -77,7 +76,7 @@ class VocabParallelEmbedding(LoadableLayer):
     def _init_around(self, held: Held, like: Tensor, vocab_size: int, tp: GroupInfo, config: Config | None) -> None:
         super().__init__(tp, _unquantized(config))
         self._keep_dtype_of(like)
-        self.weight = held.tensors["weight"]
+        held.give_to(self)
         self.num_embeddings, self.embedding_dim = vocab_size, held.in_features
 
     def _index_tokens(self, span: range) -> None:
@@ -92,7 +91,7 @@ class VocabParallelEmbedding(LoadableLayer):
         return self._run(ids, ctx)
 
     def _compute(self, ids: Tensor, ctx: FC1Context | None) -> Tensor:
-        tp, partial = self._tp, look_up(ids, self.row_of_token, self.weight, self.embedding_dim, self._like.dtype)
+        tp, partial = self._tp, look_up(ids, self.row_of_token, self, self._like.dtype)
         expect_equal(tp, partial.device, [ids])
         if not self._shards_tokens(ctx):
             return _ops.all_reduce(partial, tp.name, group_size=tp.size).view(*ids.shape, self.embedding_dim)

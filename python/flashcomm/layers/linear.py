@@ -134,6 +134,10 @@ class ParallelLinear(LoadableLayer, KeepsScales):
         return keywords
 
     def _planned_mm(self, op: str, rows: int, **keywords: Any) -> PlannedCall:
+        if not self._scheme.has_fused_ops:
+            cols = self.in_features if op == "all_gather_mm" else len(self.weight)
+            plain = op.removeprefix("mm_").removesuffix("_mm")
+            return PlannedCall(plain, placeholder(self._like, rows, cols), None, keywords)
         like = self._like if self._scheme is PACKED else self.weight
         x, x_scale = placeholder(like, rows, self.in_features), placeholder(self._like.float(), rows, 1)
         return PlannedCall(op, x, self.weight.t(), keywords | self._keywords(x_scale[:, 0], self._like.dtype))
@@ -190,7 +194,11 @@ class ColumnLinear(ParallelLinear):
         if self._shards_tokens(ctx):
             rows, w = self._rows(x)
             check_sharded(rows, ctx)
-            y = self._fused_mm(_ops.all_gather_mm, rows, w, num_tokens=ctx.num_tokens, group_size=tp.size)
+            sizes = {"num_tokens": ctx.num_tokens, "group_size": tp.size}
+            if self._scheme.has_fused_ops:
+                y = self._fused_mm(_ops.all_gather_mm, rows, w, **sizes)
+            else:
+                y = self._local_mm(_ops.all_gather(rows, tp.name, **sizes), self.bias)
             shape = ctx.shape
         elif self._gathers_in_pieces(x):
             return self._gather_pieces(x)
@@ -402,7 +410,8 @@ class RowParallelLinear(ParallelLinear):
         if not self.reduce:
             raise ValueError("a norm needs the ranks' sum, but this RowParallelLinear has reduce=False")
         hooked = self._forward_hooks or self._forward_pre_hooks or type(self).forward is not RowParallelLinear.forward
-        if hooked or self._scheme.needs_exact_wire or (isinstance(ctx, FC1Context) and ctx.enabled):
+        is_apart = self._scheme.needs_exact_wire or not self._scheme.has_fused_ops
+        if hooked or is_apart or (isinstance(ctx, FC1Context) and ctx.enabled):
             return _ops.add_rms_norm(self(x, ctx), residual, weight, eps=eps)
         return self._run(x, None, partial(self._sum_into_norm, residual, weight, eps))
 
@@ -424,15 +433,22 @@ class RowParallelLinear(ParallelLinear):
     def _compute(self, x: Tensor, ctx: FC1Context | None) -> Tensor:
         tp = self._tp
         if not self.reduce:
-            y = self._local_mm(x, self.bias if tp.rank == 0 else None)
+            y = self._partial(x)
         elif self._shards_tokens(ctx):
             rows, w = self._rows(x)
             if rows.shape[0] != ctx.num_tokens:
                 raise ValueError(f"x is {list(x.shape)}, but the FC1 context is for tokens of shape {list(ctx.shape)}")
+            if not self._scheme.has_fused_ops:
+                return _ops.reduce_scatter(self._partial(x), tp.name, tp.size, align=ctx.align, wire=self._config.wire)
             return self._fused_mm(_ops.mm_reduce_scatter, rows, w, tp.size, align=ctx.align)
+        elif not self._scheme.has_fused_ops:
+            y = _ops.all_reduce(self._partial(x), tp.name, group_size=tp.size, wire=self._config.wire)
         else:
             y = self._fused_mm(_ops.mm_all_reduce, *self._rows(x), group_size=tp.size)
         return y.view(*x.shape[:-1], y.shape[1])
+
+    def _partial(self, x: Tensor) -> Tensor:
+        return self._local_mm(x, self.bias if self._tp.rank == 0 else None)
 
     def _communicates(self, ctx: FC1Context | None) -> bool:
         return self.reduce

@@ -23,7 +23,7 @@ class LoadableLayer(ParallelLayer):
 
     def __init__(self, group: GroupLike | GroupInfo, config: Config | None) -> None:
         super().__init__(group, config)
-        self._scheme = scheme_of(self._config)
+        self._scheme = scheme_of(self._config, self._tp.device_type)
         self._shards: dict[Hashable, Shard] = {}
         self._tensor_names = self._scheme.tensor_names
         self._computed: set[Hashable] = set()  # the shard ids whose scales were computed here, not loaded

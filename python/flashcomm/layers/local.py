@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from flashcomm.layers.base import sum_type
 from flashcomm.quantization import Held, KeepsScales, Scheme
-from flashcomm.quantization.scheme import frozen
+from flashcomm.quantization.scheme import frozen, sum_one_by_one
 
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -97,7 +97,8 @@ class SeparateExperts(nn.Module):
     def _stack_if_on_npu(self, _keys: Any = None) -> None:
         self._stacks: dict[str, list[StackedLinear]] = {}
         experts: dict[int, Any] = {int(number): each for number, each in self._modules.items()}
-        if not any(expert.down_proj.weight.device.type == "npu" for expert in experts.values()):
+        layers = [getattr(expert, name) for expert in experts.values() for name in _PROJECTIONS]
+        if not layers or not all(each.weight.device.type == "npu" and each._scheme.has_fused_ops for each in layers):
             return
         for name in _PROJECTIONS:
             by_scheme: dict[str, dict[int, LocalLinear]] = {}
@@ -124,15 +125,3 @@ class SeparateExperts(nn.Module):
 
     def _run_one_by_one(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return sum_one_by_one(lambda number: self._modules.get(str(number)), hidden_states, top_k_index, top_k_weights)
-
-
-def sum_one_by_one(expert_of: Callable[[int], Any], x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """The weighted sum, in float32, of the chosen experts' results. `expert_of` gives None for another rank's."""
-    total = torch.zeros_like(x, dtype=torch.float32)
-    choices, shares = top_k_index.cpu().flatten(), top_k_weights.reshape(-1, 1).float()
-    for number in choices.unique().tolist():
-        if (expert := expert_of(number)) is not None:
-            slots = torch.nonzero(choices == number)[:, 0]
-            slots, tokens = torch.stack([slots, slots // top_k_index.shape[1]]).to(total.device)
-            total.index_add_(0, tokens, expert(x.index_select(0, tokens)).float() * shares.index_select(0, slots))
-    return total

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flashcomm import _huge_pages, _ops
-from flashcomm.quantization.scheme import Held, Shard, StoredRows, check_float, frozen
+from flashcomm.quantization.scheme import Held, Linear, Shard, StoredRows, check_float
 from flashcomm.quantization.unquantized import Unquantized
 
 BLOCK = 32  # input features that share a scale
@@ -63,7 +63,7 @@ class Layout:
 def empty(shape: Sequence[int], device: torch.device) -> Tensor:
     if device.type not in ("cpu", "meta"):
         raise ValueError(
-            f"weights of GGUF, GPTQ, AWQ, W4A16 and int4 run only on the CPU, not on {device}; "
+            f"weights of GGUF, GPTQ, AWQ, W4A16 and int4 run only on a CPU or in an HCCL group, not on {device}; "
             "use W8A8 or the unquantised model there"
         )
     return _huge_pages.empty(shape, torch.uint8, device)
@@ -90,7 +90,16 @@ class Packed(Unquantized):
         return {"weight": held}
 
     def hold_vocabulary(self, weight: Tensor) -> Held:
-        return Held(self, {"weight": frozen(self._quantize_weight(weight, VOCABULARY)["weight"])}, weight.shape[1])
+        return Held.of(self, self._quantize_weight(weight, VOCABULARY), weight.shape[1])
+
+    def from_cpu(
+        self, packed: Tensor, in_features: int, like: Tensor, is_vocabulary: bool = False
+    ) -> dict[str, Tensor]:
+        """What it holds for a matrix, or a stack of them, that has been packed."""
+        return {"weight": packed}
+
+    def look_up(self, layer: Linear, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        return _ops.unpack_rows(layer.weight, rows, layer.in_features, dtype)
 
     def slice(self, name: str, whole: Tensor, shard: Shard, like: Tensor) -> dict[str, Tensor]:
         return {"weight": shard.of_matrix(check_float(whole)).to(like)}

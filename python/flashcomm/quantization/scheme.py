@@ -55,6 +55,11 @@ class Held(NamedTuple):
     tensors: Mapping[str, Tensor]
     in_features: int  # which the shape of a packed weight does not tell
 
+    @classmethod
+    def of(cls, scheme: "Scheme", tensors: Mapping[str, Tensor], in_features: int) -> "Held":
+        """With the weight as a parameter."""
+        return cls(scheme, {**tensors, "weight": frozen(tensors["weight"])}, in_features)
+
     def give_to(self, layer: nn.Module, prefix: str = "") -> None:
         """With a `prefix`, the tensors are one of the layer's several matrices. See `held_name`."""
         layer._scheme = self.scheme  # type: ignore[assignment]
@@ -90,6 +95,7 @@ class Scheme(ABC):
     tensor_names: ClassVar[tuple[str, ...]]  # what it holds for one weight, as checkpoints name it
     needs_exact_wire: ClassVar[bool] = False  # its partial results are too large for `wire="int8"` to round
     weight_dtype: ClassVar[torch.dtype | None] = None  # if it is not the activations'
+    has_fused_ops: ClassVar[bool] = True  # whether the matmul ops take its weights, and with them the native decoder
 
     def hold(self, weight: Tensor) -> Held:
         """A floating-point `[..., out, in]` weight as a layer holds it."""
@@ -97,8 +103,7 @@ class Scheme(ABC):
             raise TypeError(
                 f"a weight is {weight.dtype}, but must be floating point; Config.quantization makes it int8 or int4"
             )
-        tensors = self._quantize_weight(weight.detach())
-        return Held(self, tensors | {"weight": frozen(tensors["weight"])}, weight.shape[-1])
+        return Held.of(self, self._quantize_weight(weight.detach()), weight.shape[-1])
 
     @abstractmethod
     def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]: ...
@@ -135,6 +140,10 @@ class Scheme(ABC):
     def op_keywords(self, layer: Linear, x_scale: Tensor | None, dtype: torch.dtype) -> dict[str, Any]:
         """What a fused matmul op needs beside `x` and `w`, for activations of `dtype`. Its result may be wider."""
 
+    def look_up(self, layer: Linear, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        """These rows of an embedding's weight, and zeros for a negative number."""
+        return nn.functional.embedding(rows.clamp(min=0), layer.weight).masked_fill(rows[:, None] < 0, 0)
+
     def stack(self, layers: Sequence[Linear]) -> dict[str, Tensor]:
         """The tensors of some layers, for `grouped_matmul`. Any `bias` is float32, and ends with a row of zeros."""
         tensors = {name: torch.stack([getattr(layer, name) for layer in layers]) for name in self.tensor_names}
@@ -156,13 +165,25 @@ class Scheme(ABC):
         return _ops.experts(x, x_scale, choices, weights, *held, experts.first, dtype, experts.total)
 
 
+def sum_one_by_one(expert_of: Callable[[int], Any], x: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """The weighted sum, in float32, of the chosen experts' results. `expert_of` gives None for another rank's."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    choices, shares = top_k_index.cpu().flatten(), top_k_weights.reshape(-1, 1).float()
+    for number in choices.unique().tolist():
+        if (expert := expert_of(number)) is not None:
+            slots = torch.nonzero(choices == number)[:, 0]
+            slots, tokens = torch.stack([slots, slots // top_k_index.shape[1]]).to(total.device)
+            total.index_add_(0, tokens, expert(x.index_select(0, tokens)).float() * shares.index_select(0, slots))
+    return total
+
+
 class KeepsScales(nn.Module):
-    """A module whose scales, offsets and any bias that is a buffer stay float32 when it is cast."""
+    """A module whose float32 scales, offsets and any bias that is a buffer stay so when it is cast."""
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         scales = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
         for name, cast in list(self.named_buffers(recurse=False)):
-            if name.endswith(("_scale", "_offset", "bias")) and cast.dtype != torch.float32:
+            if name.endswith(("_scale", "_offset", "bias")) and scales[name].dtype == torch.float32 != cast.dtype:
                 setattr(self, name, scales[name].to(cast.device))
         return self

@@ -1,7 +1,7 @@
 """Ranks as child processes that never outlive this one.
 
-Each is a new interpreter that does not import `__main__`. It has a socket for messages, and a second one, its lifeline,
-which the kernel closes when this process ends in any way.
+Each is a new interpreter that does not import `__main__`, or for a command a fork. It has a socket for messages, and a
+second one, its lifeline, which the kernel closes when this process ends in any way.
 """
 
 import contextlib
@@ -15,9 +15,10 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from flashcomm.ranks.channel import Channel, above_streams
@@ -188,6 +189,50 @@ def _spawn(messages: int, lifeline: int) -> "subprocess.Popen[bytes]":
     paths = [str(path) or os.getcwd() for path in sys.path]
     command = [sys.executable, "-c", _PROGRAM, str(messages), str(lifeline), *paths]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=(messages, lifeline, store_file()))
+
+
+class Fork(subprocess.Popen[bytes]):
+    """In place of `_spawn`: a rank that need not import again what this process has."""
+
+    def __init__(self, messages: int, lifeline: int, threads: int | None = None) -> None:
+        self._descriptors, self._threads = (messages, lifeline), threads
+        store_file()
+        flush_streams()
+        super().__init__("a fork")
+
+    def _execute_child(self, *_: Any) -> None:
+        if pid := os.fork():
+            self.pid, self._child_created = pid, True
+            return
+        try:
+            os.setpgid(0, 0)
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if callable(signal.getsignal(number)):
+                    signal.signal(number, signal.SIG_DFL)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            if self._threads:
+                torch.set_num_threads(self._threads)
+            serve(*self._descriptors)
+        finally:
+            os._exit(1)
+
+
+@contextlib.contextmanager
+def forking() -> Iterator[None]:
+    """Within it, ranks are forks. It is for a command, which is known to have started no device or pool of threads.
+
+    A fork would wait for ever for such a pool's threads, so this process computes on one.
+    """
+    global _spawn
+    before, threads = _spawn, torch.get_num_threads()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    _spawn = functools.partial(Fork, threads=threads)
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        _spawn = before
+        torch.set_num_threads(threads)
 
 
 def _watch(lifeline: Channel, parent: Parent) -> NoReturn:

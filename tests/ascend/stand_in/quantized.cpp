@@ -1,4 +1,4 @@
-// W8A8 on one device. The sources:
+// W8A8 and weight-quantised matmuls on one device. The sources:
 //
 //   In Ascend/op-plugin at 517f2e7d0f20, under docs/zh/custom_APIs/torch_npu/:
 //     PyDQ  torch_npu-npu_dynamic_quant.md
@@ -9,6 +9,9 @@
 //     QA   quant/quantize/op_api/aclnn_quantize.cpp, from v8.5.0 to v9.2.0-beta.1
 //     DQ2  quant/dynamic_quant_v2/docs/aclnnDynamicQuantV2.md, at e77efbd8f3ce
 //     QM5  matmul/quant_batch_matmul_v4/docs/aclnnQuantMatmulV5.md, at 3efe1eb7ef61
+//     WQ   matmul/weight_quant_batch_matmul_v2/docs/aclnnWeightQuantBatchMatmulV2.md, at v9.0.0
+//     WQA  matmul/weight_quant_batch_matmul_v2/op_host/op_api/aclnn_weight_quant_batch_matmul_v2.cpp, at v9.0.0
+//     I4   matmul/convert_weight_to_int4_pack/op_host/op_api/aclnn_convert_weight_to_int4_pack.cpp, at v9.0.0
 //
 // DQ2 and QM5 list the A5 but give it no rules of its own, so here it follows those of the A2 and A3.
 #include "quantized.h"
@@ -114,6 +117,51 @@ Plan quant_matmul(const Tensor& x, const Tensor& w, const OptionalTensor& x_scal
   return {describe_matmul(x, w, bias.has_value()), [=] { out.write(scaled_product(x, w, x_scale, w_scale, bias)); }};
 }
 
+// The codes of a transposed weight, as [N, K]. A word holds eight signed ones, the first lowest (I4).
+Values codes_of(Tensor weight) {
+  if (weight.type == Type::kInt8) return weight.transpose(0, 1).read();
+  weight.offset /= 8;  // it is kept as the offset of a view of four-bit elements (WQA)
+  Values codes;
+  for (const double word : weight.transpose(0, 1).read()) {
+    for (int shift = 0; shift < 32; shift += 4) {
+      codes.push_back(static_cast<double>((static_cast<int64_t>(word) >> shift & 15) ^ 8) - 8);
+    }
+  }
+  return codes;
+}
+
+Plan weight_quant_matmul(const Tensor& x, const Tensor& w, const Tensor& scale, const OptionalTensor& offset,
+                         const OptionalTensor& out_scale, const OptionalTensor& out_offset, const OptionalTensor& bias,
+                         int group_size, const Tensor& out) {
+  if (out_scale || out_offset || bias || !offset || w.dims() != 2 || !w.transpose(0, 1).is_contiguous()) {
+    unimplemented("a weight-quantised matmul of any but a transposed matrix with offsets, or with more arguments");
+  }
+  const int64_t k = w.size(0) * (w.type == Type::kInt32 ? 8 : 1), n = w.size(1);
+  require(chip() != Chip::kOther, "this chip has no weight-quantised matmul (WQ)");
+  require(is_16_bit(x.type) && x.dims() == 2 && x.is_contiguous(), "x must be a contiguous fp16 or bf16 matrix (WQ)");
+  require(w.type == Type::kInt8 || w.type == Type::kInt32, "weight must be int8, or int4 in int32 (WQ)");
+  require(x.size(1) == k && x.count() > 0 && n > 0, "x and weight must share k, and not be empty (WQA)");
+  require(chip() == Chip::kA5 || std::max(k, n) <= 65535, "k and n must not exceed 65535 (WQA)");
+  require(group_size == 0 || (group_size % 32 == 0 && group_size < k), "a group is a multiple of 32, below k (WQA)");
+  const int64_t width = group_size == 0 ? k : group_size, groups = (k + width - 1) / width;
+  for (const Tensor& each : {scale, *offset}) {
+    require(each.type == x.type, "the scales and offsets must have the type of x (WQA)");
+    require(each.shape == Shape{groups, n}, "the scales and offsets must be [groups, n] (WQA)");
+    require(each.transpose(0, 1).is_contiguous(), "the scales and offsets must be transposed as weight is (WQA)");
+  }
+  return {describe_matmul(x, w, false), [=] {
+            const Values rows = x.read(), codes = codes_of(w), scales = scale.read(), offsets = offset->read();
+            Values sums(out.count());
+            for (int64_t i = 0; i < std::ssize(sums); ++i) {
+              for (int64_t depth = 0, col = i % n; depth < k; ++depth) {
+                const int64_t at = depth / width * n + col;
+                sums[i] += rows[i / n * k + depth] * (codes[col * k + depth] + offsets[at]) * scales[at];
+              }
+            }
+            out.write(sums);
+          }};
+}
+
 }  // namespace
 
 void quantize_rows(Values values, const Tensor& out, const Tensor& scales) {
@@ -135,6 +183,7 @@ void quantize_by(Values values, const Tensor& scales, const OptionalTensor& offs
 
 ACLNN_OP(Quantize, &static_quant)
 ACLNN_OP(DynamicQuantV2, &dynamic_quant)
+ACLNN_OP(WeightQuantBatchMatmulV2, &weight_quant_matmul)
 ACLNN_OP(QuantMatmulV5, &quant_matmul)
 ACLNN_OP(QuantMatmulWeightNz, &quant_matmul)
 

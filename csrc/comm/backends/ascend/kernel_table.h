@@ -43,6 +43,7 @@ inline constexpr Kernel
   kQuantize       {"npu::npu_quantize",                   "aclnnQuantize",                 kNn,          kFloats, k900},
   kDynamicQuant   {"npu::npu_dynamic_quant",              nullptr,                         kNn,          k16Bit,  k900},
   kQuantMatmul    {"npu::npu_quant_matmul",               nullptr,                         kNn,          k16Bit,  k900},
+  kWeightQuant    {"npu::npu_weight_quant_batchmatmul",   "aclnnWeightQuantBatchMatmulV2", kNn,          k16Bit,  k900},
   kSwiGlu         {"npu::npu_swiglu",                     "aclnnSwiGlu",                   kNn,          kFloats, k900},
   kRotary         {"npu::npu_rotary_mul",                 nullptr,                         kTransformer, kFloats, k900},
   kRouting        {"npu::npu_moe_init_routing_v2",        "aclnnMoeInitRoutingV3",         kTransformer, kFloats, k900},

@@ -4,6 +4,7 @@
 #include "comm/backends/ascend/int8.h"
 #include "comm/backends/ascend/layer_kernels.h"
 #include "comm/backends/ascend/torch_npu.h"
+#include "comm/backends/ascend/weight_quant.h"
 #include "comm/backends/vendor.h"
 #include "compute/device_kernels.h"
 
@@ -32,6 +33,7 @@ constexpr DeviceKernels kKernels{
     .swiglu = fused_swiglu,
     .experts = grouped_experts,
     .grouped_mm = sorted_grouped_mm,
+    .weight_quant_mm = weight_quant_mm,
 };
 
 [[maybe_unused]] const bool kRegistered = [] {

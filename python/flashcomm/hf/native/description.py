@@ -153,6 +153,7 @@ class _Describer:
 
     def _linear(self, layer: Any, kind: type) -> Linear:
         _require(isinstance(layer, kind))
+        _require(layer._scheme.has_fused_ops)
         static = getattr(layer, "input_scale", None), getattr(layer, "input_offset", None)
         _require(static[0] is None or not self._like.is_cpu)  # which sums those in float32
         scale = getattr(layer, "deq_scale", layer.weight_scale)

@@ -14,11 +14,10 @@ from flashcomm.hf.prequantized import StoredExperts, stacking, stored_of
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_unhooked, sum_type
-from flashcomm.layers.local import sum_one_by_one
 from flashcomm.layers.moe import LocalExperts
 from flashcomm.layers.partition import features
 from flashcomm.quantization import scheme_of
-from flashcomm.quantization.scheme import frozen
+from flashcomm.quantization.scheme import frozen, sum_one_by_one
 
 _ROW_UNIT = 8  # torch's grouped matmul wants rows of whole 16 bytes
 
@@ -86,7 +85,7 @@ class Experts:
         up = stack(getattr(experts, self.up), own, self._up_spans(inner), out_dim)
         down = stack(experts.down_proj, own, [inner], in_dim)
         if self.native:
-            native = _NativeExperts(up, down, own.start, scheme_of(config))
+            native = _NativeExperts(up, down, own.start, scheme_of(config, sharder.tp.device_type))
             native.total = self.count
             setattr(self.parent, self.name, native)
             return native
@@ -130,7 +129,8 @@ def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, 
         return sharder.stored.separate_experts(stored, own, inner)
     down = experts.down_proj.new_empty(len(own), experts.down_proj.shape[1], len(inner))  # on the meta device
     gate_up = down.new_empty(len(own), 2 * len(inner), down.shape[1])
-    stacked = _NativeExperts(gate_up, down, own.start, scheme_of(Config(quantization=quantization)))
+    scheme = scheme_of(Config(quantization=quantization), sharder.tp.device_type)
+    stacked = _NativeExperts(gate_up, down, own.start, scheme)
     stacked.total = len(experts.down_proj)
     sharder.stored.fill_experts(stacked, stored, own, inner)
     return stacked

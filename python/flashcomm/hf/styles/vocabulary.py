@@ -3,13 +3,12 @@
 import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from flashcomm import _faults
 from flashcomm._compare import expect_equal
 from flashcomm.hf.mixins import extend, is_from_transformers
-from flashcomm.hf.prequantized import StoredLinear, stored_of
+from flashcomm.hf.prequantized import StoredLinear, StoredReader, stored_of
 from flashcomm.hf.projections import Sum
 from flashcomm.hf.split_weights import Sharder
 from flashcomm.hf.styles.base import CannotSplit
@@ -17,7 +16,7 @@ from flashcomm.layers.base import check_plain, check_unhooked
 from flashcomm.layers.embedding import VocabParallelEmbedding, index_tokens, look_up
 from flashcomm.layers.linear import ColumnParallelLinear
 from flashcomm.layers.partition import Partition
-from flashcomm.quantization import PACKED, UNQUANTIZED, Held, scheme_of
+from flashcomm.quantization import UNQUANTIZED, Held, Packed, scheme_of
 from flashcomm.quantization.scheme import frozen
 
 
@@ -55,11 +54,11 @@ class Vocabulary:
                 self.model.set_submodule(self.embedding, embedding)
             else:
                 embedding = extend(embedding, _SplitLookup, below=True)
-                embedding.hold(held.tensors["weight"], like)
+                embedding.hold(held, like)
                 table = index_tokens(len(whole), split.own).to(like.device)
                 embedding.register_buffer("row_of_token", table, persistent=False)
                 embedding.output_sum = Sum(like, whole.shape[1], sharder.tp, config)
-                if held.scheme is PACKED:  # tying them again would give the head the empty `weight`
+                if held.scheme is not UNQUANTIZED:  # tying them again would give the head the empty `weight`
                     self.model._tied_weights_keys, self.model.all_tied_weights_keys = {}, {}
         if self.head is not None:
             head: Any = self.model.get_submodule(self.head)
@@ -76,9 +75,9 @@ class Vocabulary:
 
     def _share_of(self, module: Any, tokens: range, sharder: Sharder, stored: StoredLinear | None) -> Held:
         if stored:
-            return sharder.stored.local([(stored, tokens)])
-        if self.may_pack and scheme_of(sharder.config) is PACKED:
-            return PACKED.hold_vocabulary(sharder.reader.for_layer(sharder.config).take(module.weight, [tokens]))
+            return StoredReader(sharder.reader, sharder.like, is_vocabulary=True).local([(stored, tokens)])
+        if self.may_pack and isinstance(scheme := scheme_of(sharder.config, sharder.tp.device_type), Packed):
+            return scheme.hold_vocabulary(sharder.reader.for_layer(sharder.config).take(module.weight, [tokens]))
         return UNQUANTIZED.hold(sharder.reader.take(module.weight, [tokens]))
 
 
@@ -100,17 +99,16 @@ class _SplitLookup(nn.Embedding):
     row_of_token: Tensor
     output_sum: Sum
 
-    def hold(self, weight: Tensor, like: Tensor) -> None:
-        """The embedding's own code casts to the type of `weight`. So a packed one is held beside an empty one."""
-        is_packed = weight.dtype is torch.uint8
-        self.weight = frozen(like.new_empty(0, self.embedding_dim)) if is_packed else weight
-        self.packed_weight = weight if is_packed else None
+    def hold(self, held: Held, like: Tensor) -> None:
+        """The embedding's own code casts to the type of `weight`. So a packed one is held apart, and that is empty."""
+        if held.scheme is not UNQUANTIZED:
+            self.packed, self.weight = nn.Module(), frozen(like.new_empty(0, self.embedding_dim))
+        held.give_to(getattr(self, "packed", self))
 
     def forward(self, input: Tensor) -> Tensor:
         tp, device = self.output_sum._tp, self.weight.device
         try:
-            weight = self.weight if self.packed_weight is None else self.packed_weight
-            partial = look_up(input, self.row_of_token, weight, self.embedding_dim, self.weight.dtype)
+            partial = look_up(input, self.row_of_token, getattr(self, "packed", self), self.weight.dtype)
             expect_equal(tp, device, [input])
         except BaseException:
             _faults.skip_call(tp.name, device)

@@ -109,7 +109,8 @@ def _blocks_of(layer: nn.Module) -> list[Block]:
     down = _first_child(mlp, "down_proj")
     if output is None or (down is None and _first_child(mlp, "experts") is None):
         raise UnknownShape(f"{type(layer).__name__} has a block of an unknown shape")
-    if "output" in inspect.signature(attention.forward).parameters:  # Qwen3.5's, in vLLM 0.23
+    buffer = inspect.signature(attention.forward).parameters.get("output")
+    if buffer and buffer.default is buffer.empty:  # Qwen3.5's, in vLLM 0.23
         raise UnknownShape("attention writes its sum into a buffer")
     for row in (getattr(attention, output), down and getattr(mlp, down)):
         if row is not None and not isinstance(row, RowParallelLinear):
