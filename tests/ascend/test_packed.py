@@ -21,11 +21,7 @@ MATMUL = "aclnnWeightQuantBatchMatmulV2"
 def logits_and_matmuls(model):
     take_calls()
     logits = prefill_and_step(model, IDS.npu()).cpu()
-    return logits, [
-        call["entry"]
-        for call in take_calls()
-        if "matmul" in call["entry"].lower() or "mm" in call["entry"][-2:].lower()
-    ]
+    return logits, sum(call["entry"] == MATMUL for call in take_calls())
 
 
 @pytest.mark.each_chip
@@ -37,19 +33,26 @@ def test_a_gguf_of_every_type(tp, fc1, dtype, tmp_path):
     model = flashcomm.from_pretrained(file, config=Config(fc1=fc1), dtype=dtype)
     got, matmuls = logits_and_matmuls(model)
     assert_near(got, whole(IDS).logits.detach(), 0.02)
-    assert matmuls.count(MATMUL) >= 2 * (2 * 4 + 1)
+    assert matmuls >= 2 * (2 * 4 + 1)
     assert {each.dtype for each in model.parameters() if each.dim() > 1} == {torch.int8, torch.int32}
     assert {route.wire for route in flashcomm.explain(model, IDS.shape).routes.values()} == {"exact"}
 
 
+@pytest.fixture(params=[("llama", "awq"), ("qwen3_moe", "gptq")], ids="-".join)
+def grouped(request, tmp_path):
+    """A checkpoint's folder, and its logits."""
+    sizes = {"num_hidden_layers": 1, "mlp_only_layers": []}
+    return tmp_path, write_grouped(tmp_path, *request.param, scattered="gptq" in request.param, **sizes)(
+        IDS
+    ).logits.detach()
+
+
 @pytest.mark.on(npu(2))
-@pytest.mark.parametrize(("family", "method"), [("llama", "awq"), ("qwen3_moe", "gptq")])
-def test_groups_biases_and_experts_in_activation_order(tp, family, method, tmp_path):
-    folder = tmp_path / str(tp.rank)
-    whole = write_grouped(folder, family, method, scattered=method == "gptq", num_hidden_layers=1, mlp_only_layers=[])
+def test_groups_biases_and_experts_in_activation_order(tp, grouped):
+    folder, expected = grouped
     got, matmuls = logits_and_matmuls(flashcomm.from_pretrained(folder, config=Config(fc1="on"), dtype="float16"))
-    assert_near(got, whole(IDS).logits.detach(), 0.01)
-    assert matmuls.count(MATMUL) >= 8
+    assert_near(got, expected, 0.01)
+    assert matmuls >= 8
 
 
 @pytest.mark.on(npu(2))
@@ -59,7 +62,7 @@ def test_int4_is_what_it_is_on_the_cpu(tp, family):
     expected = flashcomm.parallelize(calm(family), gloo, config)(IDS).logits
     got, matmuls = logits_and_matmuls(flashcomm.parallelize(calm(family).half(), config=config).npu())
     assert_near(got, expected)
-    assert MATMUL in matmuls
+    assert matmuls >= 2 * (2 * 4 + 1)
 
 
 @pytest.mark.on(npu(2))
