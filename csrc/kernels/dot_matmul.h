@@ -11,10 +11,11 @@
 namespace flashcomm::kernels {
 namespace {
 
-constexpr int64_t kTileRows = 4;
+// With 16 registers, a tile of four rows would spill its totals, and take twice as long.
+constexpr int64_t kTileRows = kRegisters == 32 ? 4 : 3;
 // For one row: the streams, and how far ahead of each it fetches. More would crowd a Zen 3's queue of misses.
 constexpr int64_t kStreams = kLanes == 16 ? 12 : 6, kPrefetchBytes = kLanes == 16 ? 512 : 384;
-constexpr int64_t kBlockRows = 32, kBlockCols = 32;  // of the results that are gathered for each stream
+constexpr int64_t kBlockRows = 8 * kTileRows, kBlockCols = 32;  // of the results that are gathered for each stream
 
 template <typename W>
 class DotMatmul {
