@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from engines import assert_same, collectives, generate, own_ops, plugin_log, start
+from engines import assert_same, collectives, fresh_ranks, generate, own_ops, plugin_log, start
 from reference import Product, randn
 
 K, N = 96, 40
@@ -212,6 +212,7 @@ def _check_engine_obstacle(qwen2, environment, settings):
     ],
     ids=["batch-invariant", "sleep"],
 )
-def test_settings_that_leave_every_layer(plugged, qwen2, environment, settings, reason):
-    log = plugged.run(_check_engine_obstacle, qwen2, environment, settings)[0]
+def test_settings_that_leave_every_layer(qwen2, environment, settings, reason):
+    with fresh_ranks("1") as ranks:  # batch invariance replaces torch's kernels for the rest of the process
+        log = ranks.run(_check_engine_obstacle, qwen2, environment, settings)[0]
     assert log == [f"flashcomm took 0 of 5 row-parallel layers; left 5: {reason}"]

@@ -93,8 +93,8 @@ def _unwritten(shape: Sequence[int], like: Tensor) -> dict[str, Any]:
 
 def _converted(packed: Tensor, features: int, like: Tensor, is_vocabulary: bool) -> dict[str, Any]:
     """A matrix or a stack of them. The vocabulary's codes stay bytes, whose rows can be looked up and cut."""
-    codes, scales, offsets, order = zip(*map(_ops.unpack_codes, packed.reshape(-1, *packed.shape[-2:])), strict=True)
-    order, codes, scales, offsets = _stacked(order, -1), _stacked(codes), _stacked(scales), _stacked(offsets)
+    *values, orders = zip(*map(_ops.unpack_codes, packed.reshape(-1, *packed.shape[-2:])), strict=True)
+    (codes, scales, offsets), order = map(_stacked, values), _stacked(orders, -1)
     is_flat = offsets.abs() >= _LARGEST_OFFSET * scales.abs()
     codes.unflatten(-1, (-1, BLOCK // 2)).masked_fill_(is_flat[..., None], 0)
     pairs = torch.stack([torch.where(is_flat, offsets, scales), torch.where(is_flat, 1, offsets / scales)], 1)

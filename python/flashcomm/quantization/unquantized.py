@@ -1,6 +1,6 @@
 """Weights and activations as they are."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from flashcomm.quantization.scheme import Linear, Scheme, Shard, check_float
 
 class Unquantized(Scheme):
     title = "unquantised"
-    tensor_names = ("weight",)
+    tensor_names: ClassVar[tuple[str, ...]] = ("weight",)
 
     def _quantize_weight(self, weight: Tensor) -> dict[str, Tensor]:
         return {"weight": weight}
