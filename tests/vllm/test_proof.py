@@ -70,6 +70,38 @@ def layer_that_sums_what_is_not_summed():
     return wrapped(Qwen3DecoderLayer, "forward", forward)
 
 
+@contextlib.contextmanager
+def mlp_that_sums_for_its_row():
+    from vllm.distributed import tensor_model_parallel_all_reduce
+    from vllm.model_executor.layers.linear import RowParallelLinear
+    from vllm.model_executor.models.qwen2 import Qwen2MLP
+
+    def row(own, layer, x):
+        return (layer.quant_method.apply(layer, x, None), None) if hasattr(layer, "is_partial") else own(layer, x)
+
+    def mlp(own, block, x):
+        with mock.patch.object(block.down_proj, "is_partial", True, create=True):
+            return tensor_model_parallel_all_reduce(own(block, x) + 0)
+
+    with wrapped(RowParallelLinear, "forward", row), wrapped(Qwen2MLP, "forward", mlp):
+        yield
+
+
+@contextlib.contextmanager
+def row_with_another_argument():
+    from vllm.model_executor.layers.linear import RowParallelLinear
+    from vllm.model_executor.models.qwen2 import Qwen2MLP
+
+    def mlp(_, block, x):
+        return block.down_proj(block.act_fn(block.gate_up_proj(x)[0]), 2)[0]
+
+    with (
+        wrapped(RowParallelLinear, "forward", lambda own, layer, x, scale=1: own(layer, scale * x)),
+        wrapped(Qwen2MLP, "forward", mlp),
+    ):
+        yield
+
+
 def gather_in_reverse():
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
@@ -113,11 +145,31 @@ def test_a_part_that_has_changed_is_left(stock, fused, models, change, taken, re
     assert f"no FC1 or fused norm: {reason}" in runs[0].log[-1]
 
 
-def test_a_matmul_that_has_changed_is_left(stock, fused, models):
-    want, runs = (ranks.run(_generate, models("qwen3"), matmul_that_scales) for ranks in (stock, fused))
+@pytest.mark.parametrize(("change", "taken"), [(mlp_that_sums_for_its_row, 0), (row_with_another_argument, BLOCKS)])
+def test_rows_are_proved_as_the_model_calls_them(stock, fused, models, change, taken):
+    want, runs = (ranks.run(_generate, models("qwen3"), change) for ranks in (stock, fused))
     assert_same(runs, want[0])
-    assert runs[0].log[:-1] == 2 * BLOCKS * [f"flashcomm left a matmul: {DIFFERS}"]
-    assert runs[0].log[-1].startswith(f"flashcomm took 0 of {BLOCKS} ")
+    assert runs[0].log[-1].startswith(f"flashcomm took {taken} of {BLOCKS} ")
+
+
+def test_a_model_of_an_unknown_shape_is_proved_too(fused, expected, models):
+    runs = fused.run(_generate, models("gpt2"))
+    assert_same(runs, expected(models("gpt2")))
+    assert runs[0].log[0].startswith(f"flashcomm took {BLOCKS} of {BLOCKS} ")
+    assert runs[0].log[0].endswith(PROVED)
+
+
+def _generate_on_this_release(model, change):
+    with change():
+        return generate(model)
+
+
+@pytest.mark.parametrize("run", [_generate, _generate_on_this_release])
+def test_a_matmul_that_has_changed_is_left(stock, fused, models, run):
+    want, runs = (ranks.run(run, models("qwen3"), matmul_that_scales) for ranks in (stock, fused))
+    assert_same(runs, want[0])
+    assert [line.partition(":")[0] for line in runs[0].log[:-1]] == 2 * BLOCKS * ["flashcomm left a matmul"]
+    assert f"; {BLOCKS} keep vLLM's matmul: results differ" in runs[0].log[-1]
 
 
 def test_quantised_layers_are_left_where_the_model_would_sum_twice(fused, expected, models, tmp_path):

@@ -69,6 +69,7 @@ def all_cases(device: str) -> list[Case]:
         cases += [Case(op, torch.bfloat16, "plain", "wire") for op in ("reduce_scatter", "all_reduce")]
         cases += [Case(name, dtype, "plain", "kernel") for name in check_kernels.KERNELS for dtype in _DTYPES]
         models = [Case(op, dtype, mode, "tiny") for op in _FAMILIES for mode in _SCHEMES for dtype in _DTYPES[1:]]
+        models += [Case("qwen3", dtype, "int4", "tiny") for dtype in _DTYPES[1:]]
         models += [Case("prefill", dtype, "auto", "time") for dtype in (torch.bfloat16, torch.int8)]
         cases += models if find_spec("transformers") else []
         # NZ comes last, because allowing it changes the formats that torch_npu picks for other tensors.

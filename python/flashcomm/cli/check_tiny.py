@@ -29,10 +29,11 @@ def errors_by_route(
     family: str, scheme: str, dtype: torch.dtype, group: Any, device: str
 ) -> tuple[dict[str, float], str]:
     """Each route's error, and what `explain` says of the layers."""
+    config = partial(Config, quantization="int4" if scheme == "int4" else None)
     routes = {
-        "plain": Config(fc1="off", fusion="off", overlap="off"),
-        "FC1 fused": Config(fc1="on", fusion="on", ep_size=group.size() if "moe" in family else 1),
-        "overlap": Config(fc1="off", overlap="on"),
+        "plain": config(fc1="off", fusion="off", overlap="off"),
+        "FC1 fused": config(fc1="on", fusion="on", ep_size=group.size() if "moe" in family else 1),
+        "overlap": config(fc1="off", overlap="on"),
     }
     with tempfile.TemporaryDirectory(prefix="flashcomm-") as folder:
         _save(_random_model(family, **_tiny_sizes(family, group.size())), scheme, Path(folder))
@@ -41,8 +42,8 @@ def errors_by_route(
             partial(flashcomm.from_pretrained, folder, group, dtype=dtype, device=device),
             trial(whole, _LENGTH),
         )
-        errors = {name: _median_error(trial(load(config), _LENGTH), expected) for name, config in routes.items()}
-        model = load(Config(fc1="on", graph="on"))
+        errors = {name: _median_error(trial(load(route), _LENGTH), expected) for name, route in routes.items()}
+        model = load(config(fc1="on", graph="on"))
         with torch.nn.modules.module.register_module_forward_hook(lambda *_: None):  # a hook brings the general route
             errors["general"] = _median_error(trial(model, _LENGTH), expected)
         errors["graph"] = _error_of_captured_steps(model, whole)
@@ -104,7 +105,10 @@ def _save(model: Any, scheme: str, folder: Path) -> None:
         for part, stack in zip(("gate", "up", "down"), stacks, strict=True):
             tensors |= {f"{stem}{number}.{part}_proj.weight": one.clone() for number, one in enumerate(stack)}
     for name in [name.removesuffix(".weight") for name in tensors if name.endswith(".weight") and scheme != "float"]:
-        if name.endswith("layernorm"):
+        if scheme == "int4":  # it is quantised as it loads, and four bits hold these three levels closely
+            step = tensors[f"{name}.weight"].abs().mean()
+            tensors[f"{name}.weight"] = (tensors[f"{name}.weight"] / step).round().clamp(-1, 1) * step
+        elif name.endswith("layernorm"):
             tensors[f"{name}.bias"] = torch.randn_like(tensors[f"{name}.weight"]) / 4
         elif "_proj" in name:
             stored = _quantized(tensors[f"{name}.weight"], name, scheme)

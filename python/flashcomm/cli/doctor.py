@@ -13,7 +13,7 @@ import torch.distributed as dist
 import flashcomm
 from flashcomm._native import _C, TORCH_VERSION, device_name
 
-_SETTINGS = ("FLASHCOMM_", "HCCL_BUFFSIZE", "HCCL_DETERMINISTIC", "TASK_QUEUE_ENABLE")
+_SETTINGS = ("FLASHCOMM_", "HCCL_BUFFSIZE", "HCCL_DETERMINISTIC", "HCCL_OP_EXPANSION_MODE", "TASK_QUEUE_ENABLE")
 _FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "avx512_vnni", "amx_bf16", "asimd", "asimddp", "bf16")
 
 
@@ -65,6 +65,8 @@ def _npu_versions() -> dict[str, str]:
     return {
         "chip": f"{npu.device_count()} x {name} ({_C.ascend_generation(name)})",
         "CANN": npu.utils.get_cann_version("CANN") or "unknown",
+        "driver": npu.utils.get_cann_version("DRIVER") or "unknown",
+        "ops-nn": npu.utils.get_cann_version("ops_nn") or "unknown",
         "ops-transformer": npu.utils.get_cann_version("ops_transformer") or "unknown",
     }
 

@@ -102,6 +102,7 @@ Route ChunkedBackend::own_route(const Call& call, const Operands& operands) cons
   if (size() == 1) return {false, "one rank has nothing to send"};
   if (call.tokens * call.cols == 0) return {false, "there is nothing to send"};
   if (call.fusion == Fusion::kOn) return {true, "fusion is on: chunks travel while the next ones are computed"};
+  if (device_.is_cuda()) return {false, "chunks have not been measured on a GPU"};
   if (call.deferred) return {false, "the sum travels while other tokens are computed"};
   if (worthwhile_chunks(call, operands) < min_fused_chunks()) return {false, "too little travels to gain from chunks"};
   return {true, "enough travels for chunks, which are sent while the next ones are computed"};

@@ -13,6 +13,8 @@ from vllm.model_executor.layers import linear
 from vllm.platforms import current_platform
 
 import flashcomm
+from flashcomm import _ops
+from flashcomm._group import group_info
 from flashcomm.config import Config
 from flashcomm.hf.mixins import extend
 from flashcomm.integrations.vllm import _ascend, _layers, _matmul, _proof, logger
@@ -37,7 +39,10 @@ class Claim:
         self._columns: dict[nn.Module, Any] = {}
         self._matmuls: dict[Any, int] = {}  # on the CPU, up to how many rows each layer's matmul is ours
         self._pair()
+        may_give_way = current_platform.is_cpu() and config.fusion == "auto" and not asks_for_fc1(config)
         if not self._taken:
+            if may_give_way and self._tp.world_size > 1:
+                self._tp.device_communicator.give_way_to_shm()
             return
 
         group, decoder = self._tp.device_group, self._decoder
@@ -50,8 +55,7 @@ class Claim:
         if current_platform.is_cpu() and self._rows_won and config.fusion == "auto":
             self._rows_won = _matmul.rows_won(model, self._like.dtype, group)
         # Without our matmul, our sum and norm lose a few percent to vLLM's, where it has shared memory of its own.
-        is_idle = current_platform.is_cpu() and not self._rows_won and config.fusion == "auto"
-        if is_idle and not asks_for_fc1(config) and self._tp.device_communicator.give_way_to_shm():
+        if may_give_way and not self._rows_won and self._tp.device_communicator.give_way_to_shm():
             self._left = dict.fromkeys(self._rows, "vLLM's own shared memory is faster here") | self._left
             return
         self._unfused = {row: why for row in self._taken if (why := self._why_unfused(row))}
@@ -68,11 +72,12 @@ class Claim:
 
     def apply(self) -> str:
         """Returns all that a compiled graph of the model will hold as constants."""
+        if self._matmuls:
+            self._leave_unlike_matmuls()
         if self._taken and _proof.is_needed():
             self._leave_unproven()
         if self._taken:
             self._take_all(self._comm)
-        self._matmuls = {layer: rows for layer, rows in self._matmuls.items() if "apply" in vars(layer.quant_method)}
         for layer in [layer for layer, rows in self._matmuls.items() if rows == _matmul.ALL_ROWS]:
             layer.cpu_linear = None  # from 0.35 on, vLLM has packed the head once more
         if self._tp.is_first_rank:
@@ -116,6 +121,15 @@ class Claim:
             if row not in self._paired and (why := self._matmul_obstacle(row)):
                 self._left[row] = why
 
+    def _leave_unlike_matmuls(self) -> None:
+        """Where a matmul differed from vLLM's on some rank, the plain weight may be gone, so no rank can fuse it."""
+        is_ours = torch.tensor([int("apply" in vars(layer.quant_method)) for layer in self._matmuls])
+        on_all = _ops.stack_ranks(is_ours, group_info(self._tp.device_group)).all(0)
+        unlike = [layer for layer, is_alike in zip(self._matmuls, on_all, strict=True) if not is_alike]
+        self._matmuls = {layer: rows for layer, rows in self._matmuls.items() if layer not in unlike}
+        self._unfused |= {row: "results differ" for row in self._taken if row in unlike}
+        self._columns = {norm: column for norm, column in self._columns.items() if column not in unlike}
+
     def _leave_unproven(self) -> None:
         comm = self._comm._replace(wire="exact", min_tokens=_NEVER if self._comm.min_tokens == _NEVER else 1)
         group, rank, decoder = self._tp.device_group, self._tp.rank_in_group, self._decoder
@@ -125,13 +139,16 @@ class Claim:
             return _proof.module_objection(part, partial(self._take, part, comm), run, group)
 
         self._left |= {row: why for row in self._taken if (why := objection(row))}
-        if decoder is None:
-            return
-        step = partial(_proof.run_model, self._model, decoder, self._vllm_config, self._like, rank)
-        whys = [*map(self._left.get, decoder.rows), *map(objection, [*decoder.norms, *self._columns.values()])]
-        why = next(filter(None, whys), None)
-        if why := why or _proof.module_objection(self._model, partial(self._take_all, comm), step, group):
+        experts = [block.module for block in decoder.blocks if not block.row] if decoder else []
+        step = partial(_proof.run_model, self._model, self._rows, experts, self._vllm_config, self._like, rank)
+        in_a_step = partial(_proof.module_objection, self._model, partial(self._take_all, comm), step, group)
+        if decoder is not None:
+            whys = [*map(self._left.get, decoder.rows), *map(objection, [*decoder.norms, *self._columns.values()])]
+            if not (why := next(filter(None, whys), None) or in_a_step()):
+                return
             self._pair(why)
+        if why := in_a_step():  # of the rows alone, which a model may call in ways that the proof of one does not
+            self._left = dict.fromkeys(self._rows, why) | self._left
 
     def _take_all(self, comm: Comm) -> None:
         decoder = self._decoder

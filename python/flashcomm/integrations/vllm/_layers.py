@@ -14,9 +14,9 @@ class RowLinear(nn.Module):
     fuses: bool
     defers: bool
 
-    def forward(self: Any, input_: Any, **kwargs: Any) -> Any:
-        if kwargs or not self.reduce_results:  # a model may turn this off at any time
-            return super().forward(input_, **kwargs)
+    def forward(self: Any, input_: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs or not self.reduce_results:  # a model may turn this off at any time
+            return super().forward(input_, *args, **kwargs)
         x = input_ if self.input_is_parallel else input_.chunk(self.tp_size, -1)[self.tp_rank].contiguous()
         bias = None if self.skip_bias_add else self.bias  # every rank holds all of it
         if self.fuses:

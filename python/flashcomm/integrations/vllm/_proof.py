@@ -15,7 +15,6 @@ from vllm.platforms import current_platform
 
 from flashcomm import _ops
 from flashcomm._group import group_info
-from flashcomm.integrations.vllm._decoders import Decoder
 from flashcomm.integrations.vllm._deferred import Sharded, whole
 
 # vLLM, with its device or with vllm-ascend.
@@ -69,20 +68,24 @@ def run_part(part: Any, like: Tensor, rank: int) -> Any:
     return part(x, Sharded(residual, comm) if comm else residual)
 
 
-def run_model(model: nn.Module, decoder: Decoder, vllm_config: Any, like: Tensor, rank: int) -> Any:
+def run_model(model: nn.Module, rows: list[Any], experts: list[Any], vllm_config: Any, like: Tensor, rank: int) -> Any:
     """One eager step. There is no cache yet, and rounding must not grow with depth, so each block ends on noise."""
     positions, received = torch.arange(_TOKENS).to(like.device), None
     if not get_pp_group().is_first_rank:
         received = model.make_empty_intermediate_tensors(_TOKENS, like.dtype, like.device)  # type: ignore[operator]
     across_dp = torch.full([vllm_config.parallel_config.data_parallel_size], _TOKENS)
+
+    def on_noise(row: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        return noise(*args[0].shape, like=like, seed=rank * row.input_is_parallel), *args[1:]
+
     with contextlib.ExitStack() as stack:
         stack.enter_context(set_current_vllm_config(vllm_config))
         stack.enter_context(set_forward_context(None, vllm_config, _TOKENS, across_dp, skip_compiled=True))
-        for row in decoder.rows:
-            stack.enter_context(row.register_forward_pre_hook(lambda _, x: noise(*x[0].shape, like=like, seed=rank)))
-        for experts in [block.module for block in decoder.blocks if not block.row]:
-            experts.forward = lambda x, *_, **__: noise(*x.shape, like=like)
-            stack.callback(delattr, experts, "forward")
+        for row in rows:
+            stack.enter_context(row.register_forward_pre_hook(on_noise))
+        for block in experts:
+            block.forward = lambda x, *_, **__: noise(*x.shape, like=like)
+            stack.callback(delattr, block, "forward")
         output = model(input_ids=positions, positions=positions, intermediate_tensors=received)
     return list(output.tensors.values()) if hasattr(output, "tensors") else output
 
