@@ -35,6 +35,7 @@ TWO, FOUR = {0: "0-3", 1: "4-7"}, {0: "0-1", 1: "2-3", 2: "4-5", 3: "6-7"}
 # The machine, `tp`, and then each rank's CPUs, nodes and threads.
 PLACES = {
     "two nodes": ((TWO, range(8)), "auto", [("0123", [0], 4), ("4567", [1], 4)]),
+    "a node of half the size": ((TWO, range(6)), "auto", [("0123", [0], 4), ("45", [1], 2)]),
     "no NUMA": (({}, range(4)), "auto", [("0123", [0], 4)]),
     "alternating CPUs": (({0: "0,2", 1: "1,3"}, range(4)), " AUTO", [("02", [0], 2), ("13", [1], 2)]),
     "hardware threads": (({0: "0-1,4-5", 1: "2-3,6-7"}, range(8), 4), "auto", [("0145", [0], 2), ("2367", [1], 2)]),

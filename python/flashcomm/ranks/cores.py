@@ -39,7 +39,9 @@ def places(ranks: int) -> list[Place]:
     """With a rank for each node or more, none spans two. Ranks that outnumber a node's cores share all of them."""
     cores = _cores()
     sizes = Counter(core.node for core in cores)
-    if ranks < len(sizes):
+    if ranks == len(nodes := _main_nodes(cores)) > 1:
+        groups = [([core for core in cores if core.node == node], 1) for node in nodes]
+    elif ranks < len(sizes):
         groups = [(cores, ranks)]
     else:
         dealt = dict.fromkeys(sizes, 0)
