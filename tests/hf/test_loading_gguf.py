@@ -108,6 +108,7 @@ REFUSED = {
     "sets llama.rope.dimension_count to 8": {"settings": {"rope.dimension_count": 8}},
     "lacks the setting llama.embedding_length": {"settings": {"embedding_length": None}},
     "it counts 4000000000 layers": {"settings": {"block_count": 4_000_000_000}},
+    "freq_base is 0.0": {"settings": {"rope.freq_base": 0.0}},
     "settings do not fit together": {"settings": {"attention.head_count": 0}},
     r"is \[512, 256\], but its metadata makes it \[1024, 256\]|is \[256, 512\]": {
         "settings": {"feed_forward_length": 1024}

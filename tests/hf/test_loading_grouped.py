@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import flashcomm
 from flashcomm import Config, _ops
@@ -44,7 +45,9 @@ def test_the_packed_weights_are_the_files_own_numbers(case, written):
     real = torch.load(written[case][0] / "real.pt")
     layers = {name: each for name, each in load_unsharded(written[case][0]).named_modules() if f"{name}.weight" in real}
     packed = {name: layer for name, layer in layers.items() if isinstance(layer, LocalLinear)}
-    assert len(packed) >= 8
+    in_file = [name.rpartition(".") for name in load_file(written[case][0] / "model.safetensors")]
+    assert packed.keys() == {name for name, _, end in in_file if end in ("qweight", "weight_packed")} & layers.keys()
+    assert packed
     for name, layer in packed.items():
         rows = torch.arange(layer.out_features, dtype=torch.int32)
         assert torch.equal(
@@ -71,7 +74,13 @@ def stored(suffix, change):
     )
 
 
+def reordered_without_its_index(folder):
+    configured(desc_act=True, group_size=32)(folder)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.layers.0.mlp.down_proj.g_idx"))
+
+
 REFUSED = {
+    r"down_proj\.g_idx": reordered_without_its_index,
     "GPTQ's 3 bits": configured(bits=3),
     "GPTQ's format marlin": configured(checkpoint_format="marlin"),
     "AWQ's format gemv": configured(quant_method="awq", version="gemv"),

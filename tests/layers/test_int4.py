@@ -58,6 +58,14 @@ def test_it_is_closer_than_q4_0_in_little_more_memory():
     assert ours.nbytes < 1.07 * theirs.nbytes
 
 
+@pytest.mark.on(shm(2))
+def test_a_rank_with_no_features(tp):
+    sizes, w, x = [64, 0], randn(16, 64, seed=0), randn(3, 64, seed=1)
+    row = RowParallelLinear.from_sizes(64, 16, tp.group, shard_sizes=sizes, config=Config(quantization="int4"))
+    row.load_weight("weight", w)
+    assert_near(row(x[:, : sizes[tp.rank]]), x.double() @ w.double().T, 0.15)
+
+
 @pytest.mark.on(shm(2, 3) + c10d(3) + ucx(2))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("fusion", ["on", "off"])

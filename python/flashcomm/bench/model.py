@@ -18,7 +18,7 @@ from flashcomm._group import current_device
 from flashcomm.bench.baselines import batch_scheduling, on_every_thread
 from flashcomm.bench.report import Report
 from flashcomm.bench.timing import Timer, TokenClock, Variant
-from flashcomm.hf.loading import import_transformers
+from flashcomm.hf.loading import import_transformers, is_quantized
 from flashcomm.layers.base import ParallelLayer
 
 PLAIN = "FC1 off, fusion off"
@@ -31,8 +31,8 @@ def measure(args: argparse.Namespace, report: Report) -> None:
     backend = next(iter(flashcomm.explain(model).routes.values())).backend
     threads = torch.get_num_threads()
     report.note(f"{dist.get_world_size()} ranks of {threads} thread(s), on {backend}, in {model.dtype}.")
-    if is_int8(model):
-        report.note("The checkpoint is quantised, so transformers is left out.")
+    if is_quantized(args.model):
+        report.note("The checkpoint is quantised or a GGUF file, so transformers is left out.")
     elif timer.device.type == "cpu" and not args.no_peers:
         variants = _baselines(args.model, model, timer, report) | variants
     reference = next(iter(variants))
@@ -92,8 +92,9 @@ def _ours(args: argparse.Namespace) -> dict[str, Variant]:
     variants["auto"] = with_settings(model, fc1="auto", fusion="auto", overlap=args.config.overlap)
     if args.config.quantization:
         model = load(args.config.quantization)
+        title = "int4" if args.config.quantization == "int4" else "W8A8"
         variants |= {
-            f"W8A8, FC1 {fc1}, fusion on": with_settings(model, fc1=fc1, fusion="on", overlap="off")
+            f"{title}, FC1 {fc1}, fusion on": with_settings(model, fc1=fc1, fusion="on", overlap="off")
             for fc1 in ("off", "on")
         }
     return variants
@@ -135,14 +136,17 @@ def _using(cores: set[int], threads: int) -> Iterator[None]:
 
 
 def _check(variants: dict[str, Variant], ids: Tensor, timer: Timer) -> None:
-    """Every variant's logits against the first one's. It warms them up too."""
-    expected = None
+    """Every variant's logits against the first one's; int4's, which lie far from those, against its first one's.
+
+    It warms them up too.
+    """
+    firsts: dict[bool, Tensor] = {}
     for name, variant in variants.items():
         with variant.setting():
             model, right = variant.run(), True
             if model is not None:
                 logits = model(ids).logits.float()
-                expected = logits if expected is None else expected
+                expected = firsts.setdefault(name.startswith("int4"), logits)
                 tolerance = 0.2 if is_int8(model) else 1e-3 if model.dtype == torch.float32 else 0.1
                 # The median, because on random tokens rounding alone sends a few positions far apart.
                 right = bool(((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).median() <= tolerance)

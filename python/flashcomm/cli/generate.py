@@ -36,15 +36,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with forking() if args.device == "cpu" and not find_job() else contextlib.nullcontext():
-        return _run(args)
+    is_chat = args.prompt is None and args.prompt_file is None  # whose ranks take their threads from this process
+    with forking() if args.device == "cpu" and not find_job() and not is_chat else contextlib.nullcontext():
+        return _run(args, is_chat)
 
 
-def _run(args: argparse.Namespace) -> int:
+def _run(args: argparse.Namespace, is_chat: bool) -> int:
     """Checks all that can be checked before a rank starts, and fetches the model and imports its code once."""
     ranks, options = launch.count_ranks(args), answer.options_of(args)
     keywords = {"config": arguments.config_of(args), "dtype": args.dtype, "device": args.device, "plan": args.plan}
-    is_chat = args.prompt is None and args.prompt_file is None
     if is_chat:
         _check_can_chat(args)
     prompt = "" if is_chat else read_prompt(args.prompt, args.prompt_file)

@@ -65,7 +65,7 @@ class LoadableLayer(ParallelLayer):
         if name in awaited and len(awaited) < len(pieces):
             raise ValueError(f"it is {tensor.dtype}, but its scales were loaded for a quantised weight")
         for held, piece in pieces.items():
-            if piece.numel():
+            if piece.numel() or (piece.dim() == 2 and len(piece)):  # rows of no features are packed too
                 self._scheme.write(*self._destination(held, shard_id), piece)
         if name == "weight":
             if shard_id in self._computed:  # those scales belonged to the previous weight

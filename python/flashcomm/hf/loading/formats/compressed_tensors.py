@@ -15,6 +15,7 @@ from flashcomm.quantization import W8A8_STATIC
 _UNPACKED = ("int-quantized", "naive-quantized")
 # The package's defaults.
 _ARGUMENTS = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "tensor", "dynamic": False}
+_REORDERED = ("group", "dynamic", "true")  # the kinds of activation order that store each column's group
 
 
 class CompressedTensors(Format):
@@ -108,21 +109,21 @@ class _Packed(GroupedLinear):
         self._words = self._take("weight_packed", ["I32"], (rows, None))
         self._scale = self._take("weight_scale", SCALE_FORMATS, (rows, None))
         fitting = [
-            (each["num_bits"], size, each["symmetric"])
+            (each["num_bits"], size, each["symmetric"], str(each.get("actorder")).lower() in _REORDERED)
             for each in groups
             if isinstance(size := each.get("group_size") if each["strategy"] == "group" else cols, int) and size > 0
             if (-(-cols * each["num_bits"] // 32), -(-cols // size)) == (self._words.shape[1], self._scale.shape[1])
         ]
         if len({each[:2] for each in fitting}) != 1:
             raise ValueError(f"{self._words} and its scales must fit the bits and group_size of one of config_groups")
-        bits, size, _ = fitting[0]
+        bits, size, *_ = fitting[0]
         self._describe(self._words, (rows, cols), bits, self._scale.format, size)
         self._zero = None
-        if self._has("weight_zero_point") or not any(symmetric for *_, symmetric in fitting):
+        if self._has("weight_zero_point") or not any(symmetric for _, _, symmetric, _ in fitting):
             is_packed = getattr(checkpoint.tensors.get(f"{name}.weight_zero_point"), "format", "") != "I8"
             sizes = -(-rows * bits // 32) if is_packed else rows, self._group_count
             self._zero = self._take("weight_zero_point", ["I32", "I8"], sizes)
-        if self._has("weight_g_idx"):
+        if self._has("weight_g_idx") or (self._group_count > 1 and all(each[3] for each in fitting)):
             self._index = self._take("weight_g_idx", ["I32", "I64"], (cols,))
 
     def _codes(self, rows: range, cols: range) -> Tensor:

@@ -39,15 +39,17 @@ class GptqOrAwq(Format):
         if settings.get("backend") == "llm-awq":
             raise self.refusal("backend llm-awq")
         self._group_size = settings.get("group_size", settings.get("q_group_size"))
+        self._is_reordered = method == "gptq" and bool(settings.get("desc_act")) and not settings.get("static_groups")
 
     def _layer(self, checkpoint: Checkpoint, name: str) -> QuantizedWeight:
-        return (_Awq if self._layout == "gemm" else _Gptq)(checkpoint, name, self._group_size, self._layout).weight
+        kind = _Awq if self._layout == "gemm" else _Gptq
+        return kind(checkpoint, name, self._group_size, self._layout, self._is_reordered).weight
 
 
 class _Gptq(GroupedLinear):
     """A word holds several input features, or in `qzeros` several output features. A layer may have its own bits."""
 
-    def __init__(self, checkpoint: Checkpoint, name: str, group_size: Any, layout: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, group_size: Any, layout: str, is_reordered: bool) -> None:
         super().__init__(checkpoint, name)
         self._scale = self._take("scales", SCALE_FORMATS, (None, None))
         groups, rows = self._scale.shape
@@ -58,7 +60,7 @@ class _Gptq(GroupedLinear):
         cols = self._take_codes(rows, bits)
         size = group_size if isinstance(group_size, int) and group_size > 0 else cols
         self._describe(self._words, (rows, cols), bits, self._scale.format, size)
-        if self._has("g_idx"):
+        if self._has("g_idx") or (is_reordered and groups > 1):
             self._index, self._group_count = self._take("g_idx", ["I32", "I64"], (cols,)), groups
         elif self._group_count != groups:
             raise ValueError(f"{self._scale} has {groups} groups, which does not fit a group_size of {group_size}")

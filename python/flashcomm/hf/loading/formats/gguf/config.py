@@ -22,7 +22,6 @@ _NEUTRAL = {"attention.causal": 1, "expert_count": 0, "expert_used_count": 0, "e
 _NEUTRAL |= {"attention.sliding_window": 0, "rope.scaling.attn_factor": 1, "rope.scaling.factor": 1}
 # A file names one end token, but a chat's turn may end with any of these.
 _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
-_NORMAL_TOKEN = 1
 _REQUIRED: Any = object()
 
 
@@ -38,6 +37,11 @@ def settings_of(header: Header) -> dict[str, Any]:
         return _Reading(header, architecture).settings()
     except (TypeError, ArithmeticError, IndexError) as error:
         raise ValueError(f"'{header.file}' is damaged: its settings do not fit together: {error}") from error
+
+
+def end_tokens(tokens: Any) -> list[int]:
+    """By their text, since some files do not mark them as control tokens."""
+    return tokens.indices_of(_END_TOKENS) if isinstance(tokens, Strings) else []
 
 
 class _Reading:
@@ -60,7 +64,10 @@ class _Reading:
     def _take(self, key: str, default: Any = _REQUIRED) -> Any:
         if default is _REQUIRED and key not in self._left:
             raise ValueError(f"'{self._header.file}' lacks the setting {self._architecture}.{key}")
-        return self._left.pop(key, default)
+        value = self._left.pop(key, default)
+        if key.endswith(("freq_base", "freq_base_swa", "epsilon")) and not 0 < value < math.inf:
+            raise ValueError(f"'{self._header.file}' is damaged: {self._architecture}.{key} is {value}")
+        return value
 
     def settings(self) -> dict[str, Any]:
         tensors, architecture = self._header.tensors, self._architecture
@@ -116,9 +123,7 @@ class _Reading:
         bos, pad, *ends = (
             metadata.get(f"tokenizer.ggml.{n}_token_id") for n in ("bos", "padding", "eos", "eot", "eom")
         )
-        tokens, kinds = metadata.get("tokenizer.ggml.tokens"), metadata.get("tokenizer.ggml.token_type")
-        if isinstance(tokens, Strings) and isinstance(kinds, np.ndarray):
-            ends += [index for index in np.flatnonzero(kinds != _NORMAL_TOKEN).tolist() if tokens[index] in _END_TOKENS]
+        ends += end_tokens(metadata.get("tokenizer.ggml.tokens"))
         ends = [*dict.fromkeys(index for index in ends if index is not None)]
         vocabulary = range(self._header.tensors["token_embd.weight"].shape[0])
         return {

@@ -1,8 +1,10 @@
 """A GGUF's header, over all its parts: the metadata, and where each tensor lies."""
 
+import bisect
 import math
 import re
 import struct
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +56,16 @@ class Strings:
 
     def __getitem__(self, index: int) -> str:
         return bytes(self._data[self._starts[index] + 8 : self._starts[index + 1]]).decode(errors="replace")
+
+    def indices_of(self, texts: Iterable[str]) -> list[int]:
+        """In order. It decodes nothing, which for a vocabulary would take long."""
+        first, found = self._starts[0], []
+        data = bytes(self._data[first : self._starts[-1]])
+        for text in map(str.encode, texts):
+            start = first + data.find(_LENGTH.pack(len(text)) + text)
+            if self._starts[index := bisect.bisect_left(self._starts, start)] == start:
+                found.append(index)
+        return sorted(found)
 
 
 class _Reader(gguf.GGUFReader):  # type: ignore[misc]
