@@ -10,7 +10,7 @@ from flashcomm._ops import warmup
 from flashcomm._rebind import rebind
 from flashcomm.config import Config
 from flashcomm.context import FC1Context, build_context, gather_sequence, pad_sequence, shard_sequence
-from flashcomm.hf import from_pretrained, parallelize
+from flashcomm.hf import from_pretrained, load_tokenizer, parallelize
 from flashcomm.layers import (
     ColumnParallelLinear,
     MergedColumnParallelLinear,
@@ -46,6 +46,7 @@ __all__ = [
     "from_pretrained",
     "gather_sequence",
     "launch",
+    "load_tokenizer",
     "ops",
     "pad_sequence",
     "parallelize",

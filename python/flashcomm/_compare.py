@@ -34,6 +34,10 @@ def _compares(tp: GroupInfo, device: torch.device) -> bool:
     return tp.size > 1 and device.type != "meta" and not torch.compiler.is_exporting()
 
 
+def digest(tensor: Tensor) -> int:
+    return int(_digest(tensor))
+
+
 def summary(value: Any) -> str:
     """A text that differs where values do. Of an object that is not plain data it gives only the type."""
     if isinstance(value, Tensor):
@@ -49,6 +53,17 @@ def summary(value: Any) -> str:
     if hasattr(value, "__array__"):
         return summary(value.__array__().tolist())
     return f"a {type(value).__name__}"
+
+
+def settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    """Leaves out where the model was loaded from, and by what."""
+    settings: dict[str, Any] = {}
+    for name, value in config.items():
+        if not str(name).startswith("_") and name not in ("transformers_version", "gguf_file"):
+            settings |= (
+                settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
+            )
+    return settings
 
 
 def fingerprint(summaries: Mapping[str, str]) -> Tensor:

@@ -81,3 +81,19 @@ def test_the_command_uses_the_files_tokenizer_and_chat_template(converted):
         "flashcomm", "generate", file, "--tp", 2, "--prompt", "What is the capital of France?", "--json"
     )
     assert "Paris" in json.loads(result.stdout)["text"], result.stderr
+
+
+@pytest.mark.parametrize(("name", "bos"), [("llama-bpe", [128000]), ("qwen2", [])])
+def test_a_real_vocabulary_gives_llama_cpps_tokens(name, bos):
+    file = ROOT / f"build/llama.cpp/vendor/llama.cpp/models/ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [bos + list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    assert flashcomm.load_tokenizer(file)(texts)["input_ids"] == expected
+
+
+def test_added_tokens_that_are_not_ascii_keep_the_files_ids():
+    file = ROOT / "build/llama.cpp/vendor/llama.cpp/models/ggml-vocab-deepseek-coder.gguf"
+    tokenizer = flashcomm.load_tokenizer(file.parent, gguf_file=file.name)
+    ids = tokenizer(f"Hello{tokenizer.eos_token}")["input_ids"]
+    assert (ids, len(tokenizer)) == ([32013, 17535, 32014], 32256)
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "Hello"

@@ -16,7 +16,7 @@ from flashcomm._group import group_info
 from flashcomm.hf.loading import checkpoint, load_unsharded, skeleton
 from flashcomm.hf.loading.reader import CheckpointReader
 from flashcomm.hf.split_model import shard_model
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.layers.reader import Reader
 from generation_cases import SMOLLM
 from quantized_models import (
@@ -300,7 +300,7 @@ def test_bench_leaves_transformers_out(saved):
 def test_explain_counts_the_bytes_that_a_rank_holds(tp, saved):
     for case in ("unmerged", "shared-expert"):
         planned, loaded = skeleton(saved / case), flashcomm.from_pretrained(saved / case)
-        shard_model(planned, Sharder(group_info(None), Config(), Reader()))
+        shard_model(planned, Splitter(group_info(None), Config(), Reader()))
         layouts = [{name: (t.shape, t.dtype) for name, t in each.state_dict().items()} for each in (planned, loaded)]
         assert layouts[0] == layouts[1]
 

@@ -17,7 +17,7 @@ import flashcomm
 from flashcomm import Config
 from flashcomm._group import GroupInfo
 from flashcomm.hf.split_model import shard_model
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.layers.partition import Partition
 from flashcomm.layers.reader import Reader
 from model_pairs import count_collectives, pair
@@ -340,7 +340,7 @@ def test_the_published_sizes_of_qwen3_5_35b_a3b(ranks, ep_size):
     with torch.device("meta"):
         model = transformers.Qwen3_5MoeForCausalLM(config)
     whole = model.num_parameters()
-    shard_model(model, Sharder(GroupInfo("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
+    shard_model(model, Splitter(GroupInfo("none", ranks - 1, ranks, "cpu"), Config(ep_size=ep_size), Reader()))
     assert model.num_parameters() < 1.02 * whole / ranks
     if ranks == 8:
         delta, attention = model.model.layers[0].linear_attn, model.model.layers[3].self_attn

@@ -207,6 +207,43 @@ def test_a_patch_is_refused_until_the_ranks_have_it_too(name, model, whole, monk
     assert_alike(model, whole)
 
 
+UNSENT = {
+    "Qwen2MLP.forward": lambda m, patch: patch.setattr(type(layer(m).mlp), "forward", lambda self, x: x),
+    "scaling": lambda m, patch: patch.setattr(modeling_qwen2.Qwen2Attention, "scaling", property(id), raising=False),
+    "rotate_half": lambda m, patch: patch.setattr(modeling_qwen2.rotate_half, "__code__", (lambda x: x).__code__),
+    "gelu": lambda m, patch: patch.setattr(nn.functional, "gelu", lambda x: x),
+}
+
+
+@pytest.mark.parametrize("name", UNSENT)
+def test_a_patch_by_a_side_door_is_refused(name, model, whole, monkeypatch):
+    with monkeypatch.context() as patch:
+        UNSENT[name](model, patch)
+        with points_to_on_ranks(name):
+            model(IDS)
+    assert_alike(model, whole)
+
+
+def test_the_same_patch_with_another_number_is_refused(model, whole, monkeypatch):
+    def stretch(factor, _, patch):
+        own = modeling_qwen2.Qwen2RotaryEmbedding.forward
+        patch.setattr(modeling_qwen2.Qwen2RotaryEmbedding, "forward", lambda self, x, at: own(self, x, at / factor))
+
+    with everywhere(model, whole, functools.partial(stretch, 4)), monkeypatch.context() as patch:
+        assert_alike(model, whole)
+        stretch(16, whole, patch)
+        with points_to_on_ranks("Qwen2RotaryEmbedding.forward"):
+            model(IDS)
+
+
+def test_a_hooks_handle_stays_on_its_rank(model):
+    def hook_briefly(model):
+        with layer(model).register_forward_hook(print) as handle:
+            return handle
+
+    assert model.on_ranks(hook_briefly) == [None] * 3
+
+
 def test_an_attention_function_under_a_new_name_is_sent(model, whole, monkeypatch):
     masks = transformers.masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "halved", halved(ALL_ATTENTION_FUNCTIONS["sdpa"]))
@@ -244,10 +281,14 @@ class MyConfig(transformers.Qwen2Config):
     model_type = "mine"
 
 class MyModel(transformers.Qwen2ForCausalLM):
-    config_class = MyConfig
+    config_class, sign = MyConfig, -1
+    def __init__(self, config):
+        super().__init__(config)
+        self._scale, self.banned = 1.0, set()
     def forward(self, *args, **kwargs):
         out = super().forward(*args, **kwargs)
-        out.logits = -out.logits
+        out.logits = self.sign * self._scale * out.logits
+        out.logits[..., list(self.banned)] = 0
         return out
 
 class MyCache(transformers.DynamicCache):
@@ -267,6 +308,18 @@ for each in (model, whole):
     cache.scale = 3.0
     results.append(each(token_ids(1, 1), **{CACHE: cache}).logits)
 assert_matches(*results)
+
+def sharper(module, q, *args, **kwargs):
+    return modeling_qwen2.ALL_ATTENTION_FUNCTIONS["sdpa"](module, SHARPNESS * q, *args, **kwargs)
+
+transformers.AttentionInterface.register("sharper", sharper)
+transformers.AttentionMaskInterface.register("sharper", transformers.masking_utils.sdpa_mask)
+for MyModel.sign, SHARPNESS in ((1, 2), (-1, 5)):
+    for each in (model, whole):
+        each.set_attn_implementation("sharper")
+        each._scale = SHARPNESS / 4
+        each.banned.add(SHARPNESS)
+    assert_matches(model(token_ids(1, 3)).logits, whole(token_ids(1, 3)).logits)
 
 modeling_qwen2.Qwen2MLP.forward = lambda self, x: x
 with pytest.raises(RuntimeError, match="Qwen2MLP.forward is patched.*on_ranks"):

@@ -16,7 +16,7 @@ from flashcomm.hf.loading import skeleton
 from flashcomm.hf.report import decoder_in, describe_blocks, describe_fast_route, summarize
 from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_model import shard_model
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.layers.reader import Reader
 from flashcomm.routes import planned_calls, without_fc1
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     for rank in reversed(range(ranks)):
         model = copy.deepcopy(whole)
         tp = GroupInfo(dist.group.WORLD.group_name, rank, ranks, args.device)  # type: ignore[union-attr]
-        shard_model(model, Sharder(tp, config, Reader()), args.plan)
+        shard_model(model, Splitter(tp, config, Reader()), args.plan)
         sizes.insert(0, _bytes(model))
 
     dtype, decoder = str(whole.dtype).removeprefix("torch."), decoder_in(model)

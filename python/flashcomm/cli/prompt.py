@@ -1,14 +1,14 @@
 """The prompt: from the command line or a file to its tokens."""
 
 import functools
-import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import flashcomm
 from flashcomm._text import read_text
-from flashcomm.hf.loading import download, import_transformers
+from flashcomm.hf.loading import import_transformers
 
 LARGEST_FILE = 64 << 20
 
@@ -80,12 +80,5 @@ def context_of(config: Any) -> int:
 
 @functools.cache  # for the ranks that are forks
 def load_tokenizer(model: str, revision: str | None) -> Any:
-    transformers = import_transformers()
-    transformers.logging.set_verbosity_error()
-    if os.path.isfile(model):  # AutoTokenizer would spend seconds on a config that it has no use for
-        file = download(model)
-        try:
-            return transformers.PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
-        except (ValueError, LookupError, TypeError) as error:
-            raise ValueError(f"'{model}' has no tokenizer that transformers reads: {error}") from error
-    return transformers.AutoTokenizer.from_pretrained(model, revision=revision, trust_remote_code=False)
+    import_transformers().logging.set_verbosity_error()
+    return flashcomm.load_tokenizer(model, revision=revision)

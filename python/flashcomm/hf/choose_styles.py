@@ -7,9 +7,10 @@ from torch import nn
 
 from flashcomm.hf import families
 from flashcomm.hf.dry_run import unsound_blocks
+from flashcomm.hf.foreign import is_foreign
 from flashcomm.hf.outline import Outline
 from flashcomm.hf.plan import Plan
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.attention import Attention, is_attention
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, Style, Whole, holds_experts
 from flashcomm.hf.styles.experts import Experts
@@ -21,16 +22,15 @@ from flashcomm.layers.moe_block import check_block
 
 _SEQUENCE_ARGUMENTS = {"attention_mask", "cache", "cache_params", "past_key_values"}
 _CHECKED = (Attention, MLP, GatedDelta, MoE, LooseExperts)
-_TESTED_PACKAGES = {"transformers", "torch", "torch_npu", "flashcomm", "kernels", "fla", "causal_conv1d"}
 _NO_ROW = "a block is a module that holds colwise projections and one rowwise projection, and the plan names none"
 
 
-class Survey(Outline):
+class StyledOutline(Outline):
     """A model's outline, with the style of each block; or an error that names what stands in the way."""
 
-    def __init__(self, model: Any, plan: Plan | None, sharder: Sharder) -> None:
+    def __init__(self, model: Any, plan: Plan | None, splitter: Splitter, may_stay_whole: bool = False) -> None:
         super().__init__(model, plan)
-        self._sharder = sharder
+        self._splitter, self.users_plan = splitter, plan and dict(plan)
         self.no_fc1 = self.family.no_fc1 if self.is_swept else "flashcomm has not been tested on this kind of model"
         self._proven: dict[tuple[type, ...], bool] = {}
         self.styles: dict[str, Style] = {}  # by the block's name
@@ -41,7 +41,7 @@ class Survey(Outline):
         self._note_other_towers()
         if not all(self.is_in_layer(name) or isinstance(style, Vocabulary) for name, style in self.styles.items()):
             self.no_fc1 = self.no_fc1 or "it has blocks outside its stack of layers"
-        if all(isinstance(style, (Whole, Vocabulary)) for style in self.styles.values()):
+        if not may_stay_whole and all(isinstance(style, (Whole, Vocabulary)) for style in self.styles.values()):
             reasons = [f"{name} stays {s.description}" for name, s in self.styles.items() if isinstance(s, Whole)]
             reasons += [f"{name} stays whole: {why}" for name, why in self.whole.items() if name.endswith("}")]
             why = "; ".join(reasons[:2]) or _NO_ROW
@@ -59,7 +59,7 @@ class Survey(Outline):
             self.whole["the vocabulary"] = self.family.whole_vocabulary or "the plan does not split it"
             return
         try:
-            style = Vocabulary(self.model, embedding, head, self._sharder.partition, may_pack=self.family.fast)
+            style = Vocabulary(self.model, embedding, head, self._splitter.partition, may_pack=self.family.fast)
             self.styles[name if head in (None, name) else f"{name}, {head}"] = style
         except CannotSplit as reason:
             self.whole["the vocabulary"] = str(reason)
@@ -96,13 +96,13 @@ class Survey(Outline):
 
     def _check_the_untested(self) -> None:
         """Keeps whole what a small copy shows to be unsound, of the blocks that no test has seen as they are."""
-        foreign = {name: s for name, s in self.styles.items() if isinstance(s, _CHECKED) and _is_foreign(s.block)}
+        foreign = {name: s for name, s in self.styles.items() if isinstance(s, _CHECKED) and is_foreign(s.block)}
         if foreign:
             self.no_fc1 = self.no_fc1 or f"{next(iter(foreign))} runs code that is not transformers' own"
         untested = foreign if self.is_tested else self.styles
-        if not untested or self._sharder.tp.size == 1:
+        if not untested or self._splitter.tp.size == 1:
             return
-        for name, reason in unsound_blocks(self, untested, self._sharder).items():
+        for name, reason in unsound_blocks(self, untested, self._splitter).items():
             self.is_tested = False
             if isinstance(style := self.styles[name], _CHECKED) and not isinstance(style, LooseMLP):
                 self.styles[name] = Whole(style.block, reason)
@@ -153,29 +153,17 @@ class Survey(Outline):
         return general
 
     def _experts(self, parent: nn.Module, key: str) -> Experts:
-        return Experts(parent, key, f"{self.names[parent]}.{key}", self.family.experts, self._sharder)
+        return Experts(parent, key, f"{self.names[parent]}.{key}", self.family.experts, self._splitter)
 
     def _equals_parallel_moe(self, block: nn.Module) -> bool:
         """One block of each kind is probed. The others' structure is checked."""
         kind = tuple(map(type, block.modules()))
         try:
-            check_block(block, self.names[block], probe=kind not in self._proven or _is_foreign(block))
+            check_block(block, self.names[block], probe=kind not in self._proven or is_foreign(block))
         except ValueError:
             self._proven.setdefault(kind, False)
             return False
         return self._proven.setdefault(kind, True)
-
-
-def _is_foreign(block: nn.Module) -> bool:
-    """Whether a block runs a class or a function from elsewhere, or one of torch's that acts along a dimension."""
-    for module in block.modules():
-        functions: list[Any] = [module.forward, getattr(module, "_apply_gate", None), *vars(module).values()]
-        homes = [each.__globals__.get("__name__", "") for each in functions if hasattr(each, "__globals__")]
-        if not {home.partition(".")[0] for home in [type(module).__module__, *homes]} <= _TESTED_PACKAGES:
-            return True
-        if type(module).__module__ == "torch.nn.modules.activation" and hasattr(module, "dim"):
-            return True
-    return False
 
 
 def _mixes_tokens(module: nn.Module) -> bool:

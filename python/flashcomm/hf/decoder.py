@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from flashcomm import _faults
 from flashcomm._compare import compare_calls
 from flashcomm.context import FC1Context, build_context, gather_sequence, shard_sequence
-from flashcomm.hf.choose_styles import Survey
+from flashcomm.hf.choose_styles import StyledOutline
 from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.hooks import is_watched
-from flashcomm.hf.lockstep import begin_pass, check_batched, is_generating, turn
+from flashcomm.hf.later_patches import check_later_patches
+from flashcomm.hf.lockstep import begin_pass, check_batched, is_generating, note_history, turn
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.native.route import FastRoute
 from flashcomm.hf.native.run import NativeRun, cache_in
+from flashcomm.hf.plan import Plan
 from flashcomm.hf.schedule import HOOKED, choose_schedule, overlap_obstacle, wants_overlap
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.moe import ParallelMoE
 
@@ -34,27 +36,32 @@ class Report:
     has_experts: bool  # in a ParallelMoE
 
 
-def connect(survey: Survey, sharder: Sharder, fast: FastRoute) -> None:
+def connect(outline: StyledOutline, splitter: Splitter, fast: FastRoute) -> None:
     """Makes a decoder whose blocks are split run them under FC1, and on the fast route where it can."""
-    decoder = survey.decoder
-    for index, layer in enumerate(survey.layers if survey.is_swept else []):
+    decoder = outline.decoder
+    for index, layer in enumerate(outline.layers if outline.is_swept else []):
         layer = extend(layer, Layer)
-        layer._pass, layer._index = sharder.state, index
-    blocks = {name: style.description for name, style in survey.styles.items()}
-    blocks |= {name: f"whole: {reason}" for name, reason in survey.whole.items()}
+        layer._pass, layer._index = splitter.state, index
+    blocks = {name: style.description for name, style in outline.styles.items()}
+    blocks |= {name: f"whole: {reason}" for name, reason in outline.whole.items()}
     decoder = extend(decoder, Decoder)
-    decoder._pass, decoder._fast = sharder.state, fast
+    decoder._pass, decoder._fast = splitter.state, fast
     has_experts = any(isinstance(module, ParallelMoE) for module in decoder.modules())
     decoder._report = Report(
-        blocks, survey.is_tested, survey.no_fc1, survey.is_swept and survey.family.fast, has_experts
+        blocks, outline.is_tested, outline.no_fc1, outline.is_swept and outline.family.fast, has_experts
     )
-    decoder._layers = survey.layers
+    decoder._layers, decoder._plan = outline.layers, outline.users_plan
+    decoder._stack_name = next(name for name, each in decoder.named_modules() if outline.layers[0] in each.children())
     if not fast.unproved:
-        extend(decoder.norm, LastNorm)._pass = sharder.state
-    decoder._norms = tuple(each for parent in (decoder, *survey.layers) for each in parent.children() if _is_norm(each))
-    decoder._has_towers = survey.model.config.get_text_config(decoder=True) is not survey.model.config
-    decoder._first_parallel = (next(module for module in survey.model.modules() if isinstance(module, ParallelLayer)),)
+        extend(decoder.norm, LastNorm)._pass = splitter.state
+    decoder._norms = tuple(
+        each for parent in (decoder, *outline.layers) for each in parent.children() if _is_norm(each)
+    )
+    decoder._has_towers = outline.model.config.get_text_config(decoder=True) is not outline.model.config
+    decoder._first_parallel = (next(module for module in outline.model.modules() if isinstance(module, ParallelLayer)),)
     fast.install(decoder)
+    if splitter.tp.size > 1:
+        check_later_patches(decoder)
 
 
 def _is_norm(module: nn.Module) -> bool:
@@ -71,6 +78,8 @@ class Decoder(nn.Module):
     _report: Report
     layers: Any
     _layers: list[nn.Module]  # as they were when the model was split
+    _stack_name: str  # of the list that holds them, or whatever has taken their place
+    _plan: Plan | None
     _first_parallel: tuple[ParallelLayer]  # whose config and device are the model's; in a tuple, as it is not a child
     _norms: tuple[Any, ...]  # those between the blocks, which every rank holds whole
     _has_towers: bool  # such as for images. Each rank runs them whole, and unlike CPUs round their results differently
@@ -93,7 +102,13 @@ class Decoder(nn.Module):
         compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
         ids, cache = args[0] if args else kwargs.get("input_ids"), cache_in(kwargs)
         is_step = cache is not None and isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape[1] == 1
-        begin_pass(tp, device, compared if is_step else [*compared, self.norm_weights()], cache)
+        begin_pass(
+            tp,
+            device,
+            compared if is_step else [*compared, self.norm_weights()],
+            cache,
+            None if is_step else self.config,
+        )
         try:
             check_batched(ids)
             out = self._run_pass(args, kwargs)
@@ -104,6 +119,12 @@ class Decoder(nn.Module):
             raise
         finally:
             _faults.end_request(tp, device)
+
+    def stack(self) -> nn.Module:
+        module: Any = self
+        for name in self._stack_name.split(".") if self._stack_name else ():
+            module = module._modules[name]
+        return module
 
     def norm_weights(self) -> Tensor:
         """End to end. The ranks compare them once for a prompt, and not at each call or decode step."""
@@ -124,7 +145,11 @@ class Decoder(nn.Module):
                 state.run = self._native_run(kwargs)
                 if state.run is not None and state.run.binding.is_unwatched:
                     vars(self)["layers"] = state.run.binding.listed
+            elif not torch.compiler.is_compiling() and state.tp.size > 1:
+                check_later_patches(self)
             out = super().forward(*args, **kwargs)
+            if not torch.compiler.is_compiling() and state.tp.size > 1 and isinstance(out, dict):
+                note_history(args[0] if args else kwargs.get("input_ids"), cache_in(dict(out.items())))
             if state.ctx is not None:
                 self._gather_outputs(out, state.ctx)
         finally:
@@ -179,7 +204,7 @@ class Decoder(nn.Module):
         """The context that a pass over `tokens` would have."""
         (layer,) = self._first_parallel
         ctx = build_context(tokens, layer._tp, is_prefill=is_prefill, config=layer._config, device=device)
-        if not (reason := self._report.no_fc1 or (HOOKED if ctx.enabled and is_watched(self._layers) else "")):
+        if not (reason := self._report.no_fc1 or (HOOKED if ctx.enabled and is_watched(self.stack()) else "")):
             return ctx
         config = dataclasses.replace(layer._config, fc1="off")
         return build_context(tokens, layer._tp, config=config, device=device)._replace(reason=reason)

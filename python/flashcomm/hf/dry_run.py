@@ -18,12 +18,13 @@ from torch import Tensor, nn
 
 from flashcomm._group import GroupInfo
 from flashcomm.config import Config
+from flashcomm.hf.foreign import attention_function, is_foreign_function
 from flashcomm.hf.mixins import is_from_transformers
 from flashcomm.hf.outline import Outline
 from flashcomm.hf.prequantized import stored_of
 from flashcomm.hf.projections import BlockColumn, BlockRow
 from flashcomm.hf.sample_run import trial
-from flashcomm.hf.split_weights import Sharder, Spans, in_features, is_transposed, out_features
+from flashcomm.hf.split_weights import Spans, Splitter, in_features, is_transposed, out_features
 from flashcomm.hf.styles.attention import Attention
 from flashcomm.hf.styles.base import Style, holds_experts
 from flashcomm.hf.styles.experts import Experts
@@ -42,20 +43,20 @@ class _DiffersError(Exception):
     pass
 
 
-def unsound_blocks(outline: Outline, styles: Mapping[str, Style], sharder: Sharder) -> dict[str, str]:
+def unsound_blocks(outline: Outline, styles: Mapping[str, Style], splitter: Splitter) -> dict[str, str]:
     """Why each of these blocks must stay whole, for those that must. If that would not help, it refuses the model."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        run = _DryRun(outline, styles, sharder)
+        run = _DryRun(outline, styles, splitter)
         run.check_experts()
         run.check_projections()
     return run.unsound
 
 
 class _DryRun:
-    def __init__(self, outline: Outline, styles: Mapping[str, Style], sharder: Sharder) -> None:
+    def __init__(self, outline: Outline, styles: Mapping[str, Style], splitter: Splitter) -> None:
         self.outline, self.styles = outline, styles
-        self.size, self.config = sharder.tp.size, Config(fc1="off", ep_size=sharder.config.ep_size)
+        self.size, self.config = splitter.tp.size, Config(fc1="off", ep_size=splitter.config.ep_size)
         self.unsound: dict[str, str] = {}
         # Each MLP and attention, with the name of the block that it is, or is a shared expert of.
         self.parts: list[tuple[str, Any]] = [
@@ -97,7 +98,7 @@ class _DryRun:
         for rank in range(self.size):
             own = copy.copy(style)
             own.parent = nn.ModuleDict({style.name: narrow_copy()})
-            total = total + own.split_weights(_DrySharder(self, rank))(*routed)
+            total = total + own.split_weights(_DrySplitter(self, rank))(*routed)
         _compare(total, whole(*routed))
         return ""
 
@@ -160,7 +161,7 @@ class _DryRun:
         model, parts = self._narrow_copy()
         for index, part in parts.items():
             self.inside.append(index)
-            part.apply(_DrySharder(self, rank, iter(self.seen[index, "row"])))
+            part.apply(_DrySplitter(self, rank, iter(self.seen[index, "row"])))
             part.block.register_forward_pre_hook(lambda *_, index=index: self.inside.append(index))
             part.block.register_forward_hook(partial(self._leave, iter(self.seen[index])))
             self.inside.pop()
@@ -169,7 +170,7 @@ class _DryRun:
             module = model.get_submodule(name)  # it computes as before, but its weight shows only the rank's share
             whole = copy.copy(module)
             whole._parameters = dict(module._parameters)
-            own = _DrySharder(self, rank).partition.vocabulary(len(module.weight)).own
+            own = _DrySplitter(self, rank).partition.vocabulary(len(module.weight)).own
             module.forward, module.weight = whole.forward, frozen(module.weight[own.start : own.stop])
         return model, parts
 
@@ -181,8 +182,10 @@ class _DryRun:
         """The model, and by their index the styles of its parts that may still be split."""
         parts = {index: part for index, (name, part) in enumerate(self.parts) if name not in self.unsound}
         model, parts = self._copy((self.outline.model, parts))
-        if getattr(getattr(model, "config", None), "_attn_implementation", "eager") not in ("eager", "sdpa"):
-            model.config._attn_implementation = "eager"
+        config: Any = getattr(model, "config", None)
+        is_kernel = getattr(config, "_attn_implementation", "eager") not in ("eager", "sdpa")
+        if is_kernel and not is_foreign_function(attention_function(config)):
+            config._attn_implementation = "eager"
         for module in model.eval().modules():
             if type(module) is nn.Linear or is_transposed(module):
                 weight = module.weight.t() if is_transposed(module) else module.weight
@@ -207,7 +210,7 @@ class _DryRun:
         return copy.deepcopy(value, memo)
 
 
-class _DrySharder(Sharder):
+class _DrySplitter(Splitter):
     """Its projections cut the results of the whole ones. `row_inputs` are what the whole row-wise one was given."""
 
     def __init__(self, run: _DryRun, rank: int, row_inputs: Iterator[Tensor] | None = None) -> None:

@@ -11,10 +11,10 @@ from torch import Tensor
 from transformers import Cache, LogitsProcessorList, StoppingCriteriaList
 
 from flashcomm import _ops
-from flashcomm._compare import fingerprint, first_difference, summary
+from flashcomm._compare import fingerprint, first_difference, settings_in, summary
 from flashcomm._group import GroupInfo
 from flashcomm.hf.graphs.generate import generate_with_graph
-from flashcomm.hf.lockstep import Request, cached_tokens, check_batched, running_request, turn
+from flashcomm.hf.lockstep import Request, cached_tokens, check_batched, history, running_request, turn
 from flashcomm.hf.mixins import intercept
 from flashcomm.hf.report import decoder_in
 
@@ -81,6 +81,8 @@ def _summarize(model: Any, call: "partial[Any]") -> dict[str, str]:
     for config in (model.generation_config, given.pop("generation_config", None)):
         options |= {name: value for name, value in vars(config).items() if value is not None} if config else {}
     options |= given | {"the weight of the norms": decoder_in(model).norm_weights()}
+    options |= settings_in(vars(decoder_in(model).config), "config")
+    options |= {f"the history of {name}": history(value) for name, value in given.items() if isinstance(value, Cache)}
     # Rank 0's token replaces the others', but its choice of beams or of draft tokens does not.
     is_one_token_a_step = (options.get("num_beams") or 1) == 1 and not any(
         options.get(name) is not None

@@ -4,18 +4,21 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+import weakref
+import zlib
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashcomm import _faults, _ops
-from flashcomm._compare import expect_equal
+from flashcomm._compare import digest, expect_equal, settings_in, summary
 from flashcomm._group import GroupInfo
 
 _turns: dict[str, threading.RLock] = {}  # by group name
 _running: dict[str, "Request | None"] = {}
+_histories: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by cache
 os.register_at_fork(after_in_child=_turns.clear)
 
 
@@ -34,13 +37,35 @@ def is_generating(tp: GroupInfo) -> bool:
     return tp.name in _running
 
 
-def begin_pass(tp: GroupInfo, device: torch.device, tensors: list[Tensor], cache: Any) -> None:
+def begin_pass(tp: GroupInfo, device: torch.device, tensors: list[Tensor], cache: Any, config: Any = None) -> None:
     """For a forward pass outside `generate`, whose inputs are then compared with its calls."""
     length = 0 if cache is None else cached_tokens(cache)
     if isinstance(length, Tensor):
         tensors, length = [*tensors, length], 0
-    expect_equal(tp, device, tensors, length)
+    expect_equal(tp, device, tensors, length if config is None else length + _checksum_of(config))
     _faults.begin_request(tp, device)
+
+
+def _checksum_of(config: Any) -> int:
+    return zlib.crc32(summary(settings_in(vars(config), "config")).encode())
+
+
+vars(_checksum_of)["_dynamo_marked_constant"] = True  # `assume_constant_result`, without importing the compiler
+
+
+def note_history(ids: Any, cache: Any) -> None:
+    """Each rank's keys are its own, so the tokens that a cache was filled from tell it from another of its length."""
+    if type(ids) is Tensor and ids.is_cpu and _is_cache(cache):
+        _histories[cache] = zlib.crc32(str(digest(ids)).encode(), history(cache))
+
+
+def history(cache: Any) -> int:
+    return _histories.get(cache, 0) if _is_cache(cache) else 0
+
+
+def _is_cache(value: Any) -> bool:
+    """Some models keep theirs in a list or a tuple."""
+    return hasattr(value, "get_seq_length") and isinstance(value, Hashable)
 
 
 def run_fed_step(tp: GroupInfo, device: torch.device, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:

@@ -69,7 +69,7 @@ def _subclass(base: Any, mixin: Any, below: bool) -> type:
 
 def _lineage(kind: type) -> tuple[Any, ...]:
     """The original class, and then each mixin that was added to it, with whether it went below."""
-    return vars(kind).get("_extends", (kind,))
+    return kind.__dict__.get("_extends", (kind,))
 
 
 def _rebuild_class(kind: type, *mixins: tuple[type, bool]) -> type:

@@ -40,7 +40,7 @@ def choose_schedule(state: ForwardPass, x: Tensor, decoder: Any) -> None:
     if not (shards or cuts or routes):
         return
     votes = [
-        shards and not is_watched(decoder._layers),
+        shards and not is_watched(decoder.stack()),
         cuts and run is not None and not overlap_obstacle(run.binding, run.joins, config),
         run is not None and run.binding.routes_experts and not any(run.binding.obstacles),
     ]

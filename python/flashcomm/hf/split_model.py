@@ -1,4 +1,4 @@
-"""`parallelize`: surveys a whole model, and only then shards it.
+"""`parallelize`: chooses how to split all of a model, and only then shards it.
 
 `shard_model` is the whole story. `choose_styles` gives each block a style; each of `styles/` cuts its block, as the
 `Partition` says, through `split_weights`; and `decoder` connects the blocks into a forward pass.
@@ -12,16 +12,16 @@ from typing import Any, NoReturn, TypeVar
 from torch import nn
 
 from flashcomm import _huge_pages
-from flashcomm._compare import check_same, summary
+from flashcomm._compare import check_same, settings_in, summary
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
-from flashcomm.hf.choose_styles import Survey
+from flashcomm.hf.choose_styles import StyledOutline
 from flashcomm.hf.decoder import connect
 from flashcomm.hf.native.route import FastRoute
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.requirements import import_transformers
-from flashcomm.hf.split_weights import ALONE, Sharder
+from flashcomm.hf.split_weights import ALONE, Splitter
 from flashcomm.hf.styles.base import Style
 from flashcomm.hf.styles.vocabulary import Vocabulary
 from flashcomm.hf.tower_inputs import compare_tower_inputs
@@ -48,42 +48,42 @@ def parallelize(
     """
     tp, config = group_info(group), config_or_default(config)
     check_ranks_agree(tp, config)
-    if not any(isinstance(module, ParallelLayer) for module in model.modules()):  # or the survey refuses it
+    if not any(isinstance(module, ParallelLayer) for module in model.modules()):  # or it is refused below
         check_same_model(model, tp)
-    shard_model(model, Sharder(tp, config, Reader()), plan)
+    shard_model(model, Splitter(tp, config, Reader()), plan)
     _huge_pages.move(model)  # what stays whole
     return model
 
 
-def shard_model(model: Any, sharder: Sharder, plan: Plan | None = None) -> None:
+def shard_model(model: Any, splitter: Splitter, plan: Plan | None = None) -> None:
     is_pretrained = hasattr(model, "get_decoder")
     if is_pretrained:
         import_transformers()
-    survey = Survey(model, plan, sharder)
-    if not survey.is_tested and sharder.tp.rank == 0:
+    outline = StyledOutline(model, plan, splitter)
+    if not outline.is_tested and splitter.tp.rank == 0:
         logging.getLogger("flashcomm").warning(
             "flashcomm has not been tested on this %s%s. It has split only the blocks that were right on a small copy; "
             "flashcomm.explain(model) lists them, and this compares the real weights: flashcomm check MODEL --tp %d",
-            survey.title,
-            " under this plan" if survey.is_swept else ", so FC1 is off",
-            sharder.tp.size,
+            outline.title,
+            " under this plan" if outline.is_swept else ", so FC1 is off",
+            splitter.tp.size,
         )
-    fast = FastRoute.find(survey, _shard_for_probe)
-    _apply(survey.styles.values(), model, sharder)
-    bind_state_to_rank(model, sharder.tp)
+    fast = FastRoute.find(outline, _shard_for_probe)
+    _apply(outline.styles.values(), model, splitter)
+    bind_state_to_rank(model, splitter.tp)
     if is_pretrained:
-        connect(survey, sharder, fast)
-        compare_tower_inputs(model, survey.decoder, sharder.tp)
-        _adapt_methods(model, survey.decoder, sharder.tp)
+        connect(outline, splitter, fast)
+        compare_tower_inputs(model, outline.decoder, splitter.tp)
+        _adapt_methods(model, outline.decoder, splitter.tp)
 
 
-def _apply(styles: Iterable[Style], model: Any, sharder: Sharder) -> None:
-    sharder.like = sharder.reader.empty(next(model.parameters()), [0])
+def _apply(styles: Iterable[Style], model: Any, splitter: Splitter) -> None:
+    splitter.like = splitter.reader.empty(next(model.parameters()), [0])
     if hasattr(model, "config"):
-        sharder.hidden_size = getattr(model.config.get_text_config(decoder=True), "hidden_size", sharder.hidden_size)
+        splitter.hidden_size = getattr(model.config.get_text_config(decoder=True), "hidden_size", splitter.hidden_size)
     for style in styles:
-        style.apply(sharder)
-    sharder.stored.read_whole(model)
+        style.apply(splitter)
+    splitter.stored.read_whole(model)
     model.requires_grad_(False)
     for module in model.modules():
         module.training = model.training
@@ -91,11 +91,11 @@ def _apply(styles: Iterable[Style], model: Any, sharder: Sharder) -> None:
 
 def _shard_for_probe(decoder: Any, fast: FastRoute) -> None:
     """Splits the layers for a rank that is alone."""
-    sharder = Sharder(ALONE, Config(fc1="off"), Reader())
-    survey = Survey(decoder, None, sharder)
-    _apply([style for style in survey.styles.values() if not isinstance(style, Vocabulary)], decoder, sharder)
-    sharder.state.must_be_fast = True
-    connect(survey, sharder, fast)
+    splitter = Splitter(ALONE, Config(fc1="off"), Reader())
+    outline = StyledOutline(decoder, None, splitter)
+    _apply([style for style in outline.styles.values() if not isinstance(style, Vocabulary)], decoder, splitter)
+    splitter.state.must_be_fast = True
+    connect(outline, splitter, fast)
 
 
 def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:
@@ -129,17 +129,6 @@ def check_same_model(model: nn.Module, tp: GroupInfo, values: Mapping[str, Any] 
         return
     values = dict(model.state_dict() if values is None else values)
     if hasattr(getattr(model, "config", None), "to_dict"):
-        values |= _settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
+        values |= settings_in(model.config.to_dict(), "config")  # type: ignore[operator, union-attr]
     advice = "load one checkpoint on all ranks, and seed them alike for any weights that are drawn at random"
     check_same({name: summary(value) for name, value in values.items()}, tp, "the weights or configs", advice)
-
-
-def _settings_in(config: dict[Any, Any], prefix: str) -> dict[str, Any]:
-    """Leaves out where the model was loaded from, and by what."""
-    settings: dict[str, Any] = {}
-    for name, value in config.items():
-        if not str(name).startswith("_") and name not in ("transformers_version", "gguf_file"):
-            settings |= (
-                _settings_in(value, f"{prefix}.{name}") if isinstance(value, dict) else {f"{prefix}.{name}": value}
-            )
-    return settings

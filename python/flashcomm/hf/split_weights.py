@@ -38,7 +38,7 @@ def in_features(linear: Any) -> int:
     return linear.weight.shape[0 if is_transposed(linear) else 1]
 
 
-class Sharder:
+class Splitter:
     like: Tensor  # of the activations' type and device
     hidden_size = 1  # only `explain` needs it
 

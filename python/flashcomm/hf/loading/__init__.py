@@ -26,7 +26,7 @@ from flashcomm.hf.plan import Plan
 from flashcomm.hf.prequantized import StoredReader, input_form
 from flashcomm.hf.requirements import import_transformers
 from flashcomm.hf.split_model import check_ranks_agree, check_same_model, shard_model
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.ranks import must_start_ranks
 from flashcomm.ranks.on_ranks import Peers, offer_on_ranks
 
@@ -95,16 +95,16 @@ def _load(
 
     def load() -> Any:
         model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
-        sharder, samples = Sharder(tp, config, reader), reader.samples() if tp.size > 1 else {}
+        splitter, samples = Splitter(tp, config, reader), reader.samples() if tp.size > 1 else {}
         samples |= {f"the input of {name}": form for name, each in model.named_modules() if (form := input_form(each))}
-        shard_model(model, sharder, plan)
+        shard_model(model, splitter, plan)
         whole = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
         reader.fill(model)
-        return model, sharder, {name: value for name, value in model.state_dict().items() if name in whole} | samples
+        return model, splitter, {name: value for name, value in model.state_dict().items() if name in whole} | samples
 
-    model, sharder, compared = _on_all_ranks_or_none(load, tp)
+    model, splitter, compared = _on_all_ranks_or_none(load, tp)
     check_same_model(model, tp, compared)
-    sharder.complete_biases()
+    splitter.complete_biases()
     return model
 
 
@@ -149,6 +149,20 @@ def load_unsharded(
     StoredReader(reader, torch.empty(0, dtype=model.dtype, device="cpu")).read_whole(model)
     reader.fill(model)
     return model
+
+
+def load_tokenizer(name_or_path: str | os.PathLike[str], *, gguf_file: str | None = None, **keywords: Any) -> Any:
+    """A model's transformers tokenizer. A GGUF's has the file's own added tokens, and adds BOS as llama.cpp does.
+
+    `keywords` are the hub's, such as `revision`.
+    """
+    transformers = import_transformers()
+    if found := locate_gguf(name_or_path, gguf_file, keywords):
+        from flashcomm.hf.loading.formats.gguf.file import Header
+        from flashcomm.hf.loading.formats.gguf.tokenizer import tokenizer_of
+
+        return tokenizer_of(Header(*found))
+    return transformers.AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False, **keywords)
 
 
 def is_quantized(name_or_path: str | os.PathLike[str], **keywords: Any) -> bool:

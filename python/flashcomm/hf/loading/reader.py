@@ -1,4 +1,4 @@
-"""Gives a model on the meta device its values: slices of them to the sharder, and then the rest whole."""
+"""Gives a model on the meta device its values: slices of them to the splitter, and then the rest whole."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from flashcomm.hf.choose_styles import Survey
+from flashcomm.hf.choose_styles import StyledOutline
 from flashcomm.hf.hooks import has_global_hook
 from flashcomm.hf.mixins import PicklableClass, original_class
 from flashcomm.hf.native.binding import Binding, Structure, structure_of
@@ -36,11 +36,11 @@ class FastRoute:
         self.unbind()
 
     @classmethod
-    def find(cls, survey: Survey, shard_alone: Callable[[Any, "FastRoute"], None]) -> "FastRoute":
+    def find(cls, outline: StyledOutline, shard_alone: Callable[[Any, "FastRoute"], None]) -> "FastRoute":
         """Probes a decoder that has not been split yet. `shard_alone` shards one for a lone rank, onto a route."""
-        if not (survey.is_swept and survey.family.fast):
+        if not (outline.is_swept and outline.family.fast):
             return cls(f"it serves only {_FAMILIES}")
-        if (implementation := survey.decoder.config._attn_implementation) not in ("sdpa", "eager"):
+        if (implementation := outline.decoder.config._attn_implementation) not in ("sdpa", "eager"):
             return cls(f"the attention implementation is {implementation}, not sdpa or eager")
         classes: dict[type, None] = {}
 
@@ -51,15 +51,18 @@ class FastRoute:
                 )
                 shard_alone(small, cls("", implementation, knows_delta))
 
-            return probe(survey.decoder, make_fast)
+            return probe(outline.decoder, make_fast)
 
         # Older releases of transformers keep other recurrent states. There those blocks stay their own.
         knows_delta = not (unproved := attempt(True))
-        if unproved and any(hasattr(layer, "linear_attn") for layer in survey.layers):
+        if unproved and any(hasattr(layer, "linear_attn") for layer in outline.layers):
             unproved = attempt(False)
         if unproved:
             return cls(unproved)
-        if others := {original_class(module) for layer in survey.layers for module in layer.modules()} - classes.keys():
+        if (
+            others := {original_class(module) for layer in outline.layers for module in layer.modules()}
+            - classes.keys()
+        ):
             return cls(f"the layers hold a {others.pop().__name__}, which their config does not make")
         watched = [PicklableClass(kind) for kind in classes if kind.__module__.startswith("transformers.")]
         return cls("", implementation, knows_delta, watched)

@@ -10,7 +10,7 @@ from flashcomm._group import GroupInfo
 from flashcomm.hf.block import HeadLayout
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.projections import BlockColumn
-from flashcomm.hf.split_weights import Sharder, in_features, out_features
+from flashcomm.hf.split_weights import Splitter, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
 from flashcomm.layers.partition import HeadShare, features
 
@@ -102,16 +102,16 @@ class Attention:
             if not (is_norm(owner) and tensor.shape == (self.head_size,)):
                 raise CannotSplit(f"the plan does not say how to split {name}")
 
-    def apply(self, sharder: Sharder) -> None:
-        block, tp = self.block, sharder.tp
-        shares = sharder.partition.heads(self.heads, self.kv_heads)
+    def apply(self, splitter: Splitter) -> None:
+        block, tp = self.block, splitter.tp
+        shares = splitter.partition.heads(self.heads, self.kv_heads)
         mine = shares[tp.rank]
-        layers = self._split_columns(sharder, shares)
-        row = sharder.split_rows(block, self.row, [features(share.heads, self.value_size) for share in shares])
+        layers = self._split_columns(splitter, shares)
+        row = splitter.split_rows(block, self.row, [features(share.heads, self.value_size) for share in shares])
         if mine.padded != mine.heads:
             row.real_features = mine.padding[0] * self.value_size, len(mine.heads) * self.value_size
         for name in self.parameters:
-            sharder.slice_parameter(block, name, self._spans(name, mine))
+            splitter.slice_parameter(block, name, self._spans(name, mine))
         for name in self.wide_norms:
             _AcrossHeads.install(getattr(block, name), name == "k_norm", self.widths[_NORMS[name]], shares, tp)
         self._set_sizes(mine)
@@ -121,10 +121,10 @@ class Attention:
 
         others = [getattr(block, name) for name in named_with(self.roles, Role.WHOLE)]
         sole_reader = len(layers) == 1 and all(map(is_norm, others))
-        sharder.add_edges(block, "summed", gathering=layers[0] if sole_reader else None)
+        splitter.add_edges(block, "summed", gathering=layers[0] if sole_reader else None)
         block._heads = HeadLayout(mine.padding[0], tuple(len(share.heads) for share in shares))
 
-    def _split_columns(self, sharder: Sharder, shares: list[HeadShare]) -> list[BlockColumn | None]:
+    def _split_columns(self, splitter: Splitter, shares: list[HeadShare]) -> list[BlockColumn | None]:
         block, apart = self.block, self.columns
         merged: list[BlockColumn | None] = []
         if set(_QKV) <= set(apart) and len({in_features(getattr(block, name)) for name in _QKV}) == 1:
@@ -132,9 +132,9 @@ class Attention:
             spans = [{name: self._spans(name, share) for name in _QKV} for share in shares]
             for share, own in zip(shares, spans, strict=True):
                 own["q_proj"] = [features(share.heads, width)]  # here padding heads are zeros, and cost no weights
-            before, after = shares[sharder.tp.rank].padding
-            merged = [sharder.merge_columns(block, "qkv_proj", spans, {"q_proj": (before * width, after * width)})]
-        return merged + [sharder.split_columns(block, name, [self._spans(name, s) for s in shares]) for name in apart]
+            before, after = shares[splitter.tp.rank].padding
+            merged = [splitter.merge_columns(block, "qkv_proj", spans, {"q_proj": (before * width, after * width)})]
+        return merged + [splitter.split_columns(block, name, [self._spans(name, s) for s in shares]) for name in apart]
 
     def _spans(self, name: str, share: HeadShare) -> list[range]:
         width = self.widths[name]

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from flashcomm.hf.mixins import is_from_transformers
-from flashcomm.hf.split_weights import Sharder, is_transposed
+from flashcomm.hf.split_weights import Splitter, is_transposed
 from flashcomm.hf.styles.one_route import take_first_ranks_result
 from flashcomm.layers.base import check_plain, check_unhooked
 
@@ -36,7 +36,7 @@ class CannotSplit(Exception):
 class Style(Protocol):
     description: str
 
-    def apply(self, sharder: Sharder) -> None: ...
+    def apply(self, splitter: Splitter) -> None: ...
 
 
 class Whole:
@@ -45,10 +45,10 @@ class Whole:
     def __init__(self, block: nn.Module, reason: str) -> None:
         self.block, self.description = block, f"whole: {reason}"
 
-    def apply(self, sharder: Sharder) -> None:
+    def apply(self, splitter: Splitter) -> None:
         if any(holds_experts(each) or _ROUTES.search(type(each).__name__) for each in self.block.modules()):
-            take_first_ranks_result(self.block, sharder.tp)
-        sharder.add_edges(self.block, "whole")
+            take_first_ranks_result(self.block, splitter.tp)
+        splitter.add_edges(self.block, "whole")
 
 
 def named_with(roles: Roles, *wanted: Role) -> list[str]:

@@ -11,7 +11,7 @@ from flashcomm import _ops
 from flashcomm.config import Config
 from flashcomm.hf.mixins import extend, is_from_transformers
 from flashcomm.hf.prequantized import StoredExperts, stacking, stored_of
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_unhooked, sum_type
 from flashcomm.layers.moe import LocalExperts
@@ -33,9 +33,9 @@ class Layout(NamedTuple):
 class Experts:
     """SiLU-gated experts run in our own op. Any others keep their forward, over this rank's slices."""
 
-    def __init__(self, parent: nn.Module, name: str, title: str, layout: Layout | None, sharder: Sharder) -> None:
-        self.parent, self.name, config = parent, name, sharder.config
-        sharder.partition.ranks_per_expert(config.ep_size)  # a wrong one is refused even where it would be ignored
+    def __init__(self, parent: nn.Module, name: str, title: str, layout: Layout | None, splitter: Splitter) -> None:
+        self.parent, self.name, config = parent, name, splitter.config
+        splitter.partition.ranks_per_expert(config.ep_size)  # a wrong one is refused even where it would be ignored
         experts = getattr(parent, name)
         # Declared experts take each token's choices and weights, and compute just what the declaration says.
         self.declared = hasattr(experts, "has_gate") and is_from_transformers(experts)
@@ -56,7 +56,7 @@ class Experts:
         self.native = self.layout == Layout() and is_plain_swiglu(experts)
         self.ep_size = config.ep_size if self.declared else 1
         if not self.native and (
-            self.count < self.ep_size or self.inner < sharder.partition.ranks_per_expert(self.ep_size)
+            self.count < self.ep_size or self.inner < splitter.partition.ranks_per_expert(self.ep_size)
         ):
             raise CannotSplit("it has too few experts or features for so many ranks")
         self.description = f"{self.count} experts split by intermediate feature"
@@ -73,19 +73,19 @@ class Experts:
     def module(self) -> Any:
         return getattr(self.parent, self.name)
 
-    def split_weights(self, sharder: Sharder) -> nn.Module:
+    def split_weights(self, splitter: Splitter) -> nn.Module:
         """Leaves a module that returns this rank's partial result."""
-        experts, config = self.module, sharder.config
-        stack = (sharder.reader.for_layer(config) if self.native else sharder.reader).stack
-        own, inner = sharder.partition.experts(self.count, self.inner, self.ep_size, 1 if self.native else _ROW_UNIT)
+        experts, config = self.module, splitter.config
+        stack = (splitter.reader.for_layer(config) if self.native else splitter.reader).stack
+        own, inner = splitter.partition.experts(self.count, self.inner, self.ep_size, 1 if self.native else _ROW_UNIT)
         if stored := stored_of(experts):
-            setattr(self.parent, self.name, _read_stored(experts, stored, own, inner, sharder))
+            setattr(self.parent, self.name, _read_stored(experts, stored, own, inner, splitter))
             return self.module
         out_dim, in_dim = (2, 1) if self.layout.is_transposed else (1, 2)
         up = stack(getattr(experts, self.up), own, self._up_spans(inner), out_dim)
         down = stack(experts.down_proj, own, [inner], in_dim)
         if self.native:
-            native = _NativeExperts(up, down, own.start, scheme_of(config, sharder.tp.device_type))
+            native = _NativeExperts(up, down, own.start, scheme_of(config, splitter.tp.device_type))
             native.total = self.count
             setattr(self.parent, self.name, native)
             return native
@@ -95,7 +95,7 @@ class Experts:
         if (bias := getattr(experts, f"{self.up}_bias", None)) is not None:
             setattr(experts, f"{self.up}_bias", frozen(stack(bias, own, self._up_spans(inner), 1)))
         if (bias := getattr(experts, "down_proj_bias", None)) is not None:
-            bias = sharder.reader.take(bias, [own])
+            bias = splitter.reader.take(bias, [own])
             experts.down_proj_bias = frozen(bias if inner.start == 0 else bias.zero_())  # it must count once
         if not self.declared:
             return extend(experts, _EveryExpert) if self.takes_every_token else experts
@@ -124,15 +124,15 @@ def is_plain_swiglu(experts: Any) -> bool:
     )
 
 
-def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, sharder: Sharder) -> nn.Module:
+def _read_stored(experts: Any, stored: StoredExperts, own: range, inner: range, splitter: Splitter) -> nn.Module:
     if not (quantization := stacking(stored)):
-        return sharder.stored.separate_experts(stored, own, inner)
+        return splitter.stored.separate_experts(stored, own, inner)
     down = experts.down_proj.new_empty(len(own), experts.down_proj.shape[1], len(inner))  # on the meta device
     gate_up = down.new_empty(len(own), 2 * len(inner), down.shape[1])
-    scheme = scheme_of(Config(quantization=quantization), sharder.tp.device_type)
+    scheme = scheme_of(Config(quantization=quantization), splitter.tp.device_type)
     stacked = _NativeExperts(gate_up, down, own.start, scheme)
     stacked.total = len(experts.down_proj)
-    sharder.stored.fill_experts(stacked, stored, own, inner)
+    splitter.stored.fill_experts(stacked, stored, own, inner)
     return stacked
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.base import CannotSplit, check_projection, other_tensors
 from flashcomm.hf.styles.delta_rule import hide_from_compiler, keep_step_on_device
 from flashcomm.layers.base import check_plain
@@ -34,26 +34,26 @@ class GatedDelta:
             raise CannotSplit(f"the plan does not say how to split {name}")
         self.description = f"split by head ({block.num_v_heads} value heads, {block.num_k_heads} key heads)"
 
-    def apply(self, sharder: Sharder) -> None:
+    def apply(self, splitter: Splitter) -> None:
         block = self.block
-        shares = sharder.partition.delta_heads(block.num_v_heads, block.num_k_heads)
-        mine, rows_of = shares[sharder.tp.rank], self._rows_by_key_head if self.by_key_head else self._rows_apart
+        shares = splitter.partition.delta_heads(block.num_v_heads, block.num_k_heads)
+        mine, rows_of = shares[splitter.tp.rank], self._rows_by_key_head if self.by_key_head else self._rows_apart
 
-        merged = sharder.merge_columns(block, "in_proj", [rows_of(share) for share in shares])
-        row = sharder.split_rows(block, self.row, [features(share.counted, block.head_v_dim) for share in shares])
+        merged = splitter.merge_columns(block, "in_proj", [rows_of(share) for share in shares])
+        row = splitter.split_rows(block, self.row, [features(share.counted, block.head_v_dim) for share in shares])
         if not mine.counted:
             row.real_features = 0, 0
         for name in ("A_log", "dt_bias"):
-            sharder.slice_parameter(block, name, [mine.value_heads])
+            splitter.slice_parameter(block, name, [mine.value_heads])
         conv = block.conv1d
         for name, _ in list(conv.named_parameters()):
-            sharder.slice_parameter(conv, name, self._channels(mine))
+            splitter.slice_parameter(conv, name, self._channels(mine))
         block.conv_dim = conv.in_channels = conv.out_channels = conv.groups = len(conv.weight)
         block.num_k_heads, block.num_v_heads = len(mine.key_heads), len(mine.value_heads)
         block.key_dim, block.value_dim = block.num_k_heads * block.head_k_dim, block.num_v_heads * block.head_v_dim
         hide_from_compiler(block)
         keep_step_on_device(block)
-        sharder.add_edges(block, "summed", gathering=merged, masks_input=True)
+        splitter.add_edges(block, "summed", gathering=merged, masks_input=True)
 
     def _channels(self, share: DeltaShare) -> list[range]:
         """The convolution takes all queries, then all keys, then all values."""

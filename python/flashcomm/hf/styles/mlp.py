@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from flashcomm.hf.projections import BlockColumn
-from flashcomm.hf.split_weights import Sharder, in_features, out_features
+from flashcomm.hf.split_weights import Splitter, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
 from flashcomm.layers.partition import features
 
@@ -37,21 +37,21 @@ class MLP:
         if norms := [name for name, child in block.named_children() if is_norm(child) and name not in roles]:
             raise CannotSplit(f"{norms[0]} may need all the features")
 
-    def apply(self, sharder: Sharder) -> None:
-        sharder.add_edges(self.block, "summed", gathering=self.split_weights(sharder))
+    def apply(self, splitter: Splitter) -> None:
+        splitter.add_edges(self.block, "summed", gathering=self.split_weights(splitter))
 
-    def split_weights(self, sharder: Sharder, *, reduce: bool = True) -> BlockColumn | None:
+    def split_weights(self, splitter: Splitter, *, reduce: bool = True) -> BlockColumn | None:
         """Returns the column-parallel projection, if that leaves just one."""
-        block, spans = self.block, sharder.partition.features(self.inner).spans
+        block, spans = self.block, splitter.partition.features(self.inner).spans
         layers: list[BlockColumn | None]
         if self.merges and sorted(self.columns) == ["gate_proj", "up_proj"] and not hasattr(block, "gate_up_proj"):
             shares = [{"gate_proj": [span], "up_proj": [span]} for span in spans]
-            layers = [sharder.merge_columns(block, "gate_up_proj", shares)]
+            layers = [splitter.merge_columns(block, "gate_up_proj", shares)]
         else:
             layers = [
-                sharder.split_columns(block, name, [self._packed(name, s) for s in spans]) for name in self.columns
+                splitter.split_columns(block, name, [self._packed(name, s) for s in spans]) for name in self.columns
             ]
-        sharder.split_rows(block, self.row, spans, reduce=reduce)
+        splitter.split_rows(block, self.row, spans, reduce=reduce)
         return layers[0] if len(layers) == 1 else None
 
     def _packed(self, name: str, span: range) -> list[range]:
@@ -68,5 +68,5 @@ class LooseMLP(MLP):
     def _check_the_rest(self, roles: Roles) -> None:
         """The rest is the layer's."""
 
-    def apply(self, sharder: Sharder) -> None:
-        self.split_weights(sharder)
+    def apply(self, splitter: Splitter) -> None:
+        self.split_weights(splitter)

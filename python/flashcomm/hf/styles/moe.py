@@ -9,7 +9,7 @@ from flashcomm.context import FC1Context
 from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.mixins import extend
 from flashcomm.hf.prequantized import StoredExperts, needs_exact_wire, stacking, stored_of
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import Experts
 from flashcomm.hf.styles.mlp import MLP
@@ -36,15 +36,17 @@ class MoE:
         self.exact_wire = needs_exact_wire([parts[0], *rows])
         self.description = experts.description + ("; the shared expert by intermediate feature" if shared else "")
 
-    def apply(self, sharder: Sharder) -> None:
-        experts = _split_experts(self.experts, sharder)
+    def apply(self, splitter: Splitter) -> None:
+        experts = _split_experts(self.experts, splitter)
         for mlp in self.shared:
-            mlp.split_weights(sharder, reduce=not self.sums_once)
-            sharder.add_edges(mlp.block, "summed", outermost=False)
+            mlp.split_weights(splitter, reduce=not self.sums_once)
+            splitter.add_edges(mlp.block, "summed", outermost=False)
         if not self.sums_once:
-            sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire, dtype=self.experts.dtype)
-            take_first_ranks_result(self.block, sharder.tp)  # it may make more of its own choices
-        sharder.add_edges(
+            splitter.add_edges(
+                experts, "partial", outermost=False, exact_wire=self.exact_wire, dtype=self.experts.dtype
+            )
+            take_first_ranks_result(self.block, splitter.tp)  # it may make more of its own choices
+        splitter.add_edges(
             self.block, "partial" if self.sums_once else "whole", exact_wire=self.exact_wire, dtype=self.experts.dtype
         )
 
@@ -56,9 +58,9 @@ class LooseExperts:
         self.experts, self.block, self.description = experts, experts.module, experts.description
         self.exact_wire = needs_exact_wire([experts.module])
 
-    def apply(self, sharder: Sharder) -> None:
-        experts = _split_experts(self.experts, sharder)
-        sharder.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire, dtype=self.experts.dtype)
+    def apply(self, splitter: Splitter) -> None:
+        experts = _split_experts(self.experts, splitter)
+        splitter.add_edges(experts, "partial", outermost=False, exact_wire=self.exact_wire, dtype=self.experts.dtype)
 
 
 class ProvenMoE:
@@ -73,22 +75,22 @@ class ProvenMoE:
         stored, shared = stored_of(block.experts), _stored_shared(block)
         return bool(stacking(stored, *shared)) if stored else not any(any(each.layers) for each in shared)
 
-    def apply(self, sharder: Sharder) -> None:
+    def apply(self, splitter: Splitter) -> None:
         block = getattr(self.layer, self.name)
         if stored_of(block.experts):
-            moe = _read_stored(block, sharder)
+            moe = _read_stored(block, splitter)
         else:
-            moe = split_block(block, sharder.tp, sharder.config, sharder.reader)
-        extend(moe, _InModel)._pass = sharder.state
+            moe = split_block(block, splitter.tp, splitter.config, splitter.reader)
+        extend(moe, _InModel)._pass = splitter.state
         setattr(self.layer, self.name, moe)
 
 
-def _split_experts(style: Experts, sharder: Sharder) -> nn.Module:
-    experts = style.split_weights(sharder)
+def _split_experts(style: Experts, splitter: Splitter) -> nn.Module:
+    experts = style.split_weights(splitter)
     if style.takes_every_token:
-        take_first_ranks_result(style.parent.router, sharder.tp)  # type: ignore[arg-type]
+        take_first_ranks_result(style.parent.router, splitter.tp)  # type: ignore[arg-type]
     else:
-        take_first_ranks_route(experts, sharder.tp)
+        take_first_ranks_route(experts, splitter.tp)
     return experts
 
 
@@ -99,16 +101,16 @@ def _stored_shared(block: Any) -> list[StoredExperts]:
     return [StoredExperts(*([stored_of(linear)] for linear in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)))]
 
 
-def _read_stored(block: Any, sharder: Sharder) -> ParallelMoE:
-    tp, config = sharder.tp, dataclasses.replace(sharder.config, quantization=stacking(stored_of(block.experts)))
+def _read_stored(block: Any, splitter: Splitter) -> ParallelMoE:
+    tp, config = splitter.tp, dataclasses.replace(splitter.config, quantization=stacking(stored_of(block.experts)))
     moe = split_block(block, tp, config, Reader())  # on the meta device
-    moe._keep_dtype_of(sharder.like)
+    moe._keep_dtype_of(splitter.like)
     count, _, inner = block.experts.down_proj.shape
-    share = sharder.partition.experts(count, inner, config.ep_size)
-    sharder.stored.fill_experts(moe.experts, stored_of(block.experts), *share)
+    share = splitter.partition.experts(count, inner, config.ep_size)
+    splitter.stored.fill_experts(moe.experts, stored_of(block.experts), *share)
     if moe.shared_expert is not None:
-        span = sharder.partition.features(block.shared_expert.down_proj.in_features).own
-        sharder.stored.fill_experts(moe.shared_expert, _stored_shared(block)[0], range(1), span)
+        span = splitter.partition.features(block.shared_expert.down_proj.in_features).own
+        splitter.stored.fill_experts(moe.shared_expert, _stored_shared(block)[0], range(1), span)
     return moe
 
 

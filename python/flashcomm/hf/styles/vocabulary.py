@@ -10,7 +10,7 @@ from flashcomm._compare import expect_equal
 from flashcomm.hf.mixins import extend, is_from_transformers
 from flashcomm.hf.prequantized import StoredLinear, StoredReader, stored_of
 from flashcomm.hf.projections import Sum
-from flashcomm.hf.split_weights import Sharder
+from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.base import CannotSplit
 from flashcomm.layers.base import check_plain, check_unhooked
 from flashcomm.layers.embedding import VocabParallelEmbedding, index_tokens, look_up
@@ -41,44 +41,44 @@ class Vocabulary:
             if any(parameter is weight for weight in weights) and name.rpartition(".")[0] not in (embedding, head):
                 raise CannotSplit(f"its weight is tied to {name}")
 
-    def apply(self, sharder: Sharder) -> None:
-        config = dataclasses.replace(sharder.config, quantization=None, wire="exact")
+    def apply(self, splitter: Splitter) -> None:
+        config = dataclasses.replace(splitter.config, quantization=None, wire="exact")
         whole = held = None
         if self.embedding is not None:
             embedding: Any = self.model.get_submodule(self.embedding)
-            whole, split = embedding.weight, sharder.partition.vocabulary(len(embedding.weight))
-            held = self._share_of(embedding, split.own, sharder, stored_of(embedding) if self.may_pack else None)
-            like = sharder.like.to(whole.dtype)
+            whole, split = embedding.weight, splitter.partition.vocabulary(len(embedding.weight))
+            held = self._share_of(embedding, split.own, splitter, stored_of(embedding) if self.may_pack else None)
+            like = splitter.like.to(whole.dtype)
             if type(embedding) is nn.Embedding:
-                embedding = VocabParallelEmbedding.from_shard(held, like, split.own, len(whole), sharder.tp, config)
+                embedding = VocabParallelEmbedding.from_shard(held, like, split.own, len(whole), splitter.tp, config)
                 self.model.set_submodule(self.embedding, embedding)
             else:
                 embedding = extend(embedding, _SplitLookup, below=True)
                 embedding.hold(held, like)
                 table = index_tokens(len(whole), split.own).to(like.device)
                 embedding.register_buffer("row_of_token", table, persistent=False)
-                embedding.output_sum = Sum(like, whole.shape[1], sharder.tp, config)
+                embedding.output_sum = Sum(like, whole.shape[1], splitter.tp, config)
                 if held.scheme is not UNQUANTIZED:  # tying them again would give the head the empty `weight`
                     self.model._tied_weights_keys, self.model.all_tied_weights_keys = {}, {}
         if self.head is not None:
             head: Any = self.model.get_submodule(self.head)
-            split = sharder.partition.vocabulary(len(head.weight))
+            split = splitter.partition.vocabulary(len(head.weight))
             if held is None or head.weight is not whole:
-                held = self._share_of(head, split.own, sharder, stored_of(head))
+                held = self._share_of(head, split.own, splitter, stored_of(head))
             if head.bias is not None and "bias" not in held.tensors:
                 held = held._replace(
-                    tensors={**held.tensors, "bias": frozen(sharder.reader.take(head.bias, [split.own]))}
+                    tensors={**held.tensors, "bias": frozen(splitter.reader.take(head.bias, [split.own]))}
                 )
             options: dict[str, Any] = {"shard_sizes": split.sizes, "gather_output": True, "config": config}
-            like = sharder.like.to(head.weight.dtype)
-            self.model.set_submodule(self.head, ColumnParallelLinear._holding(held, like, sharder.tp, **options))
+            like = splitter.like.to(head.weight.dtype)
+            self.model.set_submodule(self.head, ColumnParallelLinear._holding(held, like, splitter.tp, **options))
 
-    def _share_of(self, module: Any, tokens: range, sharder: Sharder, stored: StoredLinear | None) -> Held:
+    def _share_of(self, module: Any, tokens: range, splitter: Splitter, stored: StoredLinear | None) -> Held:
         if stored:
-            return StoredReader(sharder.reader, sharder.like, is_vocabulary=True).local([(stored, tokens)])
-        if self.may_pack and isinstance(scheme := scheme_of(sharder.config, sharder.tp.device_type), Packed):
-            return scheme.hold_vocabulary(sharder.reader.for_layer(sharder.config).take(module.weight, [tokens]))
-        return UNQUANTIZED.hold(sharder.reader.take(module.weight, [tokens]))
+            return StoredReader(splitter.reader, splitter.like, is_vocabulary=True).local([(stored, tokens)])
+        if self.may_pack and isinstance(scheme := scheme_of(splitter.config, splitter.tp.device_type), Packed):
+            return scheme.hold_vocabulary(splitter.reader.for_layer(splitter.config).take(module.weight, [tokens]))
+        return UNQUANTIZED.hold(splitter.reader.take(module.weight, [tokens]))
 
 
 def _check(module: Any, name: str, kind: type[nn.Module]) -> Tensor:

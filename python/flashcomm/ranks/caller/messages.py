@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from transformers import Cache
 from transformers.utils import ModelOutput
 
@@ -81,6 +82,8 @@ class _Encoder(pickler_class()):  # type: ignore[misc]
             return _cache, self.sender.refer(value)
         if isinstance(value, ModelOutput) and (kind := type(value)).__module__.startswith("transformers."):
             return _output, (kind.__module__, kind.__name__, vars(value), dict(OrderedDict.items(value)))
+        if isinstance(value, RemovableHandle):  # a copy could not remove the hook
+            return type(None), ()
         if isinstance(value, torch.device) and value == self.sender.device:
             return _own_device, ()
         return super().reducer_override(value)

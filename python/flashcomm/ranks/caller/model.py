@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from flashcomm.hf.generation import refuse_continuous_batching
 from flashcomm.hf.lockstep import check_batched
-from flashcomm.hf.mixins import intercept
+from flashcomm.hf.mixins import intercept, is_from_transformers
 from flashcomm.hf.native.run import cache_in
 from flashcomm.ranks.caller.caches import is_filled
 from flashcomm.ranks.caller.link import Link
@@ -171,6 +171,9 @@ def _settings_of(model: Any) -> Iterator[tuple[str, list[str] | None]]:
             yield name, [key for key in vars(module) if key[0] != "_" and key not in ("config", "training")]
     common = {*dir(transformers.PreTrainedModel), *dir(transformers.GenerationMixin), "generation_config"}
     own = [key for key in (*vars(model), *dir(type(model))) if key[0] != "_" and key not in common]
+    if not is_from_transformers(model):
+        private = [key for key, value in vars(model).items() if key[0] == "_" and isinstance(value, (int, float, str))]
+        own += [key for key in private if key not in common]
     yield "", [*(key for key in own if key not in (*_NEED_WEIGHTS, "on_ranks")), "config", "training", "_loss_function"]
 
 

@@ -73,6 +73,9 @@ def _sealed(kind: type) -> type:
     return type(kind.__name__, (kind,), writers | {"__reduce_ex__": refuse_copy})
 
 
+_as_made: dict[type, set[str]] = {}  # the members of each class that `add_mixin` has made
+
+
 def add_mixin(instance: Any, mixin: type) -> None:
     kind: type = type(instance)
     instance.__class__ = _with_mixin(kind, mixin)
@@ -83,4 +86,14 @@ def _with_mixin(kind: type, mixin: type) -> type:
     """A subclass of the same name. It has one base, or an instance could not take it for its class."""
     members = {name: value for name, value in vars(mixin).items() if name not in ("__dict__", "__weakref__")}
     members["_layer_type"] = None  # or transformers would take it for all caches' layers of that type
-    return type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
+    made = type(kind.__name__, (kind,), members | {"__module__": kind.__module__})
+    _as_made[made] = set(vars(made))
+    return made
+
+
+def check_classes_unpatched() -> None:
+    """`type(module)` is one of these subclasses, which the ranks do not have."""
+    for kind, names in _as_made.items():
+        for name in vars(kind).keys() - names:
+            if name[0] != "_" or callable(vars(kind)[name]):
+                refuse(f"{kind.__name__}.{name} cannot be patched")

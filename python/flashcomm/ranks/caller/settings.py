@@ -64,7 +64,9 @@ def _store(values: dict[str, Any], name: str, value: Any) -> None:
 def _copy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _copy(each) for key, each in value.items()}
-    return [_copy(each) for each in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_copy(each) for each in value]
+    return set(value) if isinstance(value, set) else value
 
 
 def _equal(first: Any, second: Any) -> bool:
