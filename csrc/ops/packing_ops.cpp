@@ -63,7 +63,13 @@ void pack_gguf(const Tensor& out, int64_t first, const Tensor& stored, const Ten
   TORCH_CHECK_VALUE(std::ssize(places) == weight.blocks() && std::ranges::all_of(places, is_stored),
                     "the stored rows lack some of the blocks to pack");
   write_rows(weight, first, stored.size(0), [&](int64_t row, int64_t block) {
-    return type.read(bytes + row * width + (places[block] >> shift) * type.bytes, places[block] & (type.blocks - 1));
+    const uint8_t* piece = bytes + row * width + (places[block] >> shift) * type.bytes;
+    const packed::Block read = type.read(piece, places[block] & (type.blocks - 1));
+    // A float16 with all of its exponent's bits. A factor of one byte has none, and MXFP4's scale would pass 2^120.
+    const auto is_finite = [](uint32_t scale) { return (scale & 0x7c00) != 0x7c00; };
+    TORCH_CHECK_VALUE(std::ranges::all_of(read.parameters, is_finite) && std::ranges::all_of(read.group, is_finite),
+                      "its scales are not all finite");
+    return read;
   });
 }
 

@@ -127,6 +127,13 @@ def test_what_is_lacking_is_refused_by_name(message, tmp_path):
         open_pretrained(write_gguf(tmp_path / "a.gguf", **REFUSED[message]))
 
 
+@pytest.mark.parametrize(("kind", "row_bytes"), [("Q4_0", 144), ("Q4_K", 144), ("Q6_K", 210), ("MXFP4", 136)])
+def test_a_scale_that_is_not_a_number(kind, row_bytes, tmp_path):
+    extra = {"output.weight": (kind, np.full((101, row_bytes), 0xFF, np.uint8))}
+    with pytest.raises(ValueError, match=r"output\.weight.* is damaged: its scales are not all finite"):
+        load_unsharded(write_gguf(tmp_path / "a.gguf", extra=extra))
+
+
 def test_another_file_or_none(tmp_path):
     with pytest.raises(FileNotFoundError, match="there is no file"):
         open_pretrained(tmp_path / "a.gguf")

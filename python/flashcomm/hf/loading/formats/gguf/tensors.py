@@ -99,7 +99,10 @@ class GgufLinear(PackedLinear):
         return Columns.at(numbers * BLOCK + stored % BLOCK, blocks)._replace(blocks_per_group=8)
 
     def pack(self, out: Tensor, first_row: int, rows: range, cols: range, columns: Columns) -> None:
-        _ops.pack_gguf(out, first_row, self.weight.bytes_of(rows), columns.sources)
+        try:
+            _ops.pack_gguf(out, first_row, self.weight.bytes_of(rows), columns.sources)
+        except ValueError as error:
+            raise ValueError(f"{self.weight} is damaged: {error}") from error
 
     def read_values(self, box: Box) -> Tensor:
         return self.weight.read(box)
