@@ -119,10 +119,9 @@ def test_pad_rows_never_reach_attention_or_the_cache(tp):
 
 @pytest.mark.on(shm(3))
 def test_hidden_states_stay_sharded_through_the_layers(tp):
-    _, model = pair("qwen3", tp)
-    seen, norm = [], type(model.model.layers[0].input_layernorm)
-    forward = norm.forward
-    with mock.patch.object(norm, "forward", lambda self, x: seen.append(x.shape) or forward(self, x)):
+    model, seen, power = on_the_general_route(pair("qwen3", tp)[1]), [], torch.Tensor.pow
+    # Each norm squares its input. A hook or a patch on the norm itself would turn FC1 off.
+    with mock.patch.object(torch.Tensor, "pow", lambda x, n: seen.append(x.shape) or power(x, n)):
         counts = count_collectives(lambda: model.model(token_ids(2, 5)))
     assert [shape for shape in seen if shape[-1] == 36] == [(4, 36)] * 4 + [(2, 5, 36)]
     # The ranks' vote on the schedule, and the last layer's output.
