@@ -72,7 +72,7 @@ __attribute__((always_inline)) inline Ints sum_of_products(const Bits32* codes, 
   constexpr int kRun = kBits == 8 ? 1 : smaller(kQuads, 128 >> kBits);  // so many quads' sums fit 16 bits
   Shorts pairs = {};
 #pragma GCC unroll 8
-  for (int quad = 0; quad < kQuads; ++quad) {
+  for (int64_t quad = 0; quad < kQuads; ++quad) {
     const auto code = __m256i(codes[quad]), value = __m256i(in_every_lane(x + 4 * quad));
     pairs += Shorts(kBits == 8 ? _mm256_maddubs_epi16(_mm256_abs_epi8(code), _mm256_sign_epi8(value, code))
                                : _mm256_maddubs_epi16(code, value));
@@ -82,7 +82,7 @@ __attribute__((always_inline)) inline Ints sum_of_products(const Bits32* codes, 
   }
 #else
 #pragma GCC unroll 8
-  for (int quad = 0; quad < kQuads; ++quad) {
+  for (int64_t quad = 0; quad < kQuads; ++quad) {
     const Bits32 code = codes[quad], value = in_every_lane(x + 4 * quad);
 #if defined(__AVX512VNNI__)
     total = Ints(_mm512_dpbusd_epi32(__m512i(total), __m512i(code), __m512i(value)));
