@@ -256,8 +256,12 @@ class DedicatedGloo final : public GlooTransport {
     }
     try {
       work.wait();
-    } catch (const std::exception&) {
+    } catch (const std::exception& error) {
       name_first_cause();
+      // gloo may notice first, and names only an address.
+      if (size() == 2 && std::string_view(error.what()).find("by peer") != std::string_view::npos) {
+        throw std::runtime_error(c10::str("flashcomm: ", describe_loss(1 - rank()), ": ", error.what()));
+      }
       throw;
     }
     ++awaited_;
