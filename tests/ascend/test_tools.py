@@ -39,7 +39,7 @@ def flashcomm(*arguments):
         ("graph", 15, "ascend aiv"),
         ("nz", 12, "ascend aiv"),
         ("model AUTO int8 mm_reduce_scatter", 1, "ascend aiv"),
-        ("kernel", 33, "add_rms_norm_dynamic_quant"),
+        ("kernel", 39, "add_rms_norm_dynamic_quant"),
         ("tiny bfloat16 static qwen3_moe", 1, "fast route"),
         ("wire", 2, "ascend int8 wire"),
     ],

@@ -63,6 +63,7 @@ def test_an_engines_pins_are_kept(wheel, tmp_path, transformers):
     release = torch.__version__.partition("+")[0]
     pins = {"torch": f"{release}+cpu", "torch_npu": f"{release}.post4", "transformers": transformers}
     pins["cloudpickle"] = "3.0.0"  # which vLLM needs too
+    pins["gguf"] = "0.19.0"  # which pins nothing of the engine's
     for name, version in pins.items():
         record = next(tmp_path.glob("lib/*/site-packages")) / f"{name}-{version}.dist-info"
         record.mkdir()

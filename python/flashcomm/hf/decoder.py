@@ -51,7 +51,8 @@ def connect(outline: StyledOutline, splitter: Splitter, fast: FastRoute) -> None
         blocks, outline.is_tested, outline.no_fc1, outline.is_swept and outline.family.fast, has_experts
     )
     decoder._layers, decoder._plan = outline.layers, outline.users_plan
-    decoder._stack_name = next(name for name, each in decoder.named_modules() if outline.layers[0] in each.children())
+    stacks = (name for name, each in decoder.named_modules() if not set(outline.layers).isdisjoint(each.children()))
+    decoder._stack_name = next(stacks, "")
     if not fast.unproved:
         extend(decoder.norm, LastNorm)._pass = splitter.state
     decoder._norms = tuple(
