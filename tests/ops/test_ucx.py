@@ -118,6 +118,26 @@ def test_the_systems_own_ucx_if_asked_for():
         world.run(sum_on_the_systems_ucx)
 
 
+def sum_beside_made_up_rdma_ports():
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "/sys/class"], check=True)
+    Path("/sys/class/net").mkdir()
+    Path("/sys/class/net/eth0").symlink_to("/sys/devices/virtual/net/eth0")
+    for port in ("1", "2"):
+        (state := Path("/sys/class/infiniband/made_up/ports", port, "state")).parent.mkdir(parents=True)
+        state.write_text("1: DOWN\n")
+    os.environ.update(FLASHCOMM_UCX="system", FLASHCOMM_BACKEND="ucx")
+    assert backend_of() == "ucx"
+    state.write_text("4: ACTIVE\n")
+    with pytest.raises(RuntimeError, match="cannot reach rank . with UCX"):  # it has left TCP for that port
+        flashcomm.warmup(dist.new_group())
+
+
+@pytest.mark.slow
+def test_only_an_rdma_port_that_is_up_replaces_tcp():
+    with World(2, hosts="01") as world:
+        world.run(sum_beside_made_up_rdma_ports)
+
+
 @pytest.mark.on(on_hosts("011", "01021"))
 @pytest.mark.parametrize("odd_rank", [0, 2])
 @pytest.mark.parametrize("op", ["reduce_scatter", "all_gather", "all_reduce"])

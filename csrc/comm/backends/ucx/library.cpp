@@ -5,7 +5,9 @@
 #include <netdb.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <vector>
@@ -37,28 +39,35 @@ class ScopedDefaults {
   std::vector<std::string> names_;
 };
 
-// Such as ",mlx5_0:1,mlx5_1:1".
+// Those whose link is up, such as "mlx5_0:1,mlx5_1:1". Or those that the user has chosen; none if that allows TCP.
 std::string rdma_ports() {
+  const std::string transports = env_text("UCX_TLS", "^tcp"), devices = env_text("UCX_NET_DEVICES", "");
+  if (transports == "all" || transports.starts_with('^') != (transports.find("tcp") != std::string::npos)) return {};
+  if (!devices.empty()) {  // only an RDMA device has a port number
+    return std::ranges::count(devices, ':') > std::ranges::count(devices, ',') ? devices : "";
+  }
+  constexpr int kActive = 4;  // the file reads "4: ACTIVE"
   std::string ports;
   std::error_code none;
   for (const fs::path& device : fs::directory_iterator("/sys/class/infiniband", none)) {
     for (const fs::path& port : fs::directory_iterator(device / "ports", none)) {
-      ports += "," + device.filename().string() + ":" + port.filename().string();
+      int state = 0;
+      std::ifstream(port / "state") >> state;
+      if (state != kActive) continue;
+      ports += (ports.empty() ? "" : ",") + device.filename().string() + ":" + port.filename().string();
     }
   }
   return ports;
 }
 
-Settings defaults_for(const std::string& interface, bool is_extra) {
+// It uses either TCP or RDMA, since what is right for one is not for the other.
+Settings defaults_for(const std::string& devices, bool is_extra, bool uses_rdma) {
   Settings defaults = {
-      {"UCX_NET_DEVICES", interface + (is_extra ? "" : rdma_ports())},
+      {"UCX_NET_DEVICES", devices},
       {"UCX_TLS", is_extra ? "tcp" : "^sm"},
       {"UCX_TCP_BRIDGE_ENABLE", "y"},
       {"UCX_TCP_CONN_NB", "y"},  // so that a firewall cannot hold set-up
       {"UCX_TCP_TX_SEG_SIZE", "64K"},
-      // A send that UCX copies counts as done while its end may still wait in UCX for room in the socket. Nothing would
-      // move that end once the call has returned, and the peer would wait for it.
-      {"UCX_ZCOPY_THRESH", "1"},
       {"UCX_WARN_UNUSED_ENV_VARS", "n"},
       // The program's signals and standard output stay its own.
       {"UCX_HANDLE_ERRORS", "none"},
@@ -66,6 +75,14 @@ Settings defaults_for(const std::string& interface, bool is_extra) {
       {"UCX_LOG_FILE", "stderr"},
       {"UCX_VFS_ENABLE", "n"},
   };
+  if (uses_rdma) {
+    // No connection closes when a peer dies, so only UCX's probes find it. By default they are 20 s apart.
+    defaults.emplace_back("UCX_KEEPALIVE_INTERVAL", "500ms");
+  } else {
+    // A send that UCX copies counts as done while its end may still wait in UCX for room in the socket. Nothing would
+    // move that end once the call has returned, and the peer would wait for it.
+    defaults.emplace_back("UCX_ZCOPY_THRESH", "1");
+  }
   // TCP needs neither CUDA nor hooks in malloc.
   if (is_extra) defaults.insert(defaults.end(), {{"UCX_MODULES", "^cuda,cma"}, {"UCX_MEM_EVENTS", "n"}});
   return defaults;
@@ -141,14 +158,14 @@ void Opened::check(Status status, const std::string& action) const {
 Opened open_worker() {
   const std::string named(trim(env_text("FLASHCOMM_UCX", "auto"))), word = normalize(named);
   const std::string path = word == "auto" ? extra_library() : word == "system" ? "libucp.so.0" : named;
-  const std::string interface = group_interface();
 
   static std::mutex mutex;
   static auto& loaded = *new std::map<std::string, Api>();
   const std::scoped_lock lock(mutex);
-  const ScopedDefaults defaults(defaults_for(interface, word == "auto"));
+  const std::string ports = word == "auto" ? "" : rdma_ports(), interface = ports.empty() ? group_interface() : ports;
+  const ScopedDefaults defaults(defaults_for(interface, word == "auto", !ports.empty()));
   const Api& api = loaded.contains(path) ? loaded[path] : loaded.emplace(path, load(path)).first->second;
-  Opened opened{api, {nullptr, api.cleanup}, {nullptr, api.worker_destroy}};
+  Opened opened{api, {nullptr, api.cleanup}, {nullptr, api.worker_destroy}, !ports.empty()};
   const ContextParams context_params;
   Context* context = nullptr;
   opened.check(api.init_version(kApiMajor, kApiMinor, &context_params, nullptr, &context), "start UCX on " + interface);

@@ -19,6 +19,7 @@ struct Opened {
   const Api& api;
   std::unique_ptr<Context, void (*)(Context*)> context;
   std::unique_ptr<Worker, void (*)(Worker*)> worker;
+  bool uses_rdma = false;
 
   // Throws Unavailable, saying what could not be done, unless `status` is kOk.
   void check(Status status, const std::string& action) const;

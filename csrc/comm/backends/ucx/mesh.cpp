@@ -15,8 +15,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// With its header a piece fits one of UCX's TCP segments, so UCX need not put it together again.
-constexpr int64_t kPieceBytes = int64_t{60} << 10;
+// With its header a piece fits one of UCX's TCP segments, so UCX need not put it together again. Over RDMA, UCX cuts a
+// message by itself, and a piece only bounds the memory in which it does that.
+constexpr int64_t kTcpPieceBytes = int64_t{60} << 10, kRdmaPieceBytes = int64_t{1} << 20;
 // A step of up to this size fits the sockets' buffers, and so travels with no help.
 constexpr int64_t kSmallStepBytes = int64_t{64} << 10;
 
@@ -30,14 +31,16 @@ constexpr auto kBackgroundPeriod = 1ms;
 constexpr auto kSilence = 400ms;
 constexpr auto kConnectTime = 20s;
 
-int64_t pieces_of(int64_t bytes) {
-  return std::max<int64_t>(ceil_div(bytes, kPieceBytes), 1);
+// A transfer of no bytes is still a message.
+int64_t at_least_one(int64_t bytes) {
+  return std::max<int64_t>(bytes, 1);
 }
 
 }  // namespace
 
 bool Mesh::Step::is_done() const {
-  return outbox.unsent == 0 && std::ranges::all_of(missing, [](int64_t pieces) { return pieces == 0; });
+  return outbox.unsent == 0 && outbox.failed == nullptr &&
+         std::ranges::all_of(missing, [](int64_t bytes) { return bytes == 0; });
 }
 
 Mesh::Mesh(int rank, int size, Timeout timeout)
@@ -118,19 +121,20 @@ uint64_t Mesh::post(std::span<const Transfer> sends, std::span<const Transfer> r
   Step& step = steps_[number];
   step.call = signature_;
   step.outbox.api = &ucx_.api;
-  step.outbox.headers.clear();
+  step.outbox.clear();
   step.receives.assign(receives.begin(), receives.end());
   step.missing.clear();
   step.buffers = std::move(buffers);
   step.is_large = false;
   for (const Transfer& from : step.receives) {
-    step.missing.push_back(pieces_of(from.bytes));
+    step.missing.push_back(at_least_one(from.bytes));
     step.is_large |= from.bytes > kSmallStepBytes;
   }
+  const int64_t piece = ucx_.uses_rdma ? kRdmaPieceBytes : kTcpPieceBytes;
   for (const Transfer& to : sends) {
-    for (int64_t piece = 0, offset = 0; piece < pieces_of(to.bytes); ++piece, offset += kPieceBytes) {
+    for (int64_t offset = 0; offset < at_least_one(to.bytes); offset += piece) {
       send(to.peer, step.outbox, {Kind::kData, rank_, number, offset, signature_}, to.data + offset,
-           std::min(kPieceBytes, to.bytes - offset));
+           std::min(piece, to.bytes - offset));
     }
   }
   step.is_large |= step.outbox.unsent > 0;
@@ -178,9 +182,15 @@ std::string Mesh::failure_of(const Step& step, Clock::time_point waiting_since) 
              describe(step.call);
     }
   }
+  // A send also fails when its peer dies, which is the better thing to report.
+  if (const auto* failed = step.outbox.failed;
+      failed != nullptr && !peers_[failed->peer].lost && now - waiting_since > kSilence) {
+    return "rank " + std::to_string(rank_) + " could not send " + describe(step.call) + " to rank " +
+           std::to_string(failed->peer) + ": " + ucx_.api.status_string(failed->status);
+  }
   const auto timeout = timeout_();
   if (std::chrono::floor<std::chrono::milliseconds>(now - waiting_since) < timeout) return {};
-  const auto awaited = std::ranges::find_if(step.missing, [](int64_t pieces) { return pieces > 0; });
+  const auto awaited = std::ranges::find_if(step.missing, [](int64_t bytes) { return bytes > 0; });
   const std::string whom =
       awaited == step.missing.end()
           ? "the link to carry "
@@ -227,27 +237,33 @@ void Mesh::check_not_broken(const Signature& call) const {
 // A message to a peer that is lost counts as sent: `failure_of` judges the loss.
 void Mesh::send(int peer, Outbox& outbox, const Header& header, const void* data, int64_t bytes) {
   if (peers_[peer].lost || peers_[peer].endpoint == nullptr) return;
-  const auto on_done = [](void* request, Status, void* argument) {
-    auto* box = static_cast<Outbox*>(argument);
-    --box->unsent;
-    box->api->request_free(request);
+  const auto on_done = [](void* request, Status status, void* argument) {
+    auto* sent = static_cast<Outbox::Message*>(argument);
+    sent->status = status;
+    if (status != Status::kOk) sent->outbox->failed = sent;
+    --sent->outbox->unsent;
+    sent->outbox->api->request_free(request);
   };
+  Outbox::Message& message = outbox.messages.emplace_back(Outbox::Message{header, &outbox, peer});
   const RequestParams params{.mask = RequestParams::kCallback | RequestParams::kArgument | RequestParams::kFlags,
                              .flags = RequestParams::kEager,
                              .on_done = on_done,
-                             .argument = &outbox};
-  const void* result = ucx_.api.am_send_nbx(peers_[peer].endpoint, 0, &outbox.headers.emplace_back(header),
-                                            sizeof header, data, bytes, &params);
+                             .argument = &message};
+  const void* result =
+      ucx_.api.am_send_nbx(peers_[peer].endpoint, 0, &message.header, sizeof header, data, bytes, &params);
   if (is_request(result)) {
     ++outbox.unsent;
-  } else if (result != nullptr) {
+  } else if (result != nullptr && &outbox == &notices_) {
     peers_[peer].lost = Clock::now();
+  } else if (result != nullptr) {
+    message.status = static_cast<Status>(reinterpret_cast<intptr_t>(result));
+    outbox.failed = &message;
   }
 }
 
 void Mesh::tell_all(const Header& header, const std::string& text) {
   if (notices_.unsent == 0) {
-    notices_.headers.clear();
+    notices_.clear();
     notice_texts_.clear();
   }
   const std::string& kept = notice_texts_.emplace_back(text);
@@ -293,12 +309,12 @@ void Mesh::deliver(Step& step, const Header& header, std::span<const std::byte> 
     return break_locked(describe_mismatch(rank_, step.call, header.sender, header.call));
   }
   const auto into = std::ranges::find(step.receives, header.sender, &Transfer::peer);
-  if (into == step.receives.end() || header.offset < 0 ||
-      std::ssize(data) != std::min(kPieceBytes, into->bytes - header.offset)) {
+  if (into == step.receives.end() || header.offset < 0 || std::ssize(data) > into->bytes - header.offset ||
+      at_least_one(std::ssize(data)) > step.missing[into - step.receives.begin()]) {
     return break_locked("rank " + std::to_string(header.sender) + " sent what does not fit " + describe(step.call));
   }
   std::ranges::copy(data, into->data + header.offset);
-  --step.missing[into - step.receives.begin()];
+  step.missing[into - step.receives.begin()] -= at_least_one(std::ssize(data));
 }
 
 void Mesh::progress() {

@@ -76,16 +76,26 @@ class Mesh {
 
   // Messages that UCX has been given. It reads their headers until they have left.
   struct Outbox {
+    struct Message {
+      Header header;
+      Outbox* outbox;
+      int peer;
+      Status status = Status::kOk;
+    };
+
     const Api* api = nullptr;
-    std::deque<Header> headers = {};
+    std::deque<Message> messages = {};
     int unsent = 0;
+    const Message* failed = nullptr;  // one that could not be sent
+
+    void clear() { messages.clear(), failed = nullptr; }
   };
 
   struct Step {
     Signature call;
     Outbox outbox;
     std::vector<Transfer> receives;
-    std::vector<int64_t> missing;  // for each receive, its pieces that have not come
+    std::vector<int64_t> missing;  // for each receive, its bytes that have not come; 1 for an empty one
     std::shared_ptr<void> buffers;
     bool is_large = false;
 
