@@ -58,6 +58,21 @@ def test_bare_calls_that_differ_are_named_within_the_interval(tp):
 
 
 @pytest.mark.on(npu(2))
+@pytest.mark.parametrize("odd", ["residual", "weight"])
+def test_a_bare_norms_residual_and_weight_are_compared(tp, odd):
+    group, x = warm_group(), torch.ones(8, 16).half().npu()
+
+    def norm_and_compare(factor):
+        residual, weight = (x * factor, x[0]) if odd == "residual" else (x, x[0] * factor)
+        ops.all_reduce_norm(x, residual, weight, group.group_name, eps=1e-5)
+        flashcomm.warmup(group)
+
+    norm_and_compare(2)
+    with pytest.raises(RuntimeError, match="the inputs of rank 0 and rank 1 differ"):
+        norm_and_compare(2 + tp.rank)
+
+
+@pytest.mark.on(npu(2))
 def test_warmup_compares_the_captured_calls(tp):
     group, x = warm_group(), torch.ones(8, 4).npu()
 

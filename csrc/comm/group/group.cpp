@@ -1,5 +1,6 @@
 #include "comm/group/group.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -45,6 +46,16 @@ uint64_t digest_of_shared(const Call& call, const Operands& operands, uint64_t d
   if (!has_norm(call.op)) return digest;
   digest = mix_digest(digest, std::bit_cast<uint64_t>(operands.norm.eps));
   return call.norm_is_compared ? digest : digest_of(operands.norm.residual, digest_of(operands.norm.weight, digest));
+}
+
+// An accelerator's call that is compared later leaves these until then. A prompt's residual is too large to hold.
+void hold_shared(const Operands& operands, std::vector<at::Tensor>& held) {
+  constexpr int64_t kMostHeld = 1 << 16;  // values
+  const at::Tensor residual = operands.norm.residual.detach();
+  held.push_back(operands.norm.weight.detach().clone());
+  if (operands.bias.defined()) held.push_back(operands.bias.detach().clone());
+  if (residual.numel() <= kMostHeld || residual.dim() < 2) return held.push_back(residual.clone());
+  for (const int64_t dim : {-1, -2}) held.push_back(residual.sum(dim, /*keepdim=*/false, at::kFloat));
 }
 
 }  // namespace
@@ -178,6 +189,9 @@ Results Group::run(c10::function_ref<Call()> check, const Operands& operands) {
     sign_route(signature, call, route);
     if (size() > 1 && backend.compares_next_call()) {
       signature.inputs = static_cast<uint32_t>(digest_of_shared(call, operands, take_inputs()));
+    } else if (size() > 1 && has_norm(call.op) && !call.norm_is_compared && !backend.may_be_capturing()) {
+      inputs_ = mix_digest(inputs_, std::bit_cast<uint64_t>(operands.norm.eps));
+      hold_shared(operands, held_);
     }
   } catch (const GroupFault& fault) {
     break_with(fault.cause(), std::nullopt);
@@ -236,7 +250,7 @@ void Group::expect_equal(at::TensorList tensors, int64_t note) {
   const bool may_start_afresh = broken_ || !last_error_.empty();
   inputs_ = mix_digest(inputs_, note);
   for (const at::Tensor& tensor : tensors) {
-    if (device_.is_cpu() || may_start_afresh) {
+    if (tensor.is_cpu() || may_start_afresh) {
       inputs_ = digest_of(tensor, inputs_);
     } else {
       held_.push_back(tensor.detach().clone());
@@ -245,7 +259,11 @@ void Group::expect_equal(at::TensorList tensors, int64_t note) {
 }
 
 uint64_t Group::take_inputs() {
-  for (const at::Tensor& tensor : held_) inputs_ = digest_of(tensor, inputs_);
+  for (at::Tensor& tensor : held_) {
+    for (const int64_t size : tensor.sizes()) inputs_ = mix_digest(inputs_, size);
+    tensor = tensor.contiguous().as_strided({tensor.numel()}, {1}).view(at::kChar);
+  }
+  if (!held_.empty()) inputs_ = digest_of(held_.size() > 1 ? at::cat(held_) : held_[0], inputs_);  // in one wait
   held_.clear();
   return std::exchange(inputs_, 0);
 }
