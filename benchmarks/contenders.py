@@ -97,15 +97,34 @@ def _on(cpus: Collection[int]) -> list[str]:
     return ["taskset", "-c", ",".join(map(str, cpus))]
 
 
+def on_host(host: int) -> list[str]:
+    """One of those of `hosts.sh --beside`, with a /dev/shm of its own."""
+    return ["ip", "netns", "exec", f"host{host}", "bash", "-c", 'mount -t tmpfs tmpfs /dev/shm && exec "$@"', "-"]
+
+
 @contextlib.contextmanager
-def ranks(name: str, folder: Path, count: int, *quantization: str, python: str = sys.executable) -> Iterator[Contender]:
-    """Two ranks with a core and a thread each, or one with both cores and two threads."""
+def ranks(
+    name: str,
+    folder: Path,
+    count: int,
+    *quantization: str,
+    python: str = sys.executable,
+    apart: bool = False,
+    **variables: str,
+) -> Iterator[Contender]:
+    """Two ranks with a core and a thread each, or one with both cores and two threads.
+
+    Ranks that are `apart` are on the hosts of `hosts.sh --beside`, each of which has one core.
+    """
     cores = two_cores()
-    environment = {"OMP_NUM_THREADS": str(len(cores) // count), "GLOO_SOCKET_IFNAME": "lo"}
+    cores = cores[:count] if apart else cores
+    environment = {"OMP_NUM_THREADS": str(len(cores) // count), "GLOO_SOCKET_IFNAME": "eth0" if apart else "lo"}
     with tempfile.TemporaryDirectory() as scratch:
         script = [python, _HERE / "rank_peer.py", folder, Path(scratch, "store")]
         commands = [[*_on(cores[rank::count]), *script, rank, count, *quantization] for rank in range(count)]
-        with Contender(name, commands, environment) as contender:
+        if apart:
+            commands = [[*on_host(rank), *words] for rank, words in enumerate(commands)]
+        with Contender(name, commands, environment | variables) as contender:
             yield contender
 
 

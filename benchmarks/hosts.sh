@@ -3,6 +3,7 @@
 # It needs iproute2, and root or user namespaces, and leaves nothing behind.
 #
 #   RATE=1gbit benchmarks/hosts.sh COMMAND ARGS...
+#   benchmarks/hosts.sh --beside COMMAND ARGS...    runs it once, and it may then run `ip netns exec host0 ...` itself
 #
 # The command finds its host's number, 0 or 1, in HOST. The hosts are 10.77.0.1 and 10.77.0.2, each on its own eth0.
 # RATE limits each direction of the link. The burst is 16 KB, so that a decode step's messages are shaped too.
@@ -30,6 +31,12 @@ for host in 0 1; do
   ip -n "host$host" link set lo up
   [[ -z ${RATE:-} ]] || tc -n "host$host" qdisc add dev eth0 root tbf rate "$RATE" burst 16k latency 50ms
 done
+
+if [[ $1 == --beside ]]; then
+  ip link set lo up
+  "${@:2}"
+  exit
+fi
 
 launch() {
   local host=$1 half=$((${#cpus[@]} / 2)) own

@@ -7,13 +7,14 @@ arguments, and is answered by a line of JSON.
 """
 
 import copy
+import dataclasses
 import importlib
 import json
 import re
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +83,8 @@ class Rank:
         if folder.is_file():
             importlib.import_module("gguf")
         self._interpreter = status_bytes("VmRSS") - library_bytes()
-        self._model = flashcomm.from_pretrained(folder, config=flashcomm.Config(quantization=quantization))
+        config = dataclasses.replace(flashcomm.Config.from_env(), quantization=quantization)
+        self._model = flashcomm.from_pretrained(folder, config=config)
         self._prefilled: dict[tuple[int, int], Any] = {}
 
     def logits(self) -> list[list[float]]:
@@ -94,11 +96,22 @@ class Rank:
             rows.append(output.logits[0, -1, compared_logits(self._model.config.vocab_size)].tolist())
         return rows
 
+    def backend(self) -> str:
+        return next(iter(flashcomm.explain(self._model, (1, 1)).routes.values())).backend
+
+    def shares(self) -> Sequence[int]:
+        return flashcomm.explain(self._model).shares
+
     def prefill(self, prompt: int) -> float:
         return generating(self._model)(prompt, 1)[0]
 
     def decode(self, prompt: int, steps: int) -> float:
         return generating(self._model)(prompt, steps + 1)[1]
+
+    def whole(self, prompt: int, new_tokens: int) -> float:
+        start = time.perf_counter()
+        generate(self._model, prompt_for(self._model, 1, prompt), new_tokens)
+        return time.perf_counter() - start
 
     def resume(self, batch: int, prompt: int, steps: int) -> float:
         """As `decode`, but it prefills only the first time, and goes on from a copy of that cache."""
@@ -107,6 +120,15 @@ class Rank:
             self._prefilled[batch, prompt] = generate(self._model, ids, 1, return_dict_in_generate=True)
         start = self._prefilled[batch, prompt]
         return timed(self._model, start.sequences, steps + 1, past_key_values=copy.deepcopy(start.past_key_values))[1]
+
+    def step(self, tokens: int, repeats: int) -> float:
+        """A forward pass of this many tokens on a short cache, with the logits of all, as when a draft is checked."""
+        ids = prompt_for(self._model, 1, CHECKED_PROMPT + tokens)
+        cache, start = self._model(ids[:, :CHECKED_PROMPT]).past_key_values, time.perf_counter()
+        for _ in range(repeats):
+            self._model(ids[:, CHECKED_PROMPT:], past_key_values=cache)
+            cache.crop(-tokens)
+        return (time.perf_counter() - start) / repeats
 
     def memory(self, prompt: int, steps: int) -> dict[str, int]:
         """In bytes. The peak is that of the process's whole life, so it covers loading."""

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import contenders
@@ -20,7 +21,7 @@ from table import BATCH, LONG_CONTEXT, LONGEST_PROMPT, Result
 from checkpoints import EXPECTED
 
 # The error of the logits, over their norm, that rounding explains.
-_TOLERANCES = {"bf16": 0.08, "W8A8": 0.2, "F16": 0.08, "Q8_0": 0.1, "Q4_0": 0.6, "Q4_K_M": 0.6}
+_TOLERANCES = {"bf16": 0.08, "W8A8": 0.2, "F16": 0.08, "Q8_0": 0.1, "Q4_0": 0.6, "Q4_K_M": 0.6, "int4": 0.6}
 _ATTENTION = "flash", "plain"  # llama.cpp's: which is faster depends on the CPU and on the context
 # The bare read's streams, and how many bytes ahead of each it prefetches.
 _WAYS = list(itertools.product((1, 2, 3, 4, 6, 8, 12, 16), (0, 512, 2048)))
@@ -71,6 +72,24 @@ def _seconds_of(*arguments: object) -> float:
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, command)
     return seconds
+
+
+def check_logits(contender: Contender, folder: Path, kind: str) -> None:
+    """Compares them with transformers'."""
+    expected = torch.tensor(json.loads((folder / EXPECTED).read_text()))
+    errors = (torch.tensor(contender.ask("logits")) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    # The median, because rounding alone may send a token to another expert.
+    if not (error := float(errors.median())) <= _TOLERANCES[kind]:
+        raise RuntimeError(
+            f"{folder.name}: the logits of {contender.name} are {error:.1%} from transformers', "
+            f"where rounding explains {_TOLERANCES[kind]:.0%}, so nothing more is timed"
+        )
+    print(f"{folder.name}: the logits of {contender.name} are {error:.1%} from transformers'", flush=True)
+
+
+def ratio_of(row: str, shape: str, above: list[float], below: list[float], unit: str) -> Result:
+    detail = f"{statistics.median(above):.1f} {unit} over {statistics.median(below):.1f}"
+    return Result(row, shape, [a / b for a, b in zip(above, below, strict=True)], detail)
 
 
 class Measurement:
@@ -240,15 +259,7 @@ class Measurement:
     def _check(self, contender: Contender, kind: str = "bf16", shape: str | None = None) -> Contender:
         """Compares its logits with transformers', once."""
         if contender not in self._checked:
-            expected = torch.tensor(json.loads((self._args.folder / (shape or self._shape) / EXPECTED).read_text()))
-            errors = (torch.tensor(contender.ask("logits")) - expected).norm(dim=-1) / expected.norm(dim=-1)
-            # The median, because rounding alone may send a token to another expert.
-            if not (error := float(errors.median())) <= _TOLERANCES[kind]:
-                raise RuntimeError(
-                    f"{self._shape}: the logits of {contender.name} are {error:.1%} from transformers', "
-                    f"where rounding explains {_TOLERANCES[kind]:.0%}, so nothing more is timed"
-                )
-            print(f"{self._shape}: the logits of {contender.name} are {error:.1%} from transformers'", flush=True)
+            check_logits(contender, self._args.folder / (shape or self._shape), kind)
             self._checked.add(contender)
         return contender
 
@@ -257,5 +268,4 @@ class Measurement:
             yield self._result(row, [1e3 * t for t in times[above]], [1e3 * t for t in times[below]], "ms")
 
     def _result(self, row: str, above: list[float], below: list[float], unit: str) -> Result:
-        detail = f"{statistics.median(above):.1f} {unit} over {statistics.median(below):.1f}"
-        return Result(row, self._shape, [a / b for a, b in zip(above, below, strict=True)], detail)
+        return ratio_of(row, self._shape, above, below, unit)

@@ -50,6 +50,10 @@ SHAPES = {
     "Gemma": Shape(_config("gemma3_text", 26, 1152, 6912, (4, 1, 256), 16384, sliding_window=512), 256, 8),
     # Qwen3.5-0.8B
     "Qwen3.5": Shape(_config("qwen3_5_text", 24, 1024, 3584, (8, 2, 256), 16384, linear_num_value_heads=16), 256, 8),
+    # The small shape's sizes in a family that takes the general route
+    "SmolLM3": Shape(
+        _config("smollm3", 30, 576, 1536, (9, 3, 64), 49152, pad_token_id=0, bos_token_id=1, eos_token_id=2), 512, 24
+    ),
     # Llama-3.1-8B, with 8 of its layers
     "8B": Shape(_config("llama", 8, 4096, 14336, (32, 8, 128), 32768, tie_word_embeddings=False), 256, 4),
 }

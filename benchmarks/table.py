@@ -1,4 +1,4 @@
-"""The targets of `decode.py`, and the table that sets the measured ratios against them."""
+"""The targets of `decode.py`, `links.py` and `serve.py`, and the table that sets the measured ratios against them."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -42,6 +42,20 @@ ROWS = {
     "memory": Row("A rank's peak over its weights and cache", _LEAN, True),
     "memory-long": Row(f"The same at {LONGEST_PROMPT:,} tokens", _LEAN, True),
 }
+LINK_ROWS = {
+    "int4": Row("Two hosts' speed over shared memory's: int4 decode", {"1B": 0.88, "8B": 0.93}),
+    "int4-prefill": Row("The same: int4 prefill", {"1B": 0.75, "8B": 0.85}),
+    "prefill": Row("The same: bf16 prefill", {"1B": 0.88, "8B": 0.92}),
+    "shares": Row("One host at half speed: auto shares over even", {"1B": 1.3}),
+    "fc1": Row("Prefill speed across hosts, over that with no FC1", {}),
+    "drafted": Row("Checking 5 drafted tokens over a step: bf16", {"1B": 1.5}, True),
+    "int4-drafted": Row("The same: int4", {"1B": 1.5}, True),
+}
+SERVE_ROWS = {
+    "clients": Row(f"{BATCH} clients' tokens a second over one's", {"1B": 3.0}),
+    "client": Row("One client's over plain generate's", {"1B": 0.9}),
+}
+_ALL_ROWS = ROWS | LINK_ROWS | SERVE_ROWS
 
 
 class Result(NamedTuple):
@@ -52,14 +66,14 @@ class Result(NamedTuple):
 
     @property
     def target(self) -> float | None:
-        return ROWS[self.row].targets.get(self.shape)
+        return _ALL_ROWS[self.row].targets.get(self.shape)
 
     @property
     def is_met(self) -> bool | None:
         if self.target is None:
             return None
         median = Timing.of([*self.ratios]).median
-        return median <= self.target if ROWS[self.row].is_ceiling else median >= self.target
+        return median <= self.target if _ALL_ROWS[self.row].is_ceiling else median >= self.target
 
     def as_json(self) -> dict[str, Any]:
         return self._asdict() | Timing.of([*self.ratios])._asdict() | {"target": self.target, "met": self.is_met}
@@ -67,7 +81,7 @@ class Result(NamedTuple):
     def line(self, title: str) -> str:
         median, low, high = Timing.of([*self.ratios])
         quartiles = f"{low:.2f}-{high:.2f}" if len(self.ratios) > 1 else ""
-        target = f"{'<=' if ROWS[self.row].is_ceiling else '>='} {self.target:.2f}" if self.target else ""
+        target = f"{'<=' if _ALL_ROWS[self.row].is_ceiling else '>='} {self.target:.2f}" if self.target else ""
         verdict = {None: "", True: "met", False: "MISSED"}[self.is_met]
         return _line(title, self.shape, f"{median:.3f}", quartiles, target, verdict, self.detail)
 
@@ -78,6 +92,6 @@ def _line(*cells: str) -> str:
 
 def table(results: Sequence[Result]) -> Iterable[str]:
     yield _line("Work", "Shape", "Ratio", "Quartiles", "Target", "", "Medians")
-    for key, row in ROWS.items():
+    for key, row in _ALL_ROWS.items():
         for index, result in enumerate(result for result in results if result.row == key):
             yield result.line("" if index else row.title)

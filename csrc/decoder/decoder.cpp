@@ -6,6 +6,8 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/SmallVector.h>
 
+#include <cstring>
+
 #include "comm/group/registry.h"
 #include "compute/block_cache.h"
 #include "compute/halves.h"
@@ -49,6 +51,8 @@ class Pass {
     const Block &mixer = layer.mixer, &second = layer.feed_forward;
     if (std::holds_alternative<Foreign>(mixer.body) || inputs.memory == Memory::kForeign) {
       run_foreign(mixer, index, true);
+    } else if (!inputs.sequences.empty()) {
+      run_sequences_apart(index, layer, inputs.sequences);
     } else if (const auto* heads = std::get_if<Attention>(&mixer.body)) {
       AttentionPass attention(*heads, inputs, all_, masks_, host_, index);
       cut_into(schedule_.parts > 1 && attention.allows_parts(schedule_.parts) ? schedule_.parts : 1);
@@ -95,6 +99,27 @@ class Pass {
         part = {part.positions, part.residual, ranks_.reduce(inner, body.out, is_deferred), &block, is_deferred};
       }
     }
+  }
+
+  // The sequences share a mixer's matmuls. Between those, each is mixed by itself.
+  void run_sequences_apart(int64_t index, const Layer& layer, std::span<const LayerInputs> sequences) {
+    const Positions one{1, 0, 1};
+    const auto run = [&](const auto& body, const auto& pass_of) {
+      run_block(layer.mixer, body, &layer.feed_forward, [&](const at::Tensor& x, const Positions&) {
+        at::Tensor out = cpu::empty({x.size(0), body.out.in_features}, x.scalar_type());
+        for (int64_t row = 0; row < x.size(0); ++row) {
+          const at::Tensor mixed = pass_of(sequences[row]).mix(x.narrow(0, row, 1), one);
+          if (out.numel() == 0) continue;
+          std::memcpy(cpu::output_of(out).from(row, 0).data, mixed.const_data_ptr(), mixed.nbytes());
+        }
+        return out;
+      });
+    };
+    if (const auto* heads = std::get_if<Attention>(&layer.mixer.body)) {
+      return run(*heads, [&](const LayerInputs& own) { return AttentionPass(*heads, own, one, masks_, host_, index); });
+    }
+    const auto& delta = std::get<GatedDelta>(layer.mixer.body);
+    run(delta, [&](const LayerInputs& own) { return DeltaPass(delta, own, one); });
   }
 
   // A block that takes all tokens at once, and returns its sum.

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <vector>
+
 namespace flashcomm::decoder {
 
 // The positions from `begin` to `end` of each sequence. A matrix of them has each sequence's rows together.
@@ -40,6 +42,9 @@ struct LayerInputs {
   KeysValues slots;    // as kv_cache.h leaves them, with room for this pass
   int64_t window = 0;  // if not 0, the most positions of the slots that a pass can see, less one
   at::Tensor conv_state, state;
+
+  // For a decode step of sequences that each have slots of their own, and so need no padding: the inputs of each.
+  std::vector<LayerInputs> sequences = {};
 };
 
 // The program that runs the decoder.

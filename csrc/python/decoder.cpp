@@ -13,7 +13,7 @@ namespace {
 using decoder::Memory;
 
 // The fields of flashcomm.hf.native.caches.Inputs.
-enum Field : Py_ssize_t { kMemory, kMask, kCos, kSin, kHolder, kWindow, kKeep, kConvState, kState };
+enum Field : Py_ssize_t { kMemory, kMask, kCos, kSin, kHolder, kWindow, kKeep, kConvState, kState, kSequences };
 
 py::handle field(py::handle inputs, Field index) {
   return PyTuple_GET_ITEM(inputs.ptr(), index);
@@ -38,25 +38,37 @@ class PythonHost final : public decoder::Host {
   py::handle host_;
 };
 
+// Whether only `tensors` hold a storage. Its Python object, if it was ever asked for, may be left as one more holder.
+bool is_held_only_by(size_t tensors, const py::object& object) {
+  const at::Storage& storage = tensor_of(object).storage();
+  if (storage.use_count() != tensors + 1) return storage.use_count() == tensors;
+  static const auto unused = [] {
+    const py::object tensor = object_of(at::Tensor(at::detail::empty_cpu({1}, at::kFloat)));
+    return tensor.attr("untyped_storage")().ref_count();
+  }();
+  const py::object own = object.attr("untyped_storage")();
+  return own.ref_count() == unused && storage.use_count() == tensors + 1;
+}
+
 // Whether nothing but one attribute, and our `object`, can reach a tensor's memory. transformers makes new keys at
 // every step, so only then can nobody tell that we write in place. A crop leaves a view, which holds the old tensor.
 bool is_unshared(const py::object& object) {
   const at::Tensor& tensor = tensor_of(object);
   if (object.ref_count() != 2 || tensor.use_count() != 1) return false;
-  if (!tensor.is_view()) return tensor.storage().use_count() == 1;
+  if (!tensor.is_view()) return is_held_only_by(1, object);
   // Whether C++ counts among the holders of a tensor's object depends on torch's release.
   static const auto held_by_cpp = object_of(at::Tensor(at::detail::empty_cpu({0}, at::kFloat))).ref_count();
   const py::object base = object.attr("_base");
-  return tensor.storage().use_count() == 2 && base.ref_count() <= held_by_cpp && tensor_of(base).use_count() <= 2;
+  return is_held_only_by(2, object) && base.ref_count() <= held_by_cpp && tensor_of(base).use_count() <= 2;
 }
 
 // A cache layer's keys or values, moved if they must be, so that the decoder can write `tokens` more.
-at::Tensor claim(py::handle holder, const py::str& name, int64_t tokens) {
+at::Tensor claim(py::handle holder, const py::str& name, int64_t tokens, int64_t window) {
   const py::object object = holder.attr(name);
   const at::Tensor& past = tensor_of(object);
-  const bool stays = decoder::has_room(past, tokens) && is_unshared(object);
+  const bool stays = is_unshared(object) && decoder::make_room(past, tokens);
   if (stays && !past.is_view()) return past;
-  at::Tensor own = stays ? past.tensor_data() : decoder::with_room(past, tokens);
+  at::Tensor own = stays ? past.tensor_data() : decoder::with_room(past, tokens, window);
   holder.attr(name) = object_of(own);
   return own;
 }
@@ -80,16 +92,21 @@ class PythonDecoder {
       out = decoder_.run(x, first, {inputs.data(), inputs.size()}, schedule, caller);
     }
     // Only now, so that an error leaves the slots as long as they were.
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (inputs[i].memory != Memory::kSlots || !inputs[i].slots.keys.defined()) continue;
-      const auto keep = field(given[i], kKeep).cast<int64_t>();
-      decoder::advance(inputs[i].slots.keys, schedule.length, keep);
-      decoder::advance(inputs[i].slots.values, schedule.length, keep);
-    }
+    for (size_t i = 0; i < inputs.size(); ++i) advance(inputs[i], given[i], schedule.length);
     return object_of(out);
   }
 
  private:
+  static void advance(const decoder::LayerInputs& inputs, py::handle given, int64_t tokens) {
+    for (Py_ssize_t i = 0; i < std::ssize(inputs.sequences); ++i) {
+      advance(inputs.sequences[i], PyTuple_GET_ITEM(field(given, kSequences).ptr(), i), tokens);
+    }
+    if (inputs.memory != Memory::kSlots || !inputs.slots.keys.defined()) return;
+    const auto keep = field(given, kKeep).cast<int64_t>();
+    decoder::advance(inputs.slots.keys, tokens, keep);
+    decoder::advance(inputs.slots.values, tokens, keep);
+  }
+
   static std::vector<std::optional<decoder::Layer>> read_layers(const py::list& layers) {
     std::vector<std::optional<decoder::Layer>> read;
     for (const py::handle layer : layers) read.push_back(read_layer({py::reinterpret_borrow<py::object>(layer)}));
@@ -98,7 +115,7 @@ class PythonDecoder {
 
   decoder::LayerInputs read_inputs(py::handle given, int64_t layer, const at::Tensor& x,
                                    const decoder::Schedule& schedule) const {
-    if (!PyTuple_Check(given.ptr()) || PyTuple_GET_SIZE(given.ptr()) != kState + 1)
+    if (!PyTuple_Check(given.ptr()) || PyTuple_GET_SIZE(given.ptr()) != kSequences + 1)
       throw py::type_error("expected Inputs");
     const at::Tensor& mask = tensor_of(field(given, kMask));
     decoder::LayerInputs inputs{
@@ -110,10 +127,17 @@ class PythonDecoder {
         .window = field(given, kWindow).cast<int64_t>(),
         .conv_state = tensor_of(field(given, kConvState)),
         .state = tensor_of(field(given, kState))};
+    for (const py::handle each : field(given, kSequences).cast<py::tuple>()) {
+      inputs.sequences.push_back(read_inputs(each, layer, x, {.batch = 1, .length = 1}));
+      TORCH_CHECK(inputs.sequences.back().memory == Memory::kSlots, "sequences that share a step must all have slots");
+    }
+    TORCH_CHECK(inputs.sequences.empty() || (std::ssize(inputs.sequences) == schedule.batch && schedule.length == 1),
+                "sequences that share a step must have one token each");
     const py::handle holder = field(given, kHolder);
     if (holder.is_none()) return inputs;
     if (holds_slots(holder, std::get<decoder::Attention>(decoder_.layer(layer).mixer.body), x, schedule.batch)) {
-      inputs.slots = {claim(holder, keys_, schedule.length), claim(holder, values_, schedule.length)};
+      inputs.slots = {claim(holder, keys_, schedule.length, inputs.window),
+                      claim(holder, values_, schedule.length, inputs.window)};
     } else {
       inputs.memory = Memory::kHost;
     }

@@ -34,10 +34,6 @@ def _compares(tp: GroupInfo, device: torch.device) -> bool:
     return tp.size > 1 and device.type != "meta" and not torch.compiler.is_exporting()
 
 
-def digest(tensor: Tensor) -> int:
-    return int(_digest(tensor))
-
-
 def summary(value: Any) -> str:
     """A text that differs where values do. Of an object that is not plain data it gives only the type."""
     if isinstance(value, Tensor):

@@ -1,9 +1,12 @@
 """Settings and their environment variables. csrc/common/settings.h parses them."""
 
 import contextlib
+import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from flashcomm._group import constant_when_traced
@@ -41,6 +44,8 @@ class Config:
         overlap: `"on"` cuts a model's prefill into parts, and sends one while it computes another; `"off"` never does,
             and `"auto"` where it should pay.
         graph: `"on"` makes `generate` capture its decode step as a device graph and replay it, or say why it cannot.
+        shares: Each rank's part of the weights, such as `(3, 1)`; or `"even"`; or `"auto"`, which deals a model by
+            the CPU ranks' speed and free memory. By default `"auto"` across hosts, and otherwise `"even"`.
     """
 
     fc1: str = "auto"
@@ -53,6 +58,7 @@ class Config:
     wire: str = "exact"
     overlap: str = "auto"
     graph: str = "off"
+    shares: Sequence[float] | str | None = None
 
     def __post_init__(self) -> None:
         for field in _FIELDS:
@@ -125,6 +131,20 @@ def _parse(field: str, text: str, name: str) -> Any:
     """The clean form of a field's value. Errors call it `name`."""
     if getattr(Config, field) is None and normalize(text) == "none":
         return None
+    if field == "shares":
+        return _parse_shares(text, name)
     if field in _CHOICES:
         return parse_choice(name, text, _CHOICES[field])
     return parse_integer(name, text, *_BOUNDS[field])
+
+
+def _parse_shares(text: str, name: str) -> tuple[int, ...] | str:
+    """Numbers become the smallest whole ones in the same proportion."""
+    if (word := normalize(text)) in ("auto", "even"):
+        return word
+    parts = re.split(r"\s*[,:]\s*|\s+", trim(text).strip("()[], "))
+    if not all(re.fullmatch(r"\d{0,9}\.?\d{1,20}", part) and float(part) >= 1e-3 for part in parts):
+        raise ValueError(f"{name} is '{text}', but must be auto, even, or a number above 0 for each rank, such as 3,1")
+    shares = [Fraction(part).limit_denominator(1000) for part in parts]
+    scale = Fraction(math.lcm(*(each.denominator for each in shares)), math.gcd(*(each.numerator for each in shares)))
+    return tuple(int(share * scale) for share in shares)

@@ -45,6 +45,7 @@ class Explanation:
     layers: dict[str, str] = field(default_factory=dict)  # whether each decoder layer takes the fast route, or why not
     overlap: bool = False  # whether a model's pass is cut into parts
     overlap_reason: str = ""
+    shares: tuple[int, ...] = ()  # in proportion to which a model is dealt, by rank
 
     def __str__(self) -> str:
         lines = list(dict.fromkeys(f"back end {r.backend}: {r.backend_reason}" for r in self.routes.values()))
@@ -52,6 +53,8 @@ class Explanation:
             return "\n".join(lines + [str(route) for route in self.routes.values()])
         ctx = self.context
         lines.append(f"FC1 {'on' if ctx.enabled else 'off'} for tokens of shape {list(ctx.shape)}: {ctx.reason}")
+        if len(set(self.shares)) > 1:
+            lines.append(f"shares: {', '.join(f'{share / sum(self.shares):.0%}' for share in self.shares)}")
         if self.overlap_reason:
             lines.append(f"overlap {'on' if self.overlap else 'off'}: {self.overlap_reason}")
         alike = Counter((name.rpartition(".")[2] or "layer", route) for name, route in self.routes.items())
@@ -116,12 +119,13 @@ def _explain_module(
             overlap, why = decoder.overlap_for(ctx.shape if is_prefill else (1,), device.type)
             ctx = without_fc1(ctx, "a pass that is cut into parts does not use it") if overlap else ctx
 
-    routes = {}
+    routes, shares = {}, first._flashcomm_partition.shares
     for name, layer, (op, x, w, keywords) in planned_calls(module, ctx):
         routes[name] = _route(op, x, w, layer._tp.name, deferred=overlap and op == "mm_all_reduce", **keywords)
     if decoder is None:
-        return Explanation(routes, ctx)
-    return Explanation(routes, ctx, describe_blocks(module), describe_fast_route(module, device.type), overlap, why)
+        return Explanation(routes, ctx, shares=shares)
+    layers = describe_fast_route(module, device.type)
+    return Explanation(routes, ctx, describe_blocks(module), layers, overlap, why, shares)
 
 
 def without_fc1(ctx: FC1Context, reason: str) -> FC1Context:

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 import flashcomm
 from callers import children, in_new_process
@@ -36,6 +37,10 @@ def serve_requests(folder):
     model, whole, ids = flashcomm.from_pretrained(folder, tp=2, device="npu"), tiny("llama"), IDS.to("npu")
     assert_generates_alike(model, whole)
     assert model.on_ranks(hccl_settings) == [[None, "auto", "60000-60050"]] * 2
+    prompts, options = [[5, 6, 9], [7]], {"do_sample": False, "max_new_tokens": 3}
+    results = model.generate_batch(prompts, transformers.GenerationConfig(**options)).values()
+    alone = [whole.generate(torch.tensor([each]), **options)[0, len(each) :].tolist() for each in prompts]
+    assert [each.generated_tokens for each in results] == alone
     with pytest.raises(KeyError):
         model.generate(ids, logits_processor=[lambda *_: {}["key"]], **GREEDY)
     with pytest.raises(IndexError, match="outside the model's vocabulary of 101"):

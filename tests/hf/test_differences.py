@@ -181,8 +181,8 @@ def test_an_op_compares_what_all_ranks_hold_whole(tp, what):
 @pytest.mark.on(shm(2))
 def test_what_cannot_work_is_refused_by_name(tp):
     whole, model = pair("llama", tp)
-    with pytest.raises(RuntimeError, match="continuous batching"):
-        model.generate_batch([[3, 4]])
+    with pytest.raises(RuntimeError, match="call generate_batch on all"):
+        model.init_continuous_batching()
     for call in (model, model.generate):
         with pytest.raises(ValueError, match=r"input_ids is \[5\], but must be \[batch, length\]"):
             call(token_ids(5))

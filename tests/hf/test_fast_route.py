@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import itertools
 from unittest import mock
 
 import pytest
@@ -131,7 +130,7 @@ def test_the_cache_grows_in_place_and_its_copies_stay_apart(tp):
     cache.crop(-1)
     assert step(cache, 7) == place
     model(ids[:, 8:71], **{CACHE: cache})
-    assert len({step(cache, position) for position in (71, 72, 73)}) == 2  # past the spare room
+    assert len({step(cache, position) for position in (71, 72, 73)}) == 1  # the room doubles
     coarse = copy.deepcopy(cache)
     for layer in coarse.layers:
         layer.keys, layer.values = layer.keys.bfloat16(), layer.values.bfloat16()
@@ -166,7 +165,7 @@ def test_a_sliding_window_moves_along_its_buffer(tp):
         assert keys.shape[2] == 3
         buffers.append(keys.data_ptr() - keys.storage_offset() * keys.element_size())
         del keys
-    assert sum(a != b for a, b in itertools.pairwise(buffers)) == 1
+    assert len(set(buffers)) == 1
 
 
 @pytest.mark.on(shm(2))

@@ -132,9 +132,9 @@ def test_ranks_that_read_other_calibrations_are_refused(tp, saved, tmp_path):
 @pytest.mark.on(shm(3))
 @pytest.mark.parametrize("case", ["old", "ct-dynamic", "ct-asymmetric"])
 def test_a_rank_reads_just_the_int8_that_it_keeps(tp, case, saved):
-    read, pieces = checkpoint._Mapping.read, []
+    read, pieces = checkpoint.StoredTensor.read, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(checkpoint._Mapping, "read", lambda *args: pieces.append(read(*args)) or pieces[-1])
+        patch.setattr(checkpoint.StoredTensor, "read", lambda *args: pieces.append(read(*args)) or pieces[-1])
         patch.setattr(CheckpointReader, "samples", lambda self: {})  # of so small a model they would be nearly all
         model = flashcomm.from_pretrained(saved / case)
 

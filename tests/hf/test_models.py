@@ -310,13 +310,13 @@ def test_an_unsupported_model_is_refused_by_name_and_unchanged(tp):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (28, 4), (32, 32), (5, 1), (40, 8), (2, 2)])
 def test_every_head_reads_its_own_kv_head(heads, kv_heads):
     for ranks in range(1, 17):
-        shares = Partition(0, ranks).heads(heads, kv_heads)
+        shares = Partition(0, (1,) * ranks).heads(heads, kv_heads)
         assert [head for share in shares for head in share.heads] == list(range(heads))
         for share in shares:
             assert set(share.heads) <= set(share.padded) <= set(range(heads))
             for slot, head in enumerate(share.padded):
                 assert share.kv_heads[slot // share.group_size] == head // (heads // kv_heads)
-        delta_shares = Partition(0, ranks).delta_heads(heads, kv_heads)
+        delta_shares = Partition(0, (1,) * ranks).delta_heads(heads, kv_heads)
         assert [head for share in delta_shares for head in share.counted] == list(range(heads))
         for share in delta_shares:
             repeats = len(share.value_heads) // len(share.key_heads)

@@ -99,8 +99,8 @@ def test_an_image_model_and_generate(tp):
 @pytest.mark.on(ucx(2) + c10d(2) + shm(2))
 def test_auto_cuts_long_prefills_across_links_and_explain_says_so(tp):
     for family, settings, tokens, reason in [
-        ("llama", {}, 300, "from 256 tokens"),
-        ("llama", {}, 200, "from 256 tokens"),
+        ("llama", {}, 300, "from 128 tokens"),
+        ("llama", {}, 100, "from 128 tokens"),
         ("llama", {"fc1": "on"}, 300, "FC1 has been asked for"),
         ("qwen3_moe", {}, 300, "cannot be cut"),
         ("olmo2", {}, 300, "fast route"),

@@ -96,3 +96,42 @@ def test_another_cache_of_the_same_length(tp):
     caches = [model(token_ids(1, 7, seed=seed))[CACHE] for seed in (0, 1)]
     with pytest.raises(ValueError, match="the history of"):
         model.generate(IDS, max_new_tokens=1, **{CACHE: caches[torch.distributed.get_rank() == 1]})
+    with pytest.raises(RuntimeError, match=r"inputs of rank . and rank . differ"):
+        model(IDS[:, :1], **{CACHE: caches[torch.distributed.get_rank() == 1]})
+
+
+def test_another_ranks_cache(tp):
+    model = flashcomm.parallelize(tiny("llama", num_attention_heads=6, num_key_value_heads=3))
+    caches = tp.gather(model(inputs_embeds=model.get_input_embeddings()(IDS), return_dict=False)[1])
+    model(IDS[:, :1], **{CACHE: copy.deepcopy(caches[tp.rank])})
+    with pytest.raises(RuntimeError, match=r"inputs of rank . and rank . differ"):
+        model(IDS[:, :1], **{CACHE: caches[tp.rank - 1]})
+
+
+def test_a_function_in_place_of_an_activation_and_one_for_native_experts(tp):
+    model = flashcomm.parallelize(tiny("llama"))
+    model.model.layers[1].mlp.act_fn.forward = lambda x: x.softmax(-1)
+    with pytest.raises(RuntimeError, match="<lambda> has come into its code"):
+        model(IDS)
+    with pytest.raises(RuntimeError, match="set act_fn before the model is split"):
+        flashcomm.parallelize(tiny("qwen3_moe")).model.layers[1].mlp.experts.act_fn = nn.Tanh()
+
+
+def test_an_activation_that_is_replaced_after_the_split(tp):
+    whole, model = tiny("llama"), flashcomm.parallelize(tiny("llama"))
+    for each in (whole, model):
+        each.model.layers[1].mlp.act_fn = nn.Tanh()
+    assert_matches(model(IDS).logits, whole(IDS).logits)
+    model.model.layers[1].mlp.act_fn = nn.Softmax(-1)
+    with pytest.raises(RuntimeError, match=r"layers\.1\.mlp is split, and Softmax has come into its code"):
+        model(IDS)
+
+
+@pytest.mark.slow
+def test_a_later_patch_that_only_runs_compiled(tp):
+    model = torch.compile(flashcomm.parallelize(tiny("llama")), backend="eager")
+    with pytest.MonkeyPatch.context() as patch:
+        normed_features(patch)
+        with pytest.raises(RuntimeError, match="has come into its code since"):
+            model(IDS)
+    torch.compiler.reset()

@@ -62,12 +62,12 @@ def test_the_example_engine_equals_transformers_qwen3(tp, heads, kv_heads, tied)
 def test_every_query_head_is_on_one_rank_with_its_kv_head():
     for kv_heads, group in [(1, 5), (2, 7), (3, 3), (8, 1), (8, 4)]:
         for ranks in range(1, kv_heads * group + 1):
-            shares = Partition(0, ranks).unpadded_heads(kv_heads * group, kv_heads)
+            shares = Partition(0, (1,) * ranks).unpadded_heads(kv_heads * group, kv_heads)
             assert len(shares) == ranks
             assert [head for heads, *_ in shares for head in heads] == list(range(kv_heads * group))
             for heads, kv, _ in shares:  # as a kernel pairs them
                 assert [k for k in kv for _ in range(len(heads) // len(kv))] == [head // group for head in heads]
-    assert Partition(0, 8).unpadded_heads(32, 2)[5] == (range(20, 24), range(1, 2), (0, 0))
+    assert Partition(0, (1,) * 8).unpadded_heads(32, 2)[5] == (range(20, 24), range(1, 2), (0, 0))
 
 
 @pytest.mark.on(shm(3))

@@ -277,6 +277,11 @@ import sys, pytest, torch, transformers, flashcomm
 from transformers.models.qwen2 import modeling_qwen2
 from tiny_models import CACHE, assert_matches, token_ids
 
+SCALE, SHIFT = 2, [0]
+
+def shifted(x):
+    return x + SHIFT[0]
+
 class MyConfig(transformers.Qwen2Config):
     model_type = "mine"
 
@@ -287,7 +292,7 @@ class MyModel(transformers.Qwen2ForCausalLM):
         self._scale, self.banned = 1.0, set()
     def forward(self, *args, **kwargs):
         out = super().forward(*args, **kwargs)
-        out.logits = self.sign * self._scale * out.logits
+        out.logits = SCALE * self.sign * self._scale * shifted(out.logits)
         out.logits[..., list(self.banned)] = 0
         return out
 
@@ -319,6 +324,9 @@ for MyModel.sign, SHARPNESS in ((1, 2), (-1, 5)):
         each.set_attn_implementation("sharper")
         each._scale = SHARPNESS / 4
         each.banned.add(SHARPNESS)
+    assert_matches(model(token_ids(1, 3)).logits, whole(token_ids(1, 3)).logits)
+
+for SCALE, SHIFT[0] in ((3, 0), (3, 1)):
     assert_matches(model(token_ids(1, 3)).logits, whole(token_ids(1, 3)).logits)
 
 modeling_qwen2.Qwen2MLP.forward = lambda self, x: x

@@ -143,9 +143,11 @@ def test_a_cache_that_the_ranks_do_not_have_is_refused(model, whole):
     assert_matches(model(IDS[:, :1], **{CACHE: cache}).logits, whole(torch.cat([IDS, IDS[:, :1]], 1)).logits[:, -1:])
 
 
-def test_a_batch_generates_as_the_refusal_of_generate_batch_advises(model, whole):
-    with pytest.raises(RuntimeError, match="use generate"):
-        model.generate_batch([[5, 6], [7]])
+def test_a_batch_generates_padded_and_continuously(model, whole):
+    prompts, greedy = [[5, 6, 9], [7]], transformers.GenerationConfig(do_sample=False, max_new_tokens=4)
+    alone = [whole.generate(torch.tensor([ids]), do_sample=False, max_new_tokens=4)[0, len(ids) :] for ids in prompts]
+    results = model.generate_batch(prompts, greedy).values()
+    assert [each.generated_tokens for each in results] == [each.tolist() for each in alone]
     assert_generates_alike(model, whole, attention_mask=(torch.arange(7) >= torch.tensor([[0], [3]])).long())
 
 

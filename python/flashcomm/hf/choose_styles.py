@@ -31,7 +31,9 @@ class StyledOutline(Outline):
     def __init__(self, model: Any, plan: Plan | None, splitter: Splitter, may_stay_whole: bool = False) -> None:
         super().__init__(model, plan)
         self._splitter, self.users_plan = splitter, plan and dict(plan)
-        self.no_fc1 = self.family.no_fc1 if self.is_swept else "flashcomm has not been tested on this kind of model"
+        self.no_fc1 = (
+            self.family.no_fc1 if self.is_tested_type else "flashcomm has not been tested on this kind of model"
+        )
         self._proven: dict[tuple[type, ...], bool] = {}
         self.styles: dict[str, Style] = {}  # by the block's name
         self.whole: dict[str, str] = {}  # why, by the name of anything else that might have been split
@@ -51,7 +53,7 @@ class StyledOutline(Outline):
         """Code that we have not seen may read the embedding's weight, so there it is split only if the user says."""
         embedding = next((name for name, role in self.given.items() if role is Role.VOCABULARY), None)
         head = next((name for name, role in self.given.items() if role is Role.GATHERED and "." not in name), None)
-        if self.is_swept and not self.family.whole_vocabulary:
+        if self.is_tested_type and not self.family.whole_vocabulary:
             own = self.decoder.get_input_embeddings(), self.model.get_output_embeddings()
             names = [self.names.get(module, "") for module in own]
             embedding, head = (name if name and self.given.get(name) is not Role.WHOLE else None for name in names)
@@ -132,7 +134,7 @@ class StyledOutline(Outline):
                 return LooseExperts(self._experts(parent, key))
             if experts := next((key for key, child in module.named_children() if holds_experts(child)), None):
                 return self._moe(parent, key, module, experts)
-            if self.is_swept and is_gated_delta(module):
+            if self.is_tested_type and is_gated_delta(module):
                 return GatedDelta(module, name)
         if Role.ROW in roles.values():
             return (Attention if is_attention(module) else MLP)(module, name, roles)
@@ -147,8 +149,13 @@ class StyledOutline(Outline):
             for child in block.children()
             if Role.ROW in (roles := self.roles_in(child)).values() and not holds_experts(child)
         ]
-        general = MoE(block, experts, shared, self.is_swept and not self.family.sums_experts_apart)
-        if self.is_swept and self.family.fast and self._equals_parallel_moe(block) and ProvenMoE.has_one_scheme(block):
+        general = MoE(block, experts, shared, self.is_tested_type and not self.family.sums_experts_apart)
+        if (
+            self.is_tested_type
+            and self.family.fast
+            and self._equals_parallel_moe(block)
+            and ProvenMoE.has_one_scheme(block)
+        ):
             return ProvenMoE(parent, key, general.description)
         return general
 

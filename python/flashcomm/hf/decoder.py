@@ -14,8 +14,9 @@ from flashcomm.hf.choose_styles import StyledOutline
 from flashcomm.hf.forward_pass import ForwardPass
 from flashcomm.hf.hooks import is_watched
 from flashcomm.hf.later_patches import check_later_patches
-from flashcomm.hf.lockstep import begin_pass, check_batched, is_generating, note_history, turn
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.lockstep import begin_pass, check_batched, history, is_generating, note_history, turn
+from flashcomm.hf.mixins import mix_in
+from flashcomm.hf.native.caches import has_slots
 from flashcomm.hf.native.route import FastRoute
 from flashcomm.hf.native.run import NativeRun, cache_in
 from flashcomm.hf.plan import Plan
@@ -39,22 +40,22 @@ class Report:
 def connect(outline: StyledOutline, splitter: Splitter, fast: FastRoute) -> None:
     """Makes a decoder whose blocks are split run them under FC1, and on the fast route where it can."""
     decoder = outline.decoder
-    for index, layer in enumerate(outline.layers if outline.is_swept else []):
-        layer = extend(layer, Layer)
+    for index, layer in enumerate(outline.layers if outline.is_tested_type else []):
+        layer = mix_in(layer, Layer)
         layer._pass, layer._index = splitter.state, index
     blocks = {name: style.description for name, style in outline.styles.items()}
     blocks |= {name: f"whole: {reason}" for name, reason in outline.whole.items()}
-    decoder = extend(decoder, Decoder)
+    decoder = mix_in(decoder, Decoder)
     decoder._pass, decoder._fast = splitter.state, fast
     has_experts = any(isinstance(module, ParallelMoE) for module in decoder.modules())
     decoder._report = Report(
-        blocks, outline.is_tested, outline.no_fc1, outline.is_swept and outline.family.fast, has_experts
+        blocks, outline.is_tested, outline.no_fc1, outline.is_tested_type and outline.family.fast, has_experts
     )
     decoder._layers, decoder._plan = outline.layers, outline.users_plan
     stacks = (name for name, each in decoder.named_modules() if not set(outline.layers).isdisjoint(each.children()))
     decoder._stack_name = next(stacks, "")
     if not fast.unproved:
-        extend(decoder.norm, LastNorm)._pass = splitter.state
+        mix_in(decoder.norm, LastNorm)._pass = splitter.state
     decoder._norms = tuple(
         each for parent in (decoder, *outline.layers) for each in parent.children() if _is_norm(each)
     )
@@ -103,17 +104,15 @@ class Decoder(nn.Module):
         compared = [each for each in inputs if not (self._has_towers and each.is_floating_point())]
         ids, cache = args[0] if args else kwargs.get("input_ids"), cache_in(kwargs)
         is_step = cache is not None and isinstance(ids, Tensor) and ids.dim() == 2 and ids.shape[1] == 1
-        begin_pass(
-            tp,
-            device,
-            compared if is_step else [*compared, self.norm_weights()],
-            cache,
-            None if is_step else self.config,
-        )
+        before = history(cache, tp, device)
+        shared = [*compared, *([] if before is None else [before]), *([] if is_step else [self.norm_weights()])]
+        begin_pass(tp, device, shared, cache, None if is_step else self.config)
         try:
             check_batched(ids)
             out = self._run_pass(args, kwargs)
             compare_calls(tp, device)
+            results = out.values() if isinstance(out, dict) else out if isinstance(out, tuple) else ()
+            note_history(before, compared, [cache, *results], tp)
             return out
         except BaseException:
             _faults.abandon_request(tp.name, device)
@@ -146,11 +145,9 @@ class Decoder(nn.Module):
                 state.run = self._native_run(kwargs)
                 if state.run is not None and state.run.binding.is_unwatched:
                     vars(self)["layers"] = state.run.binding.listed
-            elif not torch.compiler.is_compiling() and state.tp.size > 1:
+            if state.tp.size > 1 and not (state.run is not None and state.run.binding.is_unwatched):
                 check_later_patches(self)
             out = super().forward(*args, **kwargs)
-            if not torch.compiler.is_compiling() and state.tp.size > 1 and isinstance(out, dict):
-                note_history(args[0] if args else kwargs.get("input_ids"), cache_in(dict(out.items())))
             if state.ctx is not None:
                 self._gather_outputs(out, state.ctx)
         finally:
@@ -171,7 +168,14 @@ class Decoder(nn.Module):
             last >= 0 and not self._records("output_hidden_states", kwargs),
             self._fast.implementation == "eager",
         )
-        return NativeRun(self._fast.bind(self), is_eager, joins, (*self._pass.gather_after, last))
+        return NativeRun(self._fast.bind(self), is_eager, joins, (*self._pass.gather_after, last), self._pass.caches)
+
+    def shares_steps(self, caches: list[Any]) -> bool:
+        """Whether sequences with these caches can take a decode step together."""
+        if not self._first_parallel[0]._like.is_cpu or self._fast.obstacle(self.config, "cpu"):
+            return False
+        run = self._native_run({})
+        return run is not None and run.binding.is_unwatched and run.binding.knows_mixers and all(map(has_slots, caches))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self._fast.unbind()
@@ -265,6 +269,6 @@ class Layer(nn.Module):
         run = None if torch.compiler.is_compiling() or len(args) != 1 else state.run
         if run is not None and (out := run.run(self._index, args[0], [kwargs], state.ctx)) is not None:
             return out
-        if state.must_be_fast:
+        if state.must_be_fast or state.caches:
             raise RuntimeError("a layer stepped aside from the fast route")
         return super().forward(*args, **kwargs)

@@ -70,7 +70,7 @@ def family_of(config: Any) -> Family:
     return next((_FAMILIES[model_type] for model_type in types if model_type in _FAMILIES), Family())
 
 
-def is_swept(config: Any) -> bool:
+def is_tested_type(config: Any) -> bool:
     types = (getattr(each, "model_type", "") for each in (config, text_config_of(config)))
     return all(model_type.removesuffix("_text_model") in TESTED_TYPES for model_type in types)
 
@@ -85,7 +85,7 @@ def check_supported(config: Any, name: str, has_plan: bool = False) -> None:
     title = f"{name} (model type '{model_type}')" if model_type else name
     if reason := family_of(config).refused:
         raise ValueError(f"flashcomm does not support {title}: {reason}; run it on one device, with transformers")
-    if not (has_plan or own_plan(config) or is_swept(config)):
+    if not (has_plan or own_plan(config) or is_tested_type(config)):
         raise ValueError(
             f"flashcomm does not support {title}, for which transformers has no tensor-parallel plan; " + GIVE_A_PLAN
         )

@@ -1,5 +1,6 @@
 """What the modules of one decoder share during a forward pass."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -29,6 +30,7 @@ class ForwardPass:
         self.run: NativeRun | None = None  # set while layers may take the fast route
         self.gather_after: tuple[int, ...] = ()  # the layers whose output the decoder needs whole
         self.output_attentions = False
+        self.caches: Sequence[Any] = ()  # one for each sequence, if they share a decode step on the fast route
         self.leave_block()
 
     def leave_block(self) -> None:

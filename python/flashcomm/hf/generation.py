@@ -14,7 +14,15 @@ from flashcomm import _ops
 from flashcomm._compare import fingerprint, first_difference, settings_in, summary
 from flashcomm._group import GroupInfo
 from flashcomm.hf.graphs.generate import generate_with_graph
-from flashcomm.hf.lockstep import Request, cached_tokens, check_batched, history, running_request, turn
+from flashcomm.hf.lockstep import (
+    GenerateCall,
+    cached_tokens,
+    check_batched,
+    history,
+    note_history,
+    running_request,
+    turn,
+)
 from flashcomm.hf.mixins import intercept
 from flashcomm.hf.report import decoder_in
 
@@ -29,7 +37,6 @@ _PROCESSORS = {"logits_processor", "prefix_allowed_tokens_fn"}
 def keep_in_step(model: Any, tp: GroupInfo) -> None:
     model._flashcomm_lockstep = _Lockstep(type(model), tp)
     model._get_static_cache_init_shape = _unknown_cache_shape
-    model.generate_batch = model.init_continuous_batching = refuse_continuous_batching
 
 
 class _Lockstep:
@@ -63,15 +70,20 @@ def _generate(original: "partial[Any]", model: Any, tp: GroupInfo) -> Any:
     with turn(tp):
         if running_request(tp) is not None:  # an assistant's draft
             return generate_with_graph(original, model, tp)
-        request = Request(tp, model.device)
-        with request.running(), _same_start(request, partial(_summarize, model, original)):
+        request = GenerateCall(tp, model.device)
+        with request.running(), _same_start(request, partial(_summarize, model, original, tp)):
             streamer = original.keywords.get("streamer")
             if streamer is not None and not request.can_interrupt_peers:
                 original = partial(original, streamer=_HoldingStreamer(streamer, request))
-            return generate_with_graph(original, model, tp)
+            cache = next((each for each in original.keywords.values() if isinstance(each, Cache)), None)
+            before, out = history(cache, tp, model.device), generate_with_graph(original, model, tp)
+            inputs = [getattr(out, "sequences", out), *map(original.keywords.get, ("inputs_embeds", "attention_mask"))]
+            results = out.values() if isinstance(out, dict) else ()
+            note_history(before, [each for each in inputs if isinstance(each, torch.Tensor)], [cache, *results], tp)
+            return out
 
 
-def _summarize(model: Any, call: "partial[Any]") -> dict[str, str]:
+def _summarize(model: Any, call: "partial[Any]", tp: GroupInfo) -> dict[str, str]:
     """The inputs and the options of a call, whether they are given or come from a generation config."""
     given = dict(zip(_POSITIONAL, call.args, strict=False)) | call.keywords
     if given.get("inputs") is not None:
@@ -82,7 +94,8 @@ def _summarize(model: Any, call: "partial[Any]") -> dict[str, str]:
         options |= {name: value for name, value in vars(config).items() if value is not None} if config else {}
     options |= given | {"the weight of the norms": decoder_in(model).norm_weights()}
     options |= settings_in(vars(decoder_in(model).config), "config")
-    options |= {f"the history of {name}": history(value) for name, value in given.items() if isinstance(value, Cache)}
+    caches = {name: value for name, value in given.items() if isinstance(value, Cache)}
+    options |= {f"the history of {name}": history(cache, tp, model.device) for name, cache in caches.items()}
     # Rank 0's token replaces the others', but its choice of beams or of draft tokens does not.
     is_one_token_a_step = (options.get("num_beams") or 1) == 1 and not any(
         options.get(name) is not None
@@ -97,7 +110,7 @@ def _summarize(model: Any, call: "partial[Any]") -> dict[str, str]:
 
 
 @contextmanager
-def _same_start(request: Request, summarize: Callable[[], dict[str, str]]) -> Iterator[None]:
+def _same_start(request: GenerateCall, summarize: Callable[[], dict[str, str]]) -> Iterator[None]:
     """One exchange compares the ranks' arguments, and gives them all rank 0's RNG state.
 
     Ranks that were seeded like rank 0 stay like it; the others get their own state back afterwards.
@@ -136,7 +149,7 @@ class _SharedCriteria(StoppingCriteriaList):
     because to learn whether they differ the host would have to wait for it.
     """
 
-    request: Request
+    request: GenerateCall
 
     def __call__(self, input_ids: Tensor, scores: Any, **kwargs: Any) -> Any:
         judge = partial(self._judge, input_ids, scores, kwargs)
@@ -177,7 +190,7 @@ def _stopping_criteria(original: Any, model: Any, tp: GroupInfo) -> StoppingCrit
 
 
 class _HoldingProcessors(LogitsProcessorList):
-    request: Request
+    request: GenerateCall
 
     def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
         processed = self.request.attempt(super().__call__, input_ids, scores, **kwargs)
@@ -194,16 +207,9 @@ def _logits_processor(original: Any, model: Any, tp: GroupInfo) -> LogitsProcess
 
 
 class _HoldingStreamer:
-    def __init__(self, streamer: Any, request: Request) -> None:
+    def __init__(self, streamer: Any, request: GenerateCall) -> None:
         self.put = partial(request.attempt, streamer.put)
         self.end = partial(request.attempt, streamer.end)
-
-
-def refuse_continuous_batching(*args: Any, **kwargs: Any) -> None:
-    raise RuntimeError(
-        "continuous batching schedules and samples on each rank by itself, so the ranks would return different "
-        "tokens; use generate, or serve the model with vLLM"
-    )
 
 
 def _unknown_cache_shape() -> None:

@@ -4,21 +4,20 @@ import contextlib
 import os
 import signal
 import threading
-import weakref
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flashcomm import _faults, _ops
-from flashcomm._compare import digest, expect_equal, settings_in, summary
-from flashcomm._group import GroupInfo
+from flashcomm._compare import expect_equal, settings_in, summary
+from flashcomm._group import GroupInfo, constant_when_traced
 
 _turns: dict[str, threading.RLock] = {}  # by group name
-_running: dict[str, "Request | None"] = {}
-_histories: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by cache
+_running: dict[str, "GenerateCall | None"] = {}
+_PRIME, _SPREAD = 2**31 - 1, 1_327_217_885  # of a checksum in tensor ops, which a compiled pass can keep too
 os.register_at_fork(after_in_child=_turns.clear)
 
 
@@ -27,7 +26,7 @@ def turn(tp: GroupInfo) -> threading.RLock:
     return _turns.get(tp.name) or _turns.setdefault(tp.name, threading.RLock())
 
 
-def running_request(tp: GroupInfo) -> "Request | None":
+def running_request(tp: GroupInfo) -> "GenerateCall | None":
     """For the thread whose turn it is."""
     return _running.get(tp.name)
 
@@ -46,26 +45,34 @@ def begin_pass(tp: GroupInfo, device: torch.device, tensors: list[Tensor], cache
     _faults.begin_request(tp, device)
 
 
+@constant_when_traced
 def _checksum_of(config: Any) -> int:
     return zlib.crc32(summary(settings_in(vars(config), "config")).encode())
 
 
-vars(_checksum_of)["_dynamo_marked_constant"] = True  # `assume_constant_result`, without importing the compiler
+def history(cache: Any, tp: GroupInfo, device: torch.device) -> Tensor | None:
+    """A checksum of the inputs that a cache was filled from. Each rank's keys are its own, and cannot be compared.
+
+    It is kept with the rank added, so that another rank's cache differs too.
+    """
+    if device.type != "cpu" or tp.size == 1 or torch.compiler.is_exporting():
+        return None
+    if (kept := getattr(cache, "_flashcomm_history", None)) is None:
+        return torch.zeros((), dtype=torch.long, device="cpu")
+    return (kept - tp.rank) * (cached_tokens(cache) > 0)  # it may have been reset
 
 
-def note_history(ids: Any, cache: Any) -> None:
-    """Each rank's keys are its own, so the tokens that a cache was filled from tell it from another of its length."""
-    if type(ids) is Tensor and ids.is_cpu and _is_cache(cache):
-        _histories[cache] = zlib.crc32(str(digest(ids)).encode(), history(cache))
-
-
-def history(cache: Any) -> int:
-    return _histories.get(cache, 0) if _is_cache(cache) else 0
-
-
-def _is_cache(value: Any) -> bool:
-    """Some models keep theirs in a list or a tuple."""
-    return hasattr(value, "get_seq_length") and isinstance(value, Hashable)
+def note_history(before: Tensor | None, inputs: Iterable[Tensor], results: Iterable[Any], tp: GroupInfo) -> None:
+    """`before` is the history of the cache that a call was given."""
+    caches = [each for each in results if not isinstance(each, Tensor) and hasattr(each, "get_seq_length")]
+    if before is None or not caches:
+        return
+    for tensor in inputs:
+        values = tensor.detach().contiguous().view(-1).view(torch.int16) if tensor.is_floating_point() else tensor
+        weights = torch.arange(_SPREAD, (values.numel() + 1) * _SPREAD, _SPREAD, device="cpu") % _PRIME
+        before = torch.add((values.reshape(-1) * weights).sum(), before, alpha=_SPREAD) % _PRIME
+    for cache in caches:
+        cache._flashcomm_history = before + tp.rank
 
 
 def run_fed_step(tp: GroupInfo, device: torch.device, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
@@ -93,7 +100,7 @@ def check_batched(ids: Any) -> None:
         raise ValueError(f"input_ids is {list(ids.shape)}, but must be [batch, length]; add a dimension with ids[None]")
 
 
-class Request:
+class GenerateCall:
     """One `generate` call, from which all ranks return or all raise. An error reaches them in one of two ways.
 
     On the CPU it ends their waits at once. An accelerator's collectives cannot be called off, so there an error that

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 
-def extend(module: nn.Module, mixin: type, *, below: bool = False) -> Any:
+def mix_in(module: nn.Module, mixin: type, *, below: bool = False) -> Any:
     """Puts `mixin` above the module's class; or `below` it, where the class's own `super()` calls reach it."""
     base: type = type(module)
     module.__class__ = _subclass(base, mixin, below)

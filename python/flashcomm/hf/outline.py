@@ -27,10 +27,12 @@ class Outline:
         self._layer_prefixes = tuple(f"{self.names[layer]}." for layer in self.layers)
         # What the sweep has seen is transformers' own code under transformers' own plan.
         blocks = [block for layer in self.layers for block in layer.children()]
-        self.is_swept = families.is_swept(config) and all(map(_is_known, [self.decoder, *self.layers, *blocks]))
+        self.is_tested_type = families.is_tested_type(config) and all(
+            map(_is_known, [self.decoder, *self.layers, *blocks])
+        )
 
         members = _member_names(self.decoder, self.names[self.decoder])
-        self.roles = roles_of(families.USUAL_PLAN if self.is_swept else {}, filter(self.is_in_layer, members))
+        self.roles = roles_of(families.USUAL_PLAN if self.is_tested_type else {}, filter(self.is_in_layer, members))
         self.roles |= roles_of(families.own_plan(config), members)
         self.given = users_roles({} if plan is None else plan, _member_names(model, ""))
         # transformers' plans gather a packed projection, since they cannot split it. We can.
@@ -39,7 +41,7 @@ class Outline:
             for name, role in self.given.items()
             if self.roles.get(name) is not role and (self.roles.get(name), role) != (Role.PACKED, Role.GATHERED)
         }
-        self.is_tested = self.is_swept and set(changes.values()) <= {Role.WHOLE}
+        self.is_tested = self.is_tested_type and set(changes.values()) <= {Role.WHOLE}
         self.roles |= changes
 
     def _check_model(self) -> None:

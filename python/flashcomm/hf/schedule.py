@@ -18,7 +18,7 @@ from flashcomm.hf.native.binding import Binding
 
 # Each part reads all the weights again, so it needs enough tokens to keep the matmuls at their full speed. With only
 # two parts, a sum must often hide behind one attention, which is the shorter block.
-CPU_MIN_TOKENS, _CPU_PART_TOKENS, _PART_TOKENS, _MAX_PARTS = 256, 64, 256, 4
+CPU_MIN_TOKENS, _CPU_PART_TOKENS, _PART_TOKENS, _MAX_PARTS = 128, 64, 256, 4
 # A prompt of two such parts or more is always cut on the CPU, so that a layer's scratch does not grow with it.
 _LONG_PART_TOKENS = 2048
 HOOKED = "a layer has a hook, which must see all tokens"

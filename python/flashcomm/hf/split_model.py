@@ -4,7 +4,9 @@
 `Partition` says, through `split_weights`; and `decoder` connects the blocks into a forward pass.
 """
 
+import itertools
 import logging
+import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NoReturn, TypeVar
@@ -17,10 +19,12 @@ from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm._ops import share_text
 from flashcomm.config import Config, config_or_default
 from flashcomm.hf.choose_styles import StyledOutline
+from flashcomm.hf.deal_anew import follow_saved_shares
 from flashcomm.hf.decoder import connect
 from flashcomm.hf.native.route import FastRoute
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.requirements import import_transformers
+from flashcomm.hf.shares import Hosts, by_speed, without_weights
 from flashcomm.hf.split_weights import ALONE, Splitter
 from flashcomm.hf.styles.base import Style
 from flashcomm.hf.styles.vocabulary import Vocabulary
@@ -50,7 +54,16 @@ def parallelize(
     check_ranks_agree(tp, config)
     if not any(isinstance(module, ParallelLayer) for module in model.modules()):  # or it is refused below
         check_same_model(model, tp)
+    skeleton = None
+    if (
+        tp.device_type == "cpu"
+        and all(each.is_cpu for each in model.parameters())
+        and (hosts := Hosts.of(tp)).deal_by_measure(config)
+    ):
+        config, skeleton = by_speed(config, tp, hosts), without_weights(model)
     shard_model(model, Splitter(tp, config, Reader()), plan)
+    if skeleton is not None:
+        follow_saved_shares(model, skeleton, config, partial(shard_model, plan=plan))
     _huge_pages.move(model)  # what stays whole
     return model
 
@@ -65,12 +78,12 @@ def shard_model(model: Any, splitter: Splitter, plan: Plan | None = None) -> Non
             "flashcomm has not been tested on this %s%s. It has split only the blocks that were right on a small copy; "
             "flashcomm.explain(model) lists them, and this compares the real weights: flashcomm check MODEL --tp %d",
             outline.title,
-            " under this plan" if outline.is_swept else ", so FC1 is off",
+            " under this plan" if outline.is_tested_type else ", so FC1 is off",
             splitter.tp.size,
         )
     fast = FastRoute.find(outline, _shard_for_probe)
     _apply(outline.styles.values(), model, splitter)
-    bind_state_to_rank(model, splitter.tp)
+    bind_state_to_rank(model, splitter.partition)
     if is_pretrained:
         connect(outline, splitter, fast)
         compare_tower_inputs(model, outline.decoder, splitter.tp)
@@ -99,6 +112,7 @@ def _shard_for_probe(decoder: Any, fast: FastRoute) -> None:
 
 
 def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:
+    from flashcomm.hf.batching import offer_batching
     from flashcomm.hf.generation import keep_in_step
 
     for module in model.modules():
@@ -107,6 +121,7 @@ def _adapt_methods(model: Any, decoder: nn.Module, tp: GroupInfo) -> None:
             module.resize_token_embeddings = partial(_refuse, "resize_token_embeddings")
     if hasattr(model, "generate"):
         keep_in_step(model, tp)
+        offer_batching(model.__class__)
 
 
 def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
@@ -118,9 +133,11 @@ def _refuse(method: str, /, *args: Any, **kwargs: Any) -> NoReturn:
 def check_ranks_agree(tp: GroupInfo, config: Config) -> None:
     """Collective. It also sets the group up, so that the first forward pass knows of a tuned profile."""
     configs = share_text(repr(config), tp)
-    for rank, theirs in enumerate(configs):
-        if theirs != configs[0]:
-            raise ValueError(f"all ranks must use one config, but rank 0 has {configs[0]} and rank {rank} has {theirs}")
+    first, *others = (re.split(r", (?=\w+=)", text.removeprefix("Config(").removesuffix(")")) for text in configs)
+    for rank, fields in enumerate(others, 1):
+        for ours, theirs in itertools.zip_longest(first, fields):
+            if ours != theirs:
+                raise ValueError(f"all ranks must use one config, but rank 0 has {ours} and rank {rank} has {theirs}")
 
 
 def check_same_model(model: nn.Module, tp: GroupInfo, values: Mapping[str, Any] | None = None) -> None:

@@ -13,7 +13,7 @@ from flashcomm._group import GroupInfo
 from flashcomm.config import Config
 from flashcomm.hf.block import Block, Edges
 from flashcomm.hf.forward_pass import ForwardPass
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 from flashcomm.hf.prequantized import StoredReader, can_merge, stored_of
 from flashcomm.hf.projections import BlockColumn, BlockRow, Gather, MergedPart, SharedRow, Sum
 from flashcomm.layers.partition import Partition, spans_of
@@ -44,7 +44,7 @@ class Splitter:
 
     def __init__(self, tp: GroupInfo, config: Config, reader: Reader) -> None:
         self.tp, self.config, self.reader = tp, config, reader
-        self.partition, self.state = Partition.of(tp), ForwardPass(tp)
+        self.partition, self.state = Partition.of(tp, config), ForwardPass(tp)
         self._bias_parts: list[tuple[Tensor, Tensor]] = []  # a bias, and this rank's part of what it still lacks
 
     @property
@@ -122,7 +122,7 @@ class Splitter:
         `dtype` is that of the sum of partial results, which may themselves be wider.
         """
         input_name = next(iter(inspect.signature(block.forward).parameters))
-        edged = extend(block, Block)
+        edged = mix_in(block, Block)
         edged._pass, edged._edges = self.state, Edges(input_name, result, gathering is not None, masks_input)
         if gathering is not None:
             gathering.gathers = True

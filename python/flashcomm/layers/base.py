@@ -10,6 +10,7 @@ from flashcomm import _faults, _ops
 from flashcomm._group import GroupInfo, GroupLike, group_info
 from flashcomm.config import Config, config_or_default
 from flashcomm.context import FC1Context
+from flashcomm.layers.partition import Partition
 from flashcomm.layers.state import bind_state_to_rank, check_quantized_alike
 
 
@@ -67,13 +68,14 @@ class ParallelLayer(nn.Module):
     """A layer that holds one rank's share of its weights."""
 
     _like: Tensor
+    _flashcomm_partition: Partition
 
     def __init__(self, group: GroupLike | GroupInfo, config: Config | None) -> None:
         super().__init__()
         self._tp = group_info(group)
         self._config = config_or_default(config)
         self._missing: set[tuple[str, Hashable]] = set()  # the names and shard ids of tensors yet to be loaded
-        bind_state_to_rank(self, self._tp)
+        bind_state_to_rank(self, Partition.of(self._tp, self._config))
 
     def _run(self, x: Tensor, ctx: FC1Context | None, compute: Callable[..., Any] | None = None) -> Any:
         """`compute`, by default `_compute`, with any error made known to the other ranks."""

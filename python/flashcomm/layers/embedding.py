@@ -57,7 +57,7 @@ class VocabParallelEmbedding(LoadableLayer):
         config: Config | None = None,
     ) -> None:
         tp = group_info(group)
-        span = _split_vocabulary(num_embeddings, embedding_dim, tp).own
+        span = _split_vocabulary(num_embeddings, embedding_dim, tp, config).own
         weight = meta_tensor(len(span), embedding_dim, dtype=dtype)
         self._init_around(UNQUANTIZED.hold(weight), weight, num_embeddings, tp, config)
         self._allocate({None: Shard((num_embeddings, embedding_dim), span, range(embedding_dim))}, device)
@@ -132,7 +132,7 @@ class ParallelLMHead(ColumnLinear):
         config: Config | None = None,
     ) -> None:
         tp = group_info(group)
-        parts: Parts = {None: _split_vocabulary(num_embeddings, embedding_dim, tp)}
+        parts: Parts = {None: _split_vocabulary(num_embeddings, embedding_dim, tp, config)}
         self._init_from_parts(embedding_dim, parts, tp, bias, dtype, device, _unquantized(config))
         self.gather_output = gather_output
 
@@ -154,12 +154,13 @@ class ParallelLMHead(ColumnLinear):
 
 def _describe(layer: ParallelLMHead | VocabParallelEmbedding, vocab_size: int) -> str:
     weight = layer.weight
-    return f"[{vocab_size}, {weight.shape[1]}] of {weight.dtype} on {weight.device} in group '{layer._tp.name}'"
+    shares = f" with the shares {layer._config.shares}" if isinstance(layer._config.shares, tuple) else ""
+    return f"[{vocab_size}, {weight.shape[1]}] of {weight.dtype} on {weight.device} in group '{layer._tp.name}'{shares}"
 
 
-def _split_vocabulary(num_embeddings: int, embedding_dim: int, tp: GroupInfo) -> Split:
+def _split_vocabulary(num_embeddings: int, embedding_dim: int, tp: GroupInfo, config: Config | None) -> Split:
     check_sizes(num_embeddings=num_embeddings, embedding_dim=embedding_dim)
-    return Partition.of(tp).vocabulary(num_embeddings)
+    return Partition.of(tp, config).vocabulary(num_embeddings)
 
 
 def _unquantized(config: Config | None) -> Config:

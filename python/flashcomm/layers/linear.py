@@ -28,12 +28,11 @@ _Layer = TypeVar("_Layer", bound="ParallelLinear")
 Parts = Mapping[Hashable, Split]  # the output features of each matrix that a column-parallel layer merges
 
 
-def even_parts(output_sizes: Sequence[int], tp: GroupInfo) -> Parts:
-    """Parts by their number, each split as evenly as can be."""
+def numbered_parts(output_sizes: Sequence[int], partition: Partition) -> Parts:
     if not isinstance(output_sizes, Sequence) or not output_sizes:
         raise ValueError(f"output_sizes is {output_sizes!r}, but must list the size of each part")
     check_sizes(**{f"output_sizes[{index}]": size for index, size in enumerate(output_sizes)})
-    return {index: Partition.of(tp).features(size) for index, size in enumerate(output_sizes)}
+    return {index: partition.features(size) for index, size in enumerate(output_sizes)}
 
 
 def _column_layout(in_features: int, parts: Parts) -> tuple[dict[Hashable, Shard], list[int]]:
@@ -43,10 +42,10 @@ def _column_layout(in_features: int, parts: Parts) -> tuple[dict[Hashable, Shard
 
 
 def _row_layout(
-    in_features: int, out_features: int, shard_sizes: Sequence[int] | None, tp: GroupInfo
+    in_features: int, out_features: int, shard_sizes: Sequence[int] | None, partition: Partition
 ) -> tuple[Shard, list[int]]:
     """This rank's shard, and every rank's number of input features."""
-    split = Partition.of(tp).features(in_features, shard_sizes)
+    split = partition.features(in_features, shard_sizes)
     return Shard((out_features, in_features), range(out_features), split.own), split.sizes
 
 
@@ -278,17 +277,18 @@ class ColumnParallelLinear(ColumnLinear):
 
         All ranks must call it together. If their `linear`s differ, the layer refuses to run until it is loaded.
 
-        The split is as even as can be, unless `shard_sizes` gives every rank's size. If `linear` merges several
+        The split follows `Config.shares`, unless `shard_sizes` gives every rank's size. If `linear` merges several
         projections, such as a gate and an up, `output_sizes` gives their sizes, and each rank gets its share of each.
         """
         check_plain(linear, nn.Linear, "linear")
         tp, (total, in_features) = group_info(group), linear.weight.shape
+        partition = Partition.of(tp, options.get("config"))
         if output_sizes is None:
-            parts: Parts = {None: Partition.of(tp).features(total, shard_sizes)}
+            parts: Parts = {None: partition.features(total, shard_sizes)}
         elif shard_sizes is not None or options.get("gather_output"):
             raise ValueError("output_sizes interleaves the parts by rank, so it excludes shard_sizes and gather_output")
         else:
-            parts = even_parts(output_sizes, tp)
+            parts = numbered_parts(output_sizes, partition)
             if sum(output_sizes) != total:
                 raise ValueError(f"output_sizes is {list(output_sizes)}, but must add up to {total}")
         shards, sizes = _column_layout(in_features, parts)
@@ -317,7 +317,8 @@ class ColumnParallelLinear(ColumnLinear):
         """A layer of these whole sizes, to be filled by `load_weight`. `options` go to the constructor."""
         check_sizes(in_features=in_features, out_features=out_features)
         tp = group_info(group)
-        shards, sizes = _column_layout(in_features, {None: Partition.of(tp).features(out_features, shard_sizes)})
+        split = Partition.of(tp, options.get("config")).features(out_features, shard_sizes)
+        shards, sizes = _column_layout(in_features, {None: split})
         weight = meta_tensor(sizes[tp.rank], in_features, dtype=dtype)
         layer = cls(weight, meta_tensor(len(weight), dtype=dtype) if bias else None, tp, shard_sizes=sizes, **options)
         layer._allocate(shards, device)
@@ -361,11 +362,11 @@ class RowParallelLinear(ParallelLinear):
 
         All ranks must call it together. If their `linear`s differ, the layer refuses to run until it is loaded.
 
-        The split is as even as can be, unless `shard_sizes` gives every rank's size.
+        The split follows `Config.shares`, unless `shard_sizes` gives every rank's size.
         """
         check_plain(linear, nn.Linear, "linear")
         tp, (out_features, in_features) = group_info(group), linear.weight.shape
-        shard, sizes = _row_layout(in_features, out_features, shard_sizes, tp)
+        shard, sizes = _row_layout(in_features, out_features, shard_sizes, Partition.of(tp, options.get("config")))
         bias = None if linear.bias is None else Reader().take(linear.bias)
         reader = Reader().for_layer(options.get("config"))
         layer = cls(reader.take(linear.weight, [shard.cols], dim=1), bias, tp, shard_sizes=sizes, **options)
@@ -389,7 +390,7 @@ class RowParallelLinear(ParallelLinear):
         """A layer of these whole sizes, to be filled by `load_weight`. `options` go to the constructor."""
         check_sizes(in_features=in_features, out_features=out_features)
         tp = group_info(group)
-        shard, sizes = _row_layout(in_features, out_features, shard_sizes, tp)
+        shard, sizes = _row_layout(in_features, out_features, shard_sizes, Partition.of(tp, options.get("config")))
         weight = meta_tensor(out_features, sizes[tp.rank], dtype=dtype)
         layer = cls(weight, meta_tensor(out_features, dtype=dtype) if bias else None, tp, shard_sizes=sizes, **options)
         layer._allocate({None: shard}, device)

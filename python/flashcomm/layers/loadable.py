@@ -12,6 +12,7 @@ from flashcomm._group import GroupInfo, GroupLike
 from flashcomm.config import Config
 from flashcomm.layers.base import ParallelLayer
 from flashcomm.layers.lazy_slice import as_loadable
+from flashcomm.layers.state import RECORD
 from flashcomm.quantization import Shard, scheme_of
 from flashcomm.quantization.scheme import check_float
 
@@ -115,7 +116,9 @@ class LoadableLayer(ParallelLayer):
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state, prefix, *args)
         if self._missing and all(
-            getattr(state.get(prefix + key), "shape", None) == held.shape for key, held in self.state_dict().items()
+            getattr(state.get(prefix + key), "shape", None) == held.shape
+            for key, held in self.state_dict().items()
+            if key != RECORD
         ):
             self._missing.difference_update([entry for entry in self._missing if entry[0] in self._tensor_names])
 

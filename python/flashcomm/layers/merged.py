@@ -6,7 +6,7 @@ import torch
 
 from flashcomm._group import GroupLike, group_info
 from flashcomm.config import Config
-from flashcomm.layers.linear import ColumnLinear, Parts, even_parts
+from flashcomm.layers.linear import ColumnLinear, Parts, numbered_parts
 from flashcomm.layers.loadable import Device, check_sizes
 from flashcomm.layers.partition import Partition, features
 
@@ -38,7 +38,9 @@ class MergedColumnParallelLinear(ColumnLinear):
     ) -> None:
         check_sizes(input_size=input_size)
         tp = group_info(group)
-        self._init_from_parts(input_size, even_parts(output_sizes, tp), tp, bias, dtype, device, config)
+        self._init_from_parts(
+            input_size, numbered_parts(output_sizes, Partition.of(tp, config)), tp, bias, dtype, device, config
+        )
         self.output_partition_sizes = [len(shard.rows) for shard in self._shards.values()]
 
 
@@ -83,7 +85,7 @@ class QKVParallelLinear(ColumnLinear):
             hidden_size=hidden_size, head_size=head_size, total_num_heads=total_num_heads, total_num_kv_heads=total_kv
         )
         tp = group_info(group)
-        partition = Partition.of(tp)
+        partition = Partition.of(tp, config)
         shares = partition.unpadded_heads(total_num_heads, total_kv)
         query = partition.split(total_num_heads * head_size, [features(share.heads, head_size) for share in shares])
         kv = partition.split(total_kv * head_size, [features(share.kv_heads, head_size) for share in shares])

@@ -40,6 +40,11 @@ class LocalExperts(KeepsScales):
         scheme.hold(gate_up).give_to(self, "gate_up")
         scheme.hold(down).give_to(self, "down")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("act_fn", "_apply_gate"):
+            raise RuntimeError(f"these experts run in a SiLU-gated kernel; set {name} before the model is split")
+        super().__setattr__(name, value)
+
     def forward(self, x: Tensor, scale: Tensor | None, choices: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
         return self._scheme.experts(self, x, scale, choices, weights, dtype)
 
@@ -140,7 +145,7 @@ class ParallelMoE(LoadableLayer):
         """
         check_sizes(num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size)
         tp, config = group_info(group), config_or_default(config)
-        own, inner = Partition.of(tp).experts(num_experts, intermediate_size, config.ep_size)
+        own, inner = Partition.of(tp, config).experts(num_experts, intermediate_size, config.ep_size)
 
         def weights(span: range, *lead: int) -> tuple[Tensor, Tensor]:
             gate_up = meta_tensor(*lead, 2 * len(span), hidden_size, dtype=dtype)
@@ -152,7 +157,7 @@ class ParallelMoE(LoadableLayer):
             shards |= _expert_shards(expert, hidden_size, intermediate_size, inner if expert in own else None)
         if shared_intermediate_size is not None:
             check_sizes(shared_intermediate_size=shared_intermediate_size)
-            span = Partition.of(tp).features(shared_intermediate_size).own
+            span = Partition.of(tp, config).features(shared_intermediate_size).own
             shards |= _expert_shards("shared", hidden_size, shared_intermediate_size, span)
             shared = weights(span)
         options: dict[str, Any] = {"first_expert": own.start, "shared": shared, "shared_gate": shared_gate}
@@ -242,7 +247,7 @@ def _expert_shards(expert: int | str, hidden: int, inner: int, span: range | Non
 def split_block(block: Any, tp: GroupInfo, config: Config, reader: Reader) -> ParallelMoE:
     """This rank's share of a block that `check_block` would accept. It runs nothing, and talks to no other rank."""
     count, _, inner = block.experts.down_proj.shape
-    partition, reader = Partition.of(tp), reader.for_layer(config)
+    partition, reader = Partition.of(tp, config), reader.for_layer(config)
     experts, gate = partition.experts(count, inner, config.ep_size)
     gate_up = reader.stack(block.experts.gate_up_proj, experts, [gate, features(gate, offset=inner)], dim=1)
     down = reader.stack(block.experts.down_proj, experts, [gate], dim=2)

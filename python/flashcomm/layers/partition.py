@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from flashcomm._group import GroupInfo
+from flashcomm.config import Config, config_or_default
+
+_BLOCK = 32  # the features that share a scale in a packed weight, and fill whole vectors
 
 
 class Split(NamedTuple):
@@ -54,11 +57,21 @@ class Partition:
     """The cuts of a group, as one of its ranks sees them. Every one of them comes from `_deal`."""
 
     rank: int
-    size: int
+    shares: tuple[int, ...]  # by rank
 
     @classmethod
-    def of(cls, tp: GroupInfo) -> "Partition":
-        return cls(tp.rank, tp.size)
+    def of(cls, tp: GroupInfo, config: Config | None) -> "Partition":
+        """Even, unless the config has numbers. A model's `"auto"` has become those by now."""
+        shares = config_or_default(config).shares
+        if not isinstance(shares, tuple):
+            return cls(tp.rank, (1,) * tp.size)
+        if len(shares) != tp.size:
+            raise ValueError(f"shares is {shares}, but must have a number for each of the {tp.size} ranks")
+        return cls(tp.rank, shares)
+
+    @property
+    def size(self) -> int:
+        return len(self.shares)
 
     def split(self, total: int, spans: Sequence[range]) -> Split:
         return Split(total, spans, spans[self.rank])
@@ -66,7 +79,7 @@ class Partition:
     def features(self, total: int, shard_sizes: Sequence[int] | None = None) -> Split:
         """A projection's features, in the caller's `shard_sizes` if it gives any."""
         if shard_sizes is None:
-            return self.split(total, _deal(total, self.size))
+            return self.split(total, _deal(total, self.shares, _unit(total, self.shares)))
         if len(sizes := list(shard_sizes)) != self.size or sum(sizes) != total or min(sizes) < 0:
             raise ValueError(f"shard_sizes is {sizes}, but must be {self.size} sizes that add up to {total}")
         return self.split(total, spans_of(sizes))
@@ -77,8 +90,8 @@ class Partition:
         return self.features(tokens)
 
     def heads(self, heads: int, kv_heads: int) -> list[HeadShare]:
-        """Every rank's heads, as even as can be."""
-        return [_head_share(span, heads // kv_heads) for span in _deal(heads, self.size)]
+        """Every rank's heads."""
+        return [_head_share(span, heads // kv_heads) for span in _deal(heads, self.shares)]
 
     def unpadded_heads(self, heads: int, kv_heads: int) -> list[HeadShare]:
         """The same with no padding: whole groups if there are enough, and otherwise a part of one group."""
@@ -90,15 +103,16 @@ class Partition:
             )
         group = heads // kv_heads
         if kv_heads >= self.size:
-            spans = _deal(heads, self.size, group)
+            spans = _deal(heads, self.shares, group)
         else:
-            spans = spans_of([len(span) for ranks in _deal(self.size, kv_heads) for span in _deal(group, len(ranks))])
+            sets = [self.shares[ranks.start : ranks.stop] for ranks in _deal(self.size, [1] * kv_heads)]
+            spans = spans_of([len(span) for shares in sets for span in _deal(group, shares)])
         return [_head_share(span, group) for span in spans]
 
     def delta_heads(self, value_heads: int, key_heads: int) -> list[DeltaShare]:
         """Every rank's gated-delta heads. A key head is on one rank alone, if there are enough of them."""
         group, shares = value_heads // key_heads, []
-        for counted in _deal(value_heads, self.size, group if key_heads >= self.size else 1):
+        for counted in _deal(value_heads, self.shares, group if key_heads >= self.size else 1):
             heads = counted or range(1)
             keys = [head // group for head in heads[:: math.gcd(*_served(heads, group))]]
             shares.append(DeltaShare(counted, heads, keys))
@@ -112,14 +126,25 @@ class Partition:
     def experts(self, count: int, inner: int, ep_size: int, unit: int = 1) -> tuple[range, range]:
         """This rank's experts, and its inner features of each: in whole units, if there is one for each rank."""
         ranks = self.ranks_per_expert(ep_size)
-        unit = unit if inner % unit == 0 and inner >= unit * ranks else 1
-        return _deal(count, ep_size)[self.rank // ranks], _deal(inner, ranks, unit)[self.rank % ranks]
+        sets = [self.shares[first : first + ranks] for first in range(0, self.size, ranks)]
+        own, place = divmod(self.rank, ranks)
+        unit = max(unit if inner % unit == 0 and inner >= unit * ranks else 1, _unit(inner, sets[own]))
+        return _deal(count, [*map(sum, sets)])[own], _deal(inner, sets[own], unit)[place]
 
 
-def _deal(total: int, parts: int, unit: int = 1) -> list[range]:
-    """`total` indices in `parts` spans of whole units, which differ by one unit at most."""
-    cuts = [part * (total // unit) // parts * unit for part in range(parts + 1)]
-    return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
+def _deal(total: int, shares: Sequence[int], unit: int = 1) -> list[range]:
+    """`total` indices in spans of whole units, in proportion to `shares`. None is empty if there are enough."""
+    units, whole, least = total // unit, sum(shares), int(total // unit >= len(shares))
+    half = whole // 2 if len(set(shares)) > 1 else 0  # even cuts round down, as in saved states
+    cuts = [0]
+    for left, reached in zip(reversed(range(len(shares))), itertools.accumulate(shares), strict=True):
+        cuts.append(min(max((reached * units + half) // whole, cuts[-1] + least), units - left * least))
+    return [range(start * unit, stop * unit) for start, stop in itertools.pairwise(cuts)]
+
+
+def _unit(features: int, shares: Sequence[int]) -> int:
+    """Uneven shares are cut between blocks, if there are enough for that to matter little."""
+    return _BLOCK if len(set(shares)) > 1 and features % _BLOCK == 0 and features >= 8 * _BLOCK * len(shares) else 1
 
 
 def _head_share(heads: range, group: int) -> HeadShare:

@@ -125,7 +125,7 @@ def _within_quota(threads: int, ranks: int) -> int:
 
 def _quotas() -> Iterator[float]:
     """The CPU quotas of this process's cgroup and of those above it, in CPUs."""
-    for folder in _cgroup_folders():
+    for folder in cgroup_folders("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # versions 2 and 1
             with contextlib.suppress(OSError, ValueError):  # no such file; or "max", which is no quota
                 quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
@@ -133,11 +133,11 @@ def _quotas() -> Iterator[float]:
                     yield quota / period
 
 
-def _cgroup_folders() -> Iterator[Path]:
+def cgroup_folders(controller: str) -> Iterator[Path]:
     """A container often has its own cgroup mounted as the root, so that its full path does not exist."""
-    yield from (_CGROUPS, _CGROUPS / "cpu")
+    yield from (_CGROUPS, _CGROUPS / controller)
     for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
             yield from (_CGROUPS / controllers / each for each in (own, *own.parents))

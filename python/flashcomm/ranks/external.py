@@ -27,10 +27,20 @@ _LAUNCHERS = (
     ("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
     ("srun", "SLURM_PROCID", "SLURM_NTASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
-_DEFAULT_PORT = "29500"
+DEFAULT_PORT = 29500
 _MEETING_SECONDS = 300  # for all ranks to come
+_PORT_SECONDS = 5  # for a connection between two ranks that are both there
 _NOTICE_SECONDS = 10  # for a rank that has failed to tell the others
 _worlds = itertools.count()  # a launcher's store outlives a world, and so would its keys
+
+
+class Master(NamedTuple):
+    """Where hosts that were started by hand meet."""
+
+    address: str
+    port: int
+    interface: str  # this host's; or nothing, for the one that reaches the master
+    seconds: float  # for which to try to reach it
 
 
 class Job(NamedTuple):
@@ -40,10 +50,16 @@ class Job(NamedTuple):
     rank: int
     size: int
     on_one_host: bool  # as far as the launcher tells
+    master: Master | None = None  # with no launcher
+
+
+_given: ContextVar[Job | None] = ContextVar("job", default=None)
 
 
 def find_job() -> Job | None:
     """None if no launcher has started this process as one of several ranks, or as torchrun's only one."""
+    if job := _given.get():
+        return job
     for launcher, rank, size, local_size in _LAUNCHERS:
         if not (_variable(rank) and _variable(size)) or (launcher == "srun" and _is_slurm_script()):
             continue
@@ -64,8 +80,18 @@ class Meeting:
 
     def connect(self, seconds: float = _MEETING_SECONDS) -> dist.Store:
         if self._store is None:
+            self.is_over = bool(self.job.master)  # if it cannot be reached now, nobody can be told
             self._store = dist.PrefixStore(f"flashcomm/{next(_worlds)}", _connect(self.job, timedelta(seconds=seconds)))
+            self.is_over = False
         return self._store
+
+    def claim_place(self) -> None:
+        """Two hosts that were given one number, or another count, would wait for a rank that never comes."""
+        store, job = self.connect(), self.job
+        if store.add(f"claims/{job.rank}", 1) > 1:
+            raise ValueError(f"two processes were started as rank {job.rank}")
+        if (size := int(store.compare_set("size", "", str(job.size)))) != job.size:
+            raise ValueError(f"this process was started as one of {job.size} ranks, but another as one of {size}")
 
     def exchange(self, subject: str, value: Any) -> list[Any]:
         store, keys = self.connect(), [f"{subject}/{rank}" for rank in range(self.job.size)]
@@ -79,13 +105,13 @@ class Meeting:
         return [json.loads(store.get(key)) for key in keys]
 
     def fail(self, error: Exception) -> None:
-        self.is_over = True
         with contextlib.suppress(OSError, RuntimeError, ValueError):  # there is nobody to tell
             store = self.connect(_NOTICE_SECONDS)
             store.compare_set("failure", "", json.dumps([self.job.rank, str(error), type(error).__name__]))
             store.add("informed", 1)
             if self.job.rank == 0 and "TORCHELASTIC_RUN_ID" not in os.environ:  # the store ends with this process
                 _wait_until(lambda: store.add("informed", 0) == self.job.size, _NOTICE_SECONDS)
+        self.is_over = True
 
 
 _meeting: ContextVar[Meeting | None] = ContextVar("meeting", default=None)
@@ -107,10 +133,25 @@ def meeting_of(job: Job) -> Iterator[Meeting]:
         _meeting.reset(token)
 
 
+@contextlib.contextmanager
+def given_job(job: Job) -> Iterator[Meeting]:
+    """Within it, `find_job` finds this one."""
+    token = _given.set(job)
+    try:
+        with meeting_of(job) as meeting:
+            yield meeting
+    finally:
+        _given.reset(token)
+
+
 def join(job: Job, device: torch.device | str) -> None:
     """Makes the job's ranks the default process group, and gives this one its device and its share of the cores."""
     with meeting_of(job) as meeting:
         host, cpus = socket.gethostname(), os.sched_getaffinity(0)
+        if job.master and job.master.interface:
+            os.environ["GLOO_SOCKET_IFNAME"] = job.master.interface
+        interfaces.check_exist(_variable("GLOO_SOCKET_IFNAME"))
+        meeting.claim_place()
         places = meeting.exchange("place", [host, list(cpus), interfaces.address_towards(_master_of(job))])
         here = {rank: theirs for rank, (their_host, theirs, _) in enumerate(places) if their_host == host}
         cores.use_threads(cores.threads_for(sum(not cpus.isdisjoint(theirs) for theirs in here.values()), len(here)))
@@ -120,6 +161,8 @@ def join(job: Job, device: torch.device | str) -> None:
             name := interfaces.interface_for(job.rank, [p[2] for p in places])
         ):
             os.environ["GLOO_SOCKET_IFNAME"] = name
+        if not interfaces.is_loopback(_master_of(job)):
+            _check_ports(meeting)
 
         (own,) = devices.devices_for(1, device)
         # A rank may have been told its device, or may see no other.
@@ -132,7 +175,26 @@ def join(job: Job, device: torch.device | str) -> None:
     dist.init_process_group(devices.BACKENDS[own.type], store=meeting.connect(), rank=job.rank, world_size=job.size)
 
 
+def _check_ports(meeting: Meeting) -> None:
+    """gloo would wait for half an hour for a rank that is behind a firewall, or on the wrong interface."""
+    name = _variable("GLOO_SOCKET_IFNAME").partition(",")[0]
+    address = interfaces.address_of(name)
+    with socket.create_server((address, 0), backlog=meeting.job.size) if address else contextlib.nullcontext() as own:
+        places = meeting.exchange("port", [name, own and own.getsockname()])
+        for rank, (theirs, place) in enumerate(places):
+            if theirs and not place and any(other for _, other in places):
+                raise ValueError(f"rank {rank}'s interface {theirs} has no IPv4 address, but the others' have")
+            if place and (why := interfaces.obstacle_to(place[0], place[1], _PORT_SECONDS)):
+                raise ValueError(
+                    f"cannot reach rank {rank} on its interface {theirs}, at {place[0]} port {place[1]}: {why}. "
+                    "Each host needs the interface on which the others reach it, with its TCP ports open to them"
+                )
+        meeting.exchange("reached", None)
+
+
 def _master_of(job: Job) -> str:
+    if job.master:
+        return job.master.address
     if address := _variable("MASTER_ADDR") or ("127.0.0.1" if job.on_one_host else ""):
         return address
     raise ValueError(f"{job.launcher} started {job.size} ranks; set MASTER_ADDR to the address of rank 0's host")
@@ -143,19 +205,28 @@ def _connect(job: Job, timeout: timedelta) -> dist.Store:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun may hold the store itself, and may have restarted its ranks
         store, *_ = next(dist.rendezvous("env://", timeout=timeout))
         return dist.PrefixStore(_variable("TORCHELASTIC_RESTART_COUNT"), store)
-    port, listener = parse_integer("MASTER_PORT", _variable("MASTER_PORT") or _DEFAULT_PORT, 1, 65535), None
-    if job.rank == 0 and interfaces.is_loopback(address):  # torch would listen on every interface
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, port), family=family).detach()
+    listener = None
+    port = (
+        job.master.port
+        if job.master
+        else parse_integer("MASTER_PORT", _variable("MASTER_PORT") or DEFAULT_PORT, 1, 65535)
+    )
+    if job.rank == 0 and (job.master or interfaces.is_loopback(address)):  # torch would listen on every interface
+        listener = interfaces.listen_as_master(address, port).detach()
+    elif job.master and not _wait_until(lambda: not interfaces.obstacle_to(address, port, 1), job.master.seconds, 0.2):
+        raise ValueError(
+            f"cannot reach the first host at {address} port {port}: {interfaces.obstacle_to(address, port, 1)}. "
+            "Start the command there first, and open that port; --wait SECONDS tries for longer"
+        )
     return dist.TCPStore(
         address, port, job.size, job.rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
     )
 
 
-def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float, pause: float = 0.02) -> bool:
     deadline = time.monotonic() + seconds
     while not (is_met := condition()) and time.monotonic() < deadline:
-        time.sleep(0.02)
+        time.sleep(pause)
     return is_met
 
 

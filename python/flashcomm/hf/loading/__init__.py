@@ -12,8 +12,10 @@ import torch
 from flashcomm import _ops
 from flashcomm._group import GroupInfo, GroupLike, current_device, group_info
 from flashcomm.config import Config, config_or_default
+from flashcomm.hf.deal_anew import follow_saved_shares
 from flashcomm.hf.families import check_supported
 from flashcomm.hf.loading.checkpoint import open_checkpoint
+from flashcomm.hf.loading.disk import reading_no_further
 from flashcomm.hf.loading.formats import Format, take_format
 from flashcomm.hf.loading.keywords import Keywords, sort_keywords
 from flashcomm.hf.loading.lora import Adapter
@@ -25,8 +27,10 @@ from flashcomm.hf.loading.skeletons import fitting_skeleton, skeletons, warn_of_
 from flashcomm.hf.plan import Plan
 from flashcomm.hf.prequantized import StoredReader, input_form
 from flashcomm.hf.requirements import import_transformers
+from flashcomm.hf.shares import Hosts, by_speed, weight_bytes, within_memory, without_weights
 from flashcomm.hf.split_model import check_ranks_agree, check_same_model, shard_model
 from flashcomm.hf.split_weights import Splitter
+from flashcomm.layers.reader import Reader
 from flashcomm.ranks import must_start_ranks
 from flashcomm.ranks.on_ranks import Peers, offer_on_ranks
 
@@ -92,19 +96,37 @@ def _load(
     tp = group_info(group)
     target = current_device(device or tp.device_type)
     check_ranks_agree(tp, config)
+    opening = partial(open_pretrained, name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
+    model, reader = _on_all_ranks_or_none(opening, tp)
+    hosts = Hosts.of(tp) if tp.device_type == target.type == "cpu" else None
+    skeleton = without_weights(model) if hosts and hosts.deal_by_measure(config) else None
+
+    def need(config: Config) -> int:
+        shard_model(trial := without_weights(model), Splitter(tp, config, Reader()), plan)
+        return weight_bytes(trial)
+
+    def need_together(config: Config) -> int:
+        return _on_all_ranks_or_none(partial(need, config), tp)
+
+    if hosts:
+        config = within_memory(
+            by_speed(config, tp, hosts), skeleton is not None, tp, hosts, weight_bytes(model), need_together
+        )
 
     def load() -> Any:
-        model, reader = open_pretrained(name_or_path, dtype, device=target, adapter=adapter, plan=plan, **keywords)
         splitter, samples = Splitter(tp, config, reader), reader.samples() if tp.size > 1 else {}
         samples |= {f"the input of {name}": form for name, each in model.named_modules() if (form := input_form(each))}
         shard_model(model, splitter, plan)
         whole = {name for name, tensor in model.state_dict().items() if tensor.is_meta}
         reader.fill(model)
-        return model, splitter, {name: value for name, value in model.state_dict().items() if name in whole} | samples
+        return splitter, {name: value for name, value in model.state_dict().items() if name in whole} | samples
 
-    model, splitter, compared = _on_all_ranks_or_none(load, tp)
+    with reading_no_further(bool(hosts and hosts.are_several)):
+        splitter, compared = _on_all_ranks_or_none(load, tp)
     check_same_model(model, tp, compared)
     splitter.complete_biases()
+    if skeleton is not None:
+        follow_saved_shares(model, skeleton, config, partial(shard_model, plan=plan))
     return model
 
 

@@ -1,50 +1,54 @@
 """The tensors in a checkpoint's safetensors files, by their stored names."""
 
+import itertools
+import json
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from flashcomm.hf.loading.lazy import Box, LazyTensor
+from flashcomm.hf.loading.disk import fetched
+from flashcomm.hf.loading.lazy import Box, LazyTensor, shape_of
 from flashcomm.hf.loading.repository import Repository, read_json
 
 FLOAT_FORMATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float32}
-# A file's mapped pages count as the process's memory until it is closed, so it is reopened after this much.
-_BYTES_PER_MAPPING = 12 << 20
-_BYTES_PER_FAULT = 64 << 10  # the least that the kernel maps around a read
-
-
-class _Mapping:
-    """The one file that a checkpoint has open."""
-
-    def __init__(self) -> None:
-        self._file: Path | None = None
-        self._opened: Any = None
-        self._touched = 0
-
-    def read(self, stored: "StoredTensor", box: Box) -> Tensor:
-        if self._file != stored.file or self._touched > _BYTES_PER_MAPPING:
-            self._file, self._opened, self._touched = stored.file, _open(stored.file), 0
-        if not box:
-            return self._opened.get_tensor(stored.name)
-        piece: Tensor = self._opened.get_slice(stored.name)[box]
-        # Part of a row maps about all of it.
-        self._touched += max(piece.nbytes // piece.shape[-1] * stored.shape[-1], _BYTES_PER_FAULT)
-        return piece
+_FORMATS = FLOAT_FORMATS | {"BOOL": torch.bool, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
+_FORMATS |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
+_FORMATS |= {f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)}
+_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_SMALLEST_VIEW = 256 << 10  # a mapping holds its file open, so smaller pieces, which may be many, are copied
 
 
 class StoredTensor(LazyTensor):
-    def __init__(self, name: str, file: Path, header: Any, mapping: _Mapping) -> None:
-        self.name, self.file, self._mapping = name, file, mapping
-        self.shape, self.format = torch.Size(header.get_shape()), header.get_dtype()
+    """It maps only the rows that are read. safetensors maps the whole file, which fails if memory is smaller."""
+
+    def __init__(self, name: str, file: Path, entry: dict[str, Any], data_start: int) -> None:
+        self.name, self.file, self.shape, self.format = name, file, torch.Size(entry["shape"]), entry["dtype"]
+        start, stop = entry["data_offsets"]
+        self._start = data_start + start
+        if start < 0 or (self.format in _FORMATS and stop - start != self.shape.numel() * self._type.itemsize):
+            raise ValueError(f"the place of '{name}' does not fit its shape")
 
     def __str__(self) -> str:
         return f"'{self.name}' in '{self.file}'"
 
     def read(self, box: Box) -> Tensor:
-        return self._mapping.read(self, box)
+        rows, row_bytes = box[0] if box else slice(0, 1), self.shape[1:].numel() * self._type.itemsize
+        if not (size := (rows.stop - rows.start) * row_bytes):
+            return torch.empty(shape_of(box), dtype=self._type, device="cpu")
+        data = torch.from_numpy(np.memmap(self.file, np.uint8, "c", self._start + rows.start * row_bytes, size))
+        values = data.view(self._type)
+        piece = fetched(values.view(-1, *self.shape[1:])[(slice(None), *box[1:])] if box else values[0])
+        return piece if piece.nbytes >= _SMALLEST_VIEW and not piece.data_ptr() % piece.itemsize else piece.clone()
+
+    @property
+    def _type(self) -> torch.dtype:
+        if self.format not in _FORMATS:
+            self.check_is_float()
+        return _FORMATS[self.format]
 
     def check_is_float(self) -> None:
         if self.format not in FLOAT_FORMATS:
@@ -90,12 +94,10 @@ def open_entry(repository: Repository, entry: Path) -> Checkpoint:
 def read_headers(files: list[Path], index: dict[str, Path] | None = None) -> dict[str, StoredTensor]:
     """The tensors in `files`. Where several hold one name, `index` says which copy counts."""
     tensors: dict[str, StoredTensor] = {}
-    mapping = _Mapping()
     for file in files:
-        with _open(file) as opened:
-            for name in opened.keys():  # noqa: SIM118
-                if name not in tensors or tensors[name].file != (index or {}).get(name):
-                    tensors[name] = StoredTensor(name, file, opened.get_slice(name), mapping)
+        for tensor in _tensors_in(file):
+            if (name := tensor.name) not in tensors or tensors[name].file != (index or {}).get(name):
+                tensors[name] = tensor
     return tensors
 
 
@@ -115,12 +117,22 @@ def _entry_file(repository: Repository, named: str | None) -> Path:
     return repository.require(named)
 
 
-def _open(file: Path) -> Any:
-    from safetensors import SafetensorError, safe_open
-
+def _tensors_in(file: Path) -> list[StoredTensor]:
+    """The file begins with the size of its header, which is JSON."""
     if not file.is_file():
         raise FileNotFoundError(f"the checkpoint's file '{file}' is missing")
     try:
-        return safe_open(file, framework="pt")
-    except SafetensorError as error:
+        with file.open("rb") as opened:
+            if (size := int.from_bytes(opened.read(8), "little")) > _MOST_HEADER_BYTES:
+                raise ValueError("it does not begin with a header")
+            entries = {name: entry for name, entry in json.loads(opened.read(size)).items() if name != "__metadata__"}
+        places = [
+            (0, 0),
+            *sorted(entry["data_offsets"] for entry in entries.values()),
+            (file.stat().st_size - 8 - size,),
+        ]
+        if any(before[-1] != after[0] for before, after in itertools.pairwise(places)):
+            raise ValueError("its tensors do not fill it")
+        return [StoredTensor(name, file, entries[name], 8 + size) for name in sorted(entries)]
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(f"'{file}' is truncated or damaged: {error}") from error

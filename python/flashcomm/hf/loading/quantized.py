@@ -10,7 +10,7 @@ from flashcomm.hf.loading.checkpoint import Checkpoint, StoredTensor
 from flashcomm.hf.loading.conversion import Weights
 from flashcomm.hf.loading.formats import Format
 from flashcomm.hf.loading.formats.base import QuantizedWeight
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 from flashcomm.hf.prequantized import PackedLinear, StoredExperts, StoredLinear, mark
 from flashcomm.hf.styles.base import is_norm
 from flashcomm.hf.styles.experts import is_plain_swiglu
@@ -85,7 +85,7 @@ def _add_bias(model: Any, weights: Weights, name: str, bias: StoredTensor) -> bo
         raise ValueError(f"{bias} is {list(bias.shape)}, but its layer makes it {list(weight.shape[:1])}")
     attribute = "bias" if type(module) is nn.Linear else "added_bias"
     setattr(
-        module if attribute == "bias" else extend(module, BiasedNorm), attribute, frozen(weight.new_empty(bias.shape))
+        module if attribute == "bias" else mix_in(module, BiasedNorm), attribute, frozen(weight.new_empty(bias.shape))
     )
     weights.tensors[f"{owner}.{attribute}"] = bias
     return True

@@ -49,6 +49,7 @@ class Binding:
         ]
         bodies = [block.body for described in self.described for block in described or ()]
         self.routes_experts = any(isinstance(body, Mixture) for body in bodies)
+        self.knows_mixers = all(described and described.mixer.body is not None for described in self.described)
         self.cuts_every_block = all(body is not None and not isinstance(body, Mixture) for body in bodies)
 
         # With no hook in the layers, nothing can change the model between the start of a pass and its last norm.

@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
     keep: int = 0  # how many positions the holder keeps afterwards; 0 for all
     conv_state: Tensor | None = None
     state: Tensor | None = None
+    sequences: tuple[Any, ...] = ()  # the inputs of each, if each has a cache of its own
 
 
 class _Classes(NamedTuple):
@@ -41,6 +42,14 @@ def watched_code() -> list[Any]:
     """The caches' methods that the decoder stands in for."""
     cache, full, sliding, recurrent = _classes()
     return [cache.update, full.update, sliding.update, recurrent.update_conv_state, recurrent.update_recurrent_state]
+
+
+def has_slots(cache: Any) -> bool:
+    """Whether the decoder writes all of this cache itself, in a decode step on the CPU."""
+    plain, *kinds = _classes()
+    return type(cache) is plain and all(
+        type(layer) in kinds and getattr(layer, "sliding_window", 2) > 1 for layer in cache.layers
+    )
 
 
 class CacheInPass:

@@ -38,7 +38,7 @@ class FastRoute:
     @classmethod
     def find(cls, outline: StyledOutline, shard_alone: Callable[[Any, "FastRoute"], None]) -> "FastRoute":
         """Probes a decoder that has not been split yet. `shard_alone` shards one for a lone rank, onto a route."""
-        if not (outline.is_swept and outline.family.fast):
+        if not (outline.is_tested_type and outline.family.fast):
             return cls(f"it serves only {_FAMILIES}")
         if (implementation := outline.decoder.config._attn_implementation) not in ("sdpa", "eager"):
             return cls(f"the attention implementation is {implementation}, not sdpa or eager")

@@ -5,6 +5,7 @@ calls are only noted, until one comes whose result somebody needs. The decoder t
 """
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from flashcomm.context import FC1Context
 from flashcomm.hf.native.binding import Binding
-from flashcomm.hf.native.caches import FOREIGN, CacheInPass, Inputs
+from flashcomm.hf.native.caches import FOREIGN, SLOTS, CacheInPass, Inputs
 from flashcomm.hf.native.description import Attention
 
 Call = dict[str, Any]  # the keywords of a layer
@@ -29,13 +30,19 @@ def cache_in(kwargs: Call) -> Any:
 
 
 class NativeRun:
-    def __init__(self, binding: Binding, is_eager: bool, joins: bool, ends: tuple[int, ...]) -> None:
-        """Unless layers may be joined, each runs as it is called. The output of those in `ends` is needed anyway."""
-        self.binding, self._is_eager, self._ends = binding, is_eager, ends
+    def __init__(
+        self, binding: Binding, is_eager: bool, joins: bool, ends: tuple[int, ...], caches: Sequence[Any]
+    ) -> None:
+        """Unless layers may be joined, each runs as it is called. The output of those in `ends` is needed anyway.
+
+        With `caches`, each sequence has one token and a cache of its own, of which transformers knows nothing.
+        """
+        self.binding, self._is_eager, self._ends, self._caches = binding, is_eager, ends, caches
         self.joins = binding.joins if joins and binding.is_in_order else [False] * len(binding.layers)
         self.parts = 1
         self._noted: list[Call] = []
         self._input: Tensor | None = None
+        self._angles: dict[Tensor, list[tuple[Tensor, Tensor]]] = {}  # each sequence's cos and sin, by the cos of all
 
     def note(self, index: int, x: Tensor, call: Call) -> list[Call] | None:
         """Returns the calls up to this one, if they must run now."""
@@ -54,17 +61,31 @@ class NativeRun:
         if not self._takes(first, x, calls, length):
             return None
         cache, inputs = CacheInPass(cache_in(calls[0]), x, batch, length), []
+        apart = [CacheInPass(each, x, 1, 1) for each in self._caches]
         for index, call in enumerate(calls, first):
             heads, place, mask = binding.mixer_of(index), binding.mixers[index].layer_idx, call.get("attention_mask")
-            if isinstance(heads, Attention) and self._fits(mask, x, length):
+            if apart:
+                inputs.append(Inputs(SLOTS, sequences=self._inputs_apart(apart, heads, place, call)))
+            elif isinstance(heads, Attention) and self._fits(mask, x, length):
                 inputs.append(cache.for_attention(place, heads, mask, *call["position_embeddings"]))
             else:
                 is_delta = heads is not None and not isinstance(heads, Attention)
                 inputs.append(cache.for_delta(place, heads, mask) if is_delta else Inputs(FOREIGN))  # type: ignore[arg-type]
         fc1 = (0, 1) if ctx is None else (ctx.num_tokens, ctx.align)
         out = binding.native.run(x, first, inputs, _Host(binding, first, calls, cache), batch, length, *fc1, self.parts)
-        cache.count_tokens()
+        for each in (cache, *apart):
+            each.count_tokens()
         return out
+
+    def _inputs_apart(self, caches: list[CacheInPass], heads: Any, place: int, call: Call) -> tuple[Inputs, ...]:
+        """They need no mask: a cache holds just the keys that its next token sees."""
+        if not isinstance(heads, Attention):
+            return tuple(cache.for_delta(place, heads, None) for cache in caches)
+        cos, sin = call["position_embeddings"]
+        if cos not in self._angles:
+            self._angles[cos] = list(zip(cos.split(1), sin.split(1), strict=True))
+        pairs = zip(caches, self._angles[cos], strict=True)
+        return tuple(cache.for_attention(place, heads, None, *angles) for cache, angles in pairs)
 
     def _takes(self, first: int, x: Tensor, calls: list[Call], length: int) -> bool:
         described, call = self.binding.described[first], calls[0]

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from flashcomm import _ops
 from flashcomm._group import GroupInfo
 from flashcomm.hf.block import HeadLayout
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 from flashcomm.hf.projections import BlockColumn
 from flashcomm.hf.split_weights import Splitter, in_features, out_features
 from flashcomm.hf.styles.base import CannotSplit, Role, Roles, find_row, is_norm, named_with, other_tensors
@@ -117,7 +117,7 @@ class Attention:
         self._set_sizes(mine)
         if "attention_mask" in (arguments := list(inspect.signature(block.forward).parameters)) and tp.size > 1:
             place = arguments.index("attention_mask")
-            extend(block, _OwnHeadsOfMask)._mask = place, self.heads, mine.padded.start, len(mine.padded)
+            mix_in(block, _OwnHeadsOfMask)._mask = place, self.heads, mine.padded.start, len(mine.padded)
 
         others = [getattr(block, name) for name in named_with(self.roles, Role.WHOLE)]
         sole_reader = len(layers) == 1 and all(map(is_norm, others))
@@ -198,7 +198,7 @@ class _AcrossHeads(nn.Module):
         if of_keys:  # of a KV head's copies, the first is sent
             ends = [share.kv_heads.stop for share in shares]
             sent = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-        own, extended = sent[tp.rank], extend(norm, _AcrossHeads)
+        own, extended = sent[tp.rank], mix_in(norm, _AcrossHeads)
         extended._tp, extended._sizes = tp, [len(heads) * width for heads in sent]
         extended._sent = (own.start - held.start) * width, len(own) * width
         extended._kept = held.start * width, len(held) * width

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 
 _RULE = "torch_chunk_gated_delta_rule"
 
@@ -29,7 +29,7 @@ def _on_device(rule: Callable[..., Any], query: Tensor, *args: Any, **kwargs: An
 def hide_from_compiler(block: nn.Module) -> None:
     """It would unroll the chunked rule's loop for every length."""
     if hasattr(sys.modules[type(block).__module__], _RULE):
-        extend(block, _OpaqueRule)
+        mix_in(block, _OpaqueRule)
 
 
 class _OpaqueRule(nn.Module):

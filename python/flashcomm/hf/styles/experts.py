@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flashcomm import _ops
 from flashcomm.config import Config
-from flashcomm.hf.mixins import extend, is_from_transformers
+from flashcomm.hf.mixins import is_from_transformers, mix_in
 from flashcomm.hf.prequantized import StoredExperts, stacking, stored_of
 from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.base import CannotSplit
@@ -98,9 +98,9 @@ class Experts:
             bias = splitter.reader.take(bias, [own])
             experts.down_proj_bias = frozen(bias if inner.start == 0 else bias.zero_())  # it must count once
         if not self.declared:
-            return extend(experts, _EveryExpert) if self.takes_every_token else experts
+            return mix_in(experts, _EveryExpert) if self.takes_every_token else experts
         experts.num_experts = len(own)
-        experts = extend(experts, _OwnExperts)
+        experts = mix_in(experts, _OwnExperts)
         experts.first, experts.holds_all = own.start, self.ep_size == 1
         return experts
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from flashcomm.context import FC1Context
 from flashcomm.hf.forward_pass import ForwardPass
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 from flashcomm.hf.prequantized import StoredExperts, needs_exact_wire, stacking, stored_of
 from flashcomm.hf.split_weights import Splitter
 from flashcomm.hf.styles.base import is_norm
@@ -81,7 +81,7 @@ class ProvenMoE:
             moe = _read_stored(block, splitter)
         else:
             moe = split_block(block, splitter.tp, splitter.config, splitter.reader)
-        extend(moe, _InModel)._pass = splitter.state
+        mix_in(moe, _InModel)._pass = splitter.state
         setattr(self.layer, self.name, moe)
 
 

@@ -5,20 +5,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from flashcomm._group import GroupInfo
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 from flashcomm.layers.base import from_first_rank
 
 
 def take_first_ranks_route(experts: nn.Module, tp: GroupInfo) -> None:
     """For experts that are given the tokens, and then their choices and weights."""
     if tp.size > 1:
-        extend(experts, _FirstRanksRoute)._route_group = tp
+        mix_in(experts, _FirstRanksRoute)._route_group = tp
 
 
 def take_first_ranks_result(module: nn.Module, tp: GroupInfo) -> None:
     """For a router, or for a block that makes the choices out of our sight."""
     if tp.size > 1:
-        extend(module, _FirstRanksResult)._route_group = tp
+        mix_in(module, _FirstRanksResult)._route_group = tp
 
 
 class _FirstRanksRoute(nn.Module):

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from flashcomm import _faults
 from flashcomm._compare import expect_equal
-from flashcomm.hf.mixins import extend, is_from_transformers
+from flashcomm.hf.mixins import is_from_transformers, mix_in
 from flashcomm.hf.prequantized import StoredLinear, StoredReader, stored_of
 from flashcomm.hf.projections import Sum
 from flashcomm.hf.split_weights import Splitter
@@ -53,7 +53,7 @@ class Vocabulary:
                 embedding = VocabParallelEmbedding.from_shard(held, like, split.own, len(whole), splitter.tp, config)
                 self.model.set_submodule(self.embedding, embedding)
             else:
-                embedding = extend(embedding, _SplitLookup, below=True)
+                embedding = mix_in(embedding, _SplitLookup, below=True)
                 embedding.hold(held, like)
                 table = index_tokens(len(whole), split.own).to(like.device)
                 embedding.register_buffer("row_of_token", table, persistent=False)

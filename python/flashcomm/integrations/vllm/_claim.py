@@ -16,7 +16,7 @@ import flashcomm
 from flashcomm import _ops
 from flashcomm._group import group_info
 from flashcomm.config import Config
-from flashcomm.hf.mixins import extend
+from flashcomm.hf.mixins import mix_in
 from flashcomm.integrations.vllm import _ascend, _layers, _matmul, _proof, logger
 from flashcomm.integrations.vllm._decoders import Decoder, UnknownShape, find_decoder, is_plain, weight_offset
 from flashcomm.integrations.vllm._deferred import Comm
@@ -157,23 +157,23 @@ class Claim:
         for part in [row for row in self._taken if row not in self._paired] + parts:
             self._take(part, comm)
         for layer in decoder.layers if decoder and decoder.is_from_transformers else ():
-            extend(layer, _layers.TransformersLayer)
+            mix_in(layer, _layers.TransformersLayer)
         for layer in decoder.watched_layers() if decoder else ():
-            extend(layer, _layers.WatchedLayer)
+            mix_in(layer, _layers.WatchedLayer)
 
     def _take(self, part: Any, comm: Comm) -> None:
         part.flashcomm, row = comm, getattr(part, "base_layer", part)
         if isinstance(part, linear.ColumnParallelLinear):
-            extend(part, _layers.ColumnLinear)
+            mix_in(part, _layers.ColumnLinear)
         elif not isinstance(row, linear.RowParallelLinear):
-            extend(part, _layers.Norm)
+            mix_in(part, _layers.Norm)
             part.weight_offset, part.gathers = weight_offset(part), part not in self._columns
             part.shards = comm.min_tokens != _NEVER
         elif self._matmul_obstacle(row):
-            extend(part, _layers.PartialRowLinear)
+            mix_in(part, _layers.PartialRowLinear)
             row.reduce_results = False
         else:
-            extend(part, _layers.RowLinear)
+            mix_in(part, _layers.RowLinear)
             part.fuses, part.defers = row not in self._unfused, row in self._paired
 
     def _fc1_rows(self, decoder: Decoder) -> tuple[int, int]:

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from flashcomm.hf.generation import refuse_continuous_batching
+from flashcomm.hf.batching import offer_batching
 from flashcomm.hf.lockstep import check_batched
 from flashcomm.hf.mixins import intercept, is_from_transformers
 from flashcomm.hf.native.run import cache_in
@@ -63,6 +63,18 @@ class RemoteModel:
         self._patches.forget()
         return self._link.call("on_ranks", function, args, from_all=True)
 
+    def close(self) -> None:
+        self._link.close()
+
+    def batch_steps(self) -> Callable[[Any], Any]:
+        """For continuous batching: a function that has the ranks run a step, from a thread of its own."""
+        self._patches.check()
+
+        def run(step: Any) -> Any:
+            return self._link.call("batch_step", step)[0]
+
+        return run
+
     def generate(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Looks for patches before the first step and after the last. At each, it would slow a small model down."""
         check_batched(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")))
@@ -109,12 +121,12 @@ class RemoteModel:
             values[method] = partial(refuse, f"{method} cannot be called")
         for method in ("save_pretrained", "resize_token_embeddings"):
             values[method] = partial(_refuse_for_good, method)
-        values["generate_batch"] = values["init_continuous_batching"] = refuse_continuous_batching
         values["_get_static_cache_init_shape"] = lambda: None  # each rank's cache takes the shape of its own heads
         values["_apply"] = partial(self._convert, weakref.ref(model))
         offer_on_ranks(model, self)
         if hasattr(model, "generate"):
             _intercept_generate(model.__class__)
+            offer_batching(model.__class__)
 
     def _convert(self, reference: Any, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """What `to`, `half`, `cpu` and their like come down to."""

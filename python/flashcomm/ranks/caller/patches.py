@@ -15,6 +15,7 @@ from torch import nn
 
 from flashcomm.hf.foreign import is_foreign_function
 from flashcomm.ranks.caller.sealed import check_classes_unpatched
+from flashcomm.ranks.caller.user_globals import UserGlobals
 from flashcomm.ranks.pickling import dumps
 
 _AUTO = "transformers.models.auto"
@@ -42,6 +43,7 @@ class Patches:
         self._call, self._classes = call, _classes_of(model)
         self._sizes = [len(vars(kind)) for kind in self._classes]
         self._attributes = list(dict.fromkeys(_attributes_of(self._classes)))
+        self._globals = UserGlobals(self._classes)
         self._as_loaded: dict[Address, Any] = {}
         self._sent: dict[Address, Any] = {}
         self._stock: dict[Address, Any] = {}  # the entries that the ranks have by themselves
@@ -100,6 +102,8 @@ class Patches:
         if new := {key: value for key, value in own.items() if self._sent.get(key) != states[key]}:
             self._call("register", new)
             self._sent |= states
+        if changes := self._globals.changes():
+            self._call("update_globals", changes)
 
     @staticmethod
     def _compare(address: Address, ours: Any, theirs: Any) -> None:

@@ -20,9 +20,10 @@ from transformers import Cache
 from flashcomm._group import GroupInfo, group_info
 from flashcomm._ops import warmup
 from flashcomm._rebind import rebind
+from flashcomm.hf.batching.steps import run_step
 from flashcomm.hf.lockstep import cached_tokens, run_fed_step
 from flashcomm.ranks import devices
-from flashcomm.ranks.caller import patches
+from flashcomm.ranks.caller import patches, user_globals
 from flashcomm.ranks.caller.caches import options_of
 from flashcomm.ranks.caller.messages import NOTE, decode, encode
 from flashcomm.ranks.caller.sealed import Absent
@@ -50,6 +51,7 @@ class Worker:
     """Each public method from `join` on is a message."""
 
     fingerprints, register = staticmethod(patches.fingerprints), staticmethod(patches.register)
+    update_globals = staticmethod(user_globals.update_globals)
 
     def __init__(self, rank: int, all_devices: list[torch.device], store: int, parent: Parent) -> None:
         self.device, self._rank, self._size = all_devices[rank], rank, len(all_devices)
@@ -90,7 +92,7 @@ class Worker:
                 given = [self._caches[key] for key, _ in self._used.values()]
                 with torch.autocast(self.device.type, autocast) if autocast else _AS_IT_IS:
                     result = getattr(self, method)(*args)
-            changes = self._settings.changes() if self._settings and self._rank == 0 and method != "step" else {}
+            changes = self._settings.changes() if self._settings and self._rank == 0 and "step" not in method else {}
             self._parent.send(self._number, encode((result, changes, given), self))
             if self._settings and changes:
                 self._settings.agree(changes)
@@ -162,6 +164,9 @@ class Worker:
     def step(self, kwargs: Any) -> Any:
         """`run`, for the model and one more token of sequences that it has cached. That changes no settings."""
         return self._report(run_fed_step(self._tp, self.device, self._model, kwargs))
+
+    def batch_step(self, step: Any) -> Any:
+        return self._report(run_step(self._model, step))
 
     def _report(self, output: Any) -> Any:
         """All ranks have the same result. All but the first only keep the caches in it."""

@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import gguf
 import torch
 from torch import Tensor
 
 from flashcomm import _ops
 from flashcomm.hf.loading.checkpoint import StoredTensor
+from flashcomm.hf.loading.disk import fetched
 from flashcomm.hf.loading.formats.gguf.config import ROTARY_TENSORS
 from flashcomm.hf.loading.formats.gguf.file import Header, Stored
 from flashcomm.hf.loading.lazy import Box
@@ -69,10 +71,13 @@ class GgufTensor(StoredTensor):
     def __str__(self) -> str:
         return f"'{self.stored.name}' in '{self.file}'"
 
-    def bytes_of(self, rows: range) -> Tensor:
-        if self.order.rows is None:
-            return self.stored.rows(self._first_row + rows.start, len(rows))
-        return self.stored.rows(self._first_row, self.shape[0]).index_select(0, self.order.rows[rows.start : rows.stop])
+    def bytes_of(self, rows: range, wanted: slice = slice(None)) -> Tensor:
+        """`wanted` are the bytes of each row that will be read."""
+        order = None if self.order.rows is None else self.order.rows[rows.start : rows.stop]
+        span = rows if order is None else range(int(order.min()), int(order.max()) + 1)
+        data = self.stored.rows(self._first_row + span.start, len(span))
+        fetched(data[:, wanted])
+        return data if order is None else data.index_select(0, order - span.start)
 
     def read(self, box: Box) -> Tensor:
         values = self.stored.values(self.bytes_of(range(box[0].start, box[0].stop) if box[1:] else range(1)))
@@ -99,8 +104,11 @@ class GgufLinear(PackedLinear):
         return Columns.at(numbers * BLOCK + stored % BLOCK, blocks)._replace(blocks_per_group=8)
 
     def pack(self, out: Tensor, first_row: int, rows: range, cols: range, columns: Columns) -> None:
+        block, size = gguf.GGML_QUANT_SIZES[self.weight.stored.type]
+        first, last = (int(columns.sources[end]) * BLOCK // block for end in (0, -1))
         try:
-            _ops.pack_gguf(out, first_row, self.weight.bytes_of(rows), columns.sources)
+            data = self.weight.bytes_of(rows, slice(first * size, (last + 1) * size))
+            _ops.pack_gguf(out, first_row, data, columns.sources)
         except ValueError as error:
             raise ValueError(f"{self.weight} is damaged: {error}") from error
 

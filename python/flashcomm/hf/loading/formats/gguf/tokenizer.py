@@ -17,8 +17,8 @@ _LIKE_LLAMA3 = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "midm-2
 
 def tokenizer_of(header: Header) -> Any:
     metadata, file = header.metadata, header.file
-    try:
-        tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name)
+    try:  # with no `tokenizer_file`, it would take a tokenizer.json that lies beside the file
+        tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=file.name, tokenizer_file="")
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"'{file}' has no tokenizer that transformers reads: {error}") from error
     tokens, kinds = metadata["tokenizer.ggml.tokens"], np.asarray(metadata.get("tokenizer.ggml.token_type", ()))
