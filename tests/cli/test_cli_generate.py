@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import resource
-import runpy
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +14,9 @@ import transformers
 
 from callers import children, free_port, is_running, wait_until
 from chat_model import save_chat_model, text_of, words_after
-from commands import run_forked
-from flashcomm.bench.timing import TokenClock
+from commands import Command, read_from, run_forked
 from flashcomm.cli import main
-from flashcomm.ranks import cores, processes
-from ranks import FORKSERVER, prepare_fork
+from flashcomm.ranks import cores
 
 ENDLESS = ["--max-new-tokens", "50000"]
 
@@ -67,56 +64,6 @@ def test_mistakes(arguments, message, saved, capsys):
 def test_an_unsupported_model_is_told_what_to_do(tmp_path):
     transformers.OPTConfig().save_pretrained(tmp_path)
     assert "--plan FILE" in run_forked("flashcomm", "generate", tmp_path, "--prompt", "Hi").stderr
-
-
-class Command:
-    """`flashcomm ARGUMENTS` in a fork that a test can watch and signal. `prepare` runs in it first."""
-
-    def __init__(self, *arguments, folder, prepare=None, hub=None):
-        self._paths = [folder / "stdout", folder / "stderr"]
-        for path in self._paths:
-            path.write_text("")
-        self.process = FORKSERVER.Process(target=_run, args=(list(map(str, arguments)), self._paths, prepare, hub))
-        self.process.start()
-
-    output = property(lambda self: self._paths[0].read_text())
-    errors = property(lambda self: self._paths[1].read_text())
-
-    def finish(self):
-        self.process.join(120)
-        self.process.kill()
-        return self.process.exitcode
-
-    @property
-    def complaints(self):
-        return [line for line in self.errors.splitlines() if not line.startswith("Load")]
-
-
-def _run(arguments, paths, prepare, hub):
-    prepare_fork()
-    for descriptor, path in enumerate(paths, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-    os.environ["TMPDIR"], processes._spawn = str(paths[0].parent), processes.Fork
-    if hub:
-        constants = sys.modules["huggingface_hub.constants"]
-        constants.HF_HUB_CACHE, constants.HF_HUB_OFFLINE = str(hub), True
-    if prepare:
-        prepare[0](*prepare[1:])
-    sys.argv = ["flashcomm", *arguments]
-    runpy.run_module("flashcomm", run_name="__main__")
-
-
-def read_from(terminal):
-    os.dup2(os.open(terminal, os.O_RDWR | os.O_NOCTTY), 0)
-    sys.stdin = open(0)  # noqa: SIM115
-    put = TokenClock.put
-
-    def put_or_press_ctrl_c(clock, tokens):
-        put(clock, tokens)
-        if tokens.tolist() == [[4, 20, 5]]:
-            signal.raise_signal(signal.SIGINT)
-
-    TokenClock.put = put_or_press_ctrl_c
 
 
 def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):

@@ -106,7 +106,8 @@ class TokenClock:
         self._times: list[float] = []  # the first is the prompt's
 
     def put(self, tokens: torch.Tensor) -> None:
-        self._times.append(time.perf_counter())
+        count = tokens.shape[-1] if self._times and tokens.dim() > 1 else 1  # a step may accept several drafted ones
+        self._times += [time.perf_counter()] * count
         if self._inner:
             self._inner.put(tokens)
 

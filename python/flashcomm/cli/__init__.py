@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 import flashcomm
-from flashcomm.cli import bench, check, doctor, explain, generate, tune
+from flashcomm.cli import bench, check, doctor, explain, generate, hosts, serve, tune
 from flashcomm.cli.launch import CommandError, is_first_rank, one_line
 from flashcomm.ranks.external import find_job, meeting_of
 from flashcomm.ranks.processes import fill_closed_streams
@@ -35,11 +35,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             if sys.stdout is None:
                 raise CommandError("standard output is closed")
             args = _parser().parse_args(argv)
-            if meeting and args.run in (doctor.run, explain.run):  # each process runs these alone
+            if meeting and (
+                args.run is doctor.run or (args.run is explain.run and args.link != "measured")
+            ):  # each process runs these alone
                 meeting.is_over = True
             elif meeting:  # now, so that the others can report an error however long rank 0 takes to fetch a model
                 meeting.connect()
-            status = args.run(args)
+            with hosts.meeting_of(args):
+                status = args.run(args)
             sys.stdout.flush()
             return status
     except KeyboardInterrupt:
@@ -59,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="flashcomm", description="Tensor-parallel LLM inference.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"flashcomm {flashcomm.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (generate, explain, bench, tune, check, doctor):
+    for command in (generate, serve, explain, bench, tune, check, doctor):
         name, summary = command.__name__.rpartition(".")[2], command.__doc__
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(run=command.run)

@@ -21,6 +21,7 @@ _SETTINGS = {
     "ep_size": ("N", "deal the experts out to N sets of ranks (default: 1)"),
     "wire": ("exact|int8", "the form in which partial results cross a link (default: exact)"),
     "overlap": ("auto|on|off", "send one part of a prefill while computing another (default: auto)"),
+    "shares": ("auto|even|A,B", "each rank's part of the weights (default: auto across hosts, otherwise even)"),
     "graph": ("on|off", "capture the decode step as a device graph (default: off)"),
 }
 

@@ -37,7 +37,8 @@ def count_ranks(args: argparse.Namespace) -> int:
     """The number of ranks, once it is known that there are devices for them."""
     job = find_job()
     if job and args.tp not in (None, "auto", job.size):
-        raise CommandError(f"--tp is {args.tp}, but {job.launcher} started {job.size} ranks")
+        started = f"{job.size} hosts have a rank each" if job.master else f"{job.launcher} started {job.size} ranks"
+        raise CommandError(f"--tp is {args.tp}, but {started}")
     ranks = job.size if job else ranks_to_start(args)
     devices.devices_for(1 if job else ranks, args.device)
     return ranks

@@ -42,7 +42,7 @@ class Prompter:
 
     def __init__(self, model: str, config: Any, revision: str | None, system: str | None, raw: bool) -> None:
         self.limit = context_of(config)
-        self.tokenizer, self._model = load_tokenizer(model, revision), model
+        self.tokenizer, self._model = cached_tokenizer(model, revision), model
         self.is_raw = raw or not self.tokenizer.chat_template
         if system is not None and self.is_raw:
             why = "--raw leaves it out" if raw else f"'{model}' has none"
@@ -79,6 +79,6 @@ def context_of(config: Any) -> int:
 
 
 @functools.cache  # for the ranks that are forks
-def load_tokenizer(model: str, revision: str | None) -> Any:
+def cached_tokenizer(model: str, revision: str | None) -> Any:
     import_transformers().logging.set_verbosity_error()
     return flashcomm.load_tokenizer(model, revision=revision)
