@@ -11,7 +11,7 @@ PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 OLDER_TRANSFORMERS := 5.5.4 5.19.0
 OTHER_TORCH := 2.8.0 2.9.1 2.10.0 2.14.1
 
-.PHONY: install demo test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
+.PHONY: install demo serve test test-all test-cpp test-python test-python-slow test-ascend test-ascend-slow test-versions \
 	test-aarch64 test-sanitizers test-package test-vllm test-vllm-ascend test-vllm-others test-formats test-torch \
 	test-ascend-2.10 soak bench lint format clean
 
@@ -19,6 +19,11 @@ install: build/installed
 
 demo: install
 	flashcomm generate HuggingFaceTB/SmolLM2-135M-Instruct --tp 2 --prompt "Why is the sky blue?" --max-new-tokens 96
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+serve: install
+	$(PIP) install 'flashcomm[serve]'
+	flashcomm serve $(MODEL) $(SERVE_OPTIONS)
 
 test: test-cpp test-python test-ascend
 
@@ -113,9 +118,13 @@ soak: install $(VENV)/.dev
 
 # It ends with decode.py's table. DeepSpeed comes without its dependencies, one of which is an unpinned torch.
 bench: install build/llama.cpp/built
-	$(EDITABLE) '.[bench,ucx]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
+	$(EDITABLE) '.[bench,serve]' mpi4py mpich hjson msgpack psutil py-cpuinfo einops pydantic wheel accelerate
 	DS_ACCELERATOR=cpu $(PIP) install --no-deps --no-build-isolation deepspeed
 	benchmarks/two_hosts.sh benchmarks/hosts.py --llama-cpp build/llama.cpp --json build/hosts.json
+	benchmarks/hosts.sh --beside python benchmarks/links.py
+	for size in 135M 360M; do hf download HuggingFaceTB/SmolLM2-$$size-Instruct --include '*.json' --include model.safetensors; done
+	HF_HUB_OFFLINE=1 RATE=1gbit benchmarks/two_hosts.sh benchmarks/drafts.py
+	python benchmarks/serve.py
 	python benchmarks/no_launcher.py
 	python benchmarks/peers.py --json build/ops.json --plot build/ops.png
 	flashcomm bench model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --rounds 3 --json build/model.json --plot build/model.png
