@@ -55,7 +55,8 @@ def run(tp, folder, ids, fc1, dtype):
     """Our logits, the float64 ones, and the calls to CANN."""
     family, sizes, *_ = CASES[folder.name]
     model = flashcomm.from_pretrained(folder, config=Config(fc1=fc1, fusion="on"), dtype=dtype)
-    assert {tensor.device.type for tensor in model.state_dict().values()} == {"npu"}
+    weights = [tensor for name, tensor in model.state_dict().items() if not name.endswith("flashcomm_shard")]
+    assert {tensor.device.type for tensor in weights} == {"npu"}
     take_calls()
     got = model(ids.npu()).logits.cpu()
     return got, float64_model(folder, family, model, tp.size, **sizes)(ids).logits, take_calls()

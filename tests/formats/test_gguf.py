@@ -14,7 +14,6 @@ import flashcomm
 from commands import run_forked
 from convert import CASES, original
 from flashcomm import Config
-from flashcomm.cli.prompt import load_tokenizer
 from generation_cases import SMOLLM
 from packed_models import assert_near
 from quantized_models import prefill_and_step
@@ -57,7 +56,7 @@ def mean_kl(logits, of):
 
 
 def test_smollm2_is_the_files_model_and_int4_is_a_better_one(converted):
-    file, ids = converted / "smollm.gguf", torch.tensor([load_tokenizer(SMOLLM, None)(TEXT)["input_ids"][:256]])
+    file, ids = converted / "smollm.gguf", torch.tensor([flashcomm.load_tokenizer(SMOLLM)(TEXT)["input_ids"][:256]])
     load = transformers.AutoModelForCausalLM.from_pretrained
     with torch.no_grad():
         floating = load(SMOLLM, dtype=torch.float32)(ids).logits[0]
@@ -74,7 +73,7 @@ def test_smollm2_is_the_files_model_and_int4_is_a_better_one(converted):
 
 def test_the_command_uses_the_files_tokenizer_and_chat_template(converted):
     file, chat = converted / "smollm.gguf", [{"role": "user", "content": "What is the capital of France? 12345 é"}]
-    ours, theirs = load_tokenizer(str(file), None), load_tokenizer(SMOLLM, None)
+    ours, theirs = flashcomm.load_tokenizer(file), flashcomm.load_tokenizer(SMOLLM)
     assert ours(TEXT)["input_ids"] == theirs(TEXT)["input_ids"]
     assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
     result = run_forked(

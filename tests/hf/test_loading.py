@@ -68,7 +68,7 @@ def test_types_ties_and_quantisation(tp, saved):
     for folder in ("one-row-untied", "text-only"):
         whole = transformers.AutoModelForCausalLM.from_pretrained(saved / folder, **PLAIN_EXPERTS)
         assert_matches(flashcomm.from_pretrained(saved / folder)(ids).logits, whole(ids).logits)
-    with pytest.raises(ValueError, match=r"rank 0 has .*ep_size=1, .* and rank 1 has .*ep_size=2, "):
+    with pytest.raises(ValueError, match=r"rank 0 has ep_size=1 and rank 1 has ep_size=2$"):
         flashcomm.from_pretrained(saved / "qwen3_moe", config=Config(ep_size=1 + tp.rank))
     loaded = flashcomm.from_pretrained(saved / "qwen3_moe", config=config)
     assert torch.equal(loaded(ids).logits, flashcomm.parallelize(tiny("qwen3_moe"), config=config)(ids).logits)

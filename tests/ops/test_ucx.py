@@ -128,7 +128,7 @@ def sum_beside_made_up_rdma_ports():
     os.environ.update(FLASHCOMM_UCX="system", FLASHCOMM_BACKEND="ucx")
     assert backend_of() == "ucx"
     state.write_text("4: ACTIVE\n")
-    with pytest.raises(RuntimeError, match="cannot reach rank . with UCX"):  # it has left TCP for that port
+    with pytest.raises(RuntimeError, match=r"cannot reach rank . with UCX"):  # it has left TCP for that port
         flashcomm.warmup(dist.new_group())
 
 
