@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ import transformers
 
 from callers import children, free_port, is_running, wait_until
 from chat_model import save_chat_model, text_of, words_after
-from commands import Command, read_from, run_forked
+from commands import Command, read_from, run_forked, type_into
 from flashcomm.cli import main
 from flashcomm.ranks import cores
 
@@ -70,12 +71,7 @@ def test_a_chat_remembers_and_survives_ctrl_c(saved, tmp_path):
     (folder, model), (keyboard, terminal) = saved, pty.openpty()
     arguments = "generate", folder, "--tp", 2, "--max-new-tokens", 5
     chat = Command(*arguments, folder=tmp_path, prepare=(read_from, os.ttyname(terminal)))
-
-    def say(text):
-        prompts = chat.output.count("> ")
-        os.write(keyboard, text.encode() + b"\n")
-        wait_until(lambda: chat.output.count("> ") > prompts)
-        return chat.output.split("> ")[-2].strip()
+    say = partial(type_into, chat, keyboard)
 
     try:
         wait_until(lambda: "> " in chat.output or not chat.process.is_alive())

@@ -4,12 +4,13 @@ import json
 import os
 import pty
 import re
+from functools import partial
 
 import pytest
 
 from callers import wait_until
 from chat_model import save_chat_model, text_of, words_after
-from commands import Command, on_host, read_from, run_forked
+from commands import Command, on_host, read_from, run_forked, type_into
 from flashcomm.cli import main
 from flashcomm.cli.answer import Answerer
 from namespaces import Network
@@ -42,12 +43,7 @@ def test_a_chat_across_hosts_survives_ctrl_c(saved, network, tmp_path):
         network, 0, tmp_path, "generate", folder, "--max-new-tokens", 5, then=(read_from, os.ttyname(terminal))
     )
     second = start(network, 1, tmp_path, "generate", folder)
-
-    def say(text):
-        prompts = chat.output.count("> ")
-        os.write(keyboard, text.encode() + b"\n")
-        wait_until(lambda: chat.output.count("> ") > prompts)
-        return chat.output.split("> ")[-2].strip()
+    say = partial(type_into, chat, keyboard)
 
     try:
         wait_until(lambda: "> " in chat.output or not chat.process.is_alive())

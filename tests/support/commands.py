@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from callers import wait_until
 from flashcomm.bench.timing import TokenClock
 from flashcomm.ranks import processes
 from ranks import FORKSERVER, prepare_fork
@@ -108,6 +109,14 @@ def read_from(terminal):
             signal.raise_signal(signal.SIGINT)
 
     TokenClock.put = put_or_press_ctrl_c
+
+
+def type_into(chat, keyboard, text):
+    """What a chat that reads from that keyboard's terminal prints before its next prompt."""
+    prompts = chat.output.count("> ")
+    os.write(keyboard, text.encode() + b"\n")
+    wait_until(lambda: chat.output.count("> ") > prompts)
+    return chat.output.split("> ")[-2].strip()
 
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
