@@ -18,7 +18,7 @@ class Text:
         self._tokens = [] if tools else next((end for end in ends if tokenizer.decode(end)[:1] != _CUT), ends[0])
         self._sent = _THINK * tokenizer.decode(prompt[-16:]).rstrip().endswith(_THINK)  # a template may open them
         self._decoded = len(self._tokens)  # the tokens whose text is known
-        self._held, self._has_begun = "", False
+        self._held = ""
         self.is_stopped = False
         self.calls: list[Call] = []
 
@@ -49,7 +49,7 @@ class Text:
             if _THOUGHT not in text:
                 return None
             skipped = max(text.index(_THOUGHT) - len(self._sent), 0)
-        start = tools.find(self._held[skipped:], self._has_begun or skipped > 0)
+        start = tools.find(self._held[skipped:], bool(self._sent.strip()) or skipped > 0)
         return None if start is None else skipped + start
 
     def _decode(self, is_last: bool) -> None:
@@ -66,7 +66,6 @@ class Text:
     def _release(self, end: int) -> str:
         text, self._held = self._held[:end], self._held[end:]
         self._sent += text
-        self._has_begun |= bool(text.strip())
         return text
 
 
